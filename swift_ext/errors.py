@@ -1,0 +1,49 @@
+"""Errors that tell the user where the fault is, what it is and how to mend it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a row came from. `line` counts from 1: the file's line for JSONL, the record otherwise."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class RowError(ValueError):
+    """A row that cannot be trained on or answered.
+
+    `cause` is a short, stable name that reports count by, such as `missing_file`. `detail` says what was
+    found and `remedy` what to do. The code that knows the row fills in `origin` as the error passes.
+    """
+
+    def __init__(self, cause: str, detail: str = "", remedy: str = "", origin: Origin | None = None) -> None:
+        super().__init__(cause, detail, remedy, origin)
+        self.cause = cause
+        self.detail = detail
+        self.remedy = remedy
+        self.origin = origin
+
+    @property
+    def message(self) -> str:
+        return f"{self.detail} {self.remedy}".strip()
+
+    def __str__(self) -> str:
+        if not self.detail:
+            # torch's DataLoader rebuilds a worker's error from one string, which holds the whole text.
+            return self.cause
+        where = f"{self.origin}: " if self.origin else ""
+        return f"{where}[{self.cause}] {self.message}"
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), (self.cause, self.detail, self.remedy, self.origin)
+
+
+class SetupError(ValueError):
+    """A flag, environment variable or checkpoint that the job cannot run with."""

@@ -1,0 +1,25 @@
+"""Images and video as people save them: where they are, how large they are, and their pixels.
+
+Nothing here knows a model. Every fault in a file is a `RowError` that names it.
+"""
+
+from swift_ext.media.files import digest
+from swift_ext.media.image import ImageHeader, image_header, read_image
+from swift_ext.media.limits import MAX_LISTED_FRAMES, MAX_MEDIA_PER_ROW
+from swift_ext.media.locate import resolve
+from swift_ext.media.source import Source
+from swift_ext.media.video import VideoHeader, read_frames, video_header
+
+__all__ = [
+    "MAX_LISTED_FRAMES",
+    "MAX_MEDIA_PER_ROW",
+    "ImageHeader",
+    "Source",
+    "VideoHeader",
+    "digest",
+    "image_header",
+    "read_frames",
+    "read_image",
+    "resolve",
+    "video_header",
+]

@@ -1,0 +1,85 @@
+"""A source's bytes, and what identifies them."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import os
+import stat
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
+
+from swift_ext.errors import RowError
+from swift_ext.media import faults
+from swift_ext.media.memo import Memo
+from swift_ext.media.source import Source
+
+_digests: Memo[str] = Memo(100_000)
+
+
+@contextmanager
+def open_source(source: Source) -> Iterator[BinaryIO]:
+    """Open a regular, non-empty file. A failure of the disk inside the block becomes a `RowError` too."""
+    if source.path is None:
+        if not source.data:
+            raise faults.empty(source.name)
+        yield io.BytesIO(source.data)
+        return
+    _status(source.name, source.path)
+    try:
+        # By descriptor, so that no library sees a file name and trusts its extension.
+        with open(os.open(source.path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            yield file
+    except OSError as error:
+        raise faults.unreadable(source.name, error) from error
+
+
+def identity(source: Source) -> Hashable:
+    """A cheap cache key that changes when the content does."""
+    if source.path is None:
+        return source.data_digest
+    status = _status(source.name, source.path)
+    return source.path, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def digest(source: Source) -> str:
+    """The SHA-256 of the content, in hex. A file is read again only after it changes."""
+    if source.path is None:
+        return source.data_digest
+    key = identity(source)
+    known = _digests.get(key)
+    if known is None:
+        state = hashlib.sha256()
+        with open_source(source) as file:
+            while block := file.read(1 << 20):
+                state.update(block)
+        known = state.hexdigest()
+        _digests.put(key, known)
+    return known
+
+
+def read_at(file: BinaryIO, offset: int, count: int) -> bytes:
+    """Exactly `count` bytes from `offset`, or `EOFError`."""
+    file.seek(offset)
+    data = file.read(count)
+    if len(data) < count:
+        raise EOFError
+    return data
+
+
+def length_of(file: BinaryIO) -> int:
+    return file.seek(0, os.SEEK_END)
+
+
+def _status(name: str, path: str) -> os.stat_result:
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        raise faults.unreadable(name, error) from error
+    if not stat.S_ISREG(status.st_mode):
+        kind = "a directory" if stat.S_ISDIR(status.st_mode) else "a pipe, socket or device"
+        raise RowError("not_a_file", f"The path {name} is {kind}, not a regular file.", "Give the path of a file.")
+    if status.st_size == 0:
+        raise faults.empty(name)
+    return status

@@ -1,0 +1,132 @@
+"""Turn whatever a dataset holds in a media column into a `Source`."""
+
+from __future__ import annotations
+
+import base64
+import io
+import os
+import re
+from collections.abc import Mapping
+from urllib.parse import unquote, unquote_to_bytes
+
+from PIL import Image
+
+from swift_ext.errors import RowError
+from swift_ext.media import faults, formats
+from swift_ext.media.image import snapshot
+from swift_ext.media.source import Source
+
+# ms-swift takes any longer string for base64.
+_MAX_PATH_LENGTH = 2000
+_FILE_URL = re.compile(r"file://(?:localhost(?=/))?", re.IGNORECASE)
+
+
+def resolve(value: object, root: str | None = None) -> Source:
+    """Find a path, fetch a URL, or take bytes, base64, a PIL image or a `datasets` dict.
+
+    A relative path is tried in the working directory and then under `root`, which is `ROOT_IMAGE_DIR`.
+    """
+    if isinstance(value, Source):
+        return value
+    if isinstance(value, str):
+        return _from_text(value, root)
+    if isinstance(value, os.PathLike):
+        return _from_text(os.fsdecode(value), root)
+    if isinstance(value, io.BytesIO):
+        return _from_bytes(value.getvalue())
+    if isinstance(value, bytes | bytearray | memoryview):
+        return _from_bytes(bytes(value))
+    if isinstance(value, Image.Image):
+        name = os.fsdecode(getattr(value, "filename", "")) or f"<{value.width} x {value.height} image>"
+        return Source(_printable(name), data=snapshot(value, name))
+    if isinstance(value, Mapping):
+        data, path = value.get("bytes"), value.get("path")
+        if isinstance(data, bytes) and (data or not path):
+            return _from_bytes(data, path)
+        if data or path:
+            return resolve(data or path, root)
+    raise _bad_value(f"A media entry is {value!r:.80}, which names no file and holds no data.")
+
+
+def _from_bytes(data: bytes, label: object = None) -> Source:
+    return Source(_printable(f"<{len(data)} bytes of {label}>" if label else f"<{len(data)} bytes>"), data=data)
+
+
+def _from_text(value: str, root: str | None) -> Source:
+    text = value.strip()
+    if not text:
+        raise _bad_value("A media entry is an empty string.")
+    if text[:8].lower().startswith(("http://", "https://")):
+        # requests takes a while to import, and every decoding process imports this package.
+        from swift_ext.media.download import download
+
+        return download(text)
+    places = _places(value, root) if len(text) <= _MAX_PATH_LENGTH else []
+    for place in places:
+        if _exists(place):
+            return Source(_printable(place), place)
+    if text[:5].lower() == "data:":
+        return _from_data_uri(text)
+    data = _from_base64(text)
+    # Many a mistyped path is valid base64, so a short string must decode to media to count as that.
+    if data is not None and (not places or formats.sniff(data[: formats.HEAD_BYTES])):
+        return _from_bytes(data)
+    if not places:
+        raise _bad_value(f"The media entry {text[:40]!r}... is too long for a path, and is not valid base64.")
+    raise _missing(text, places, root)
+
+
+def _places(value: str, root: str | None) -> list[str]:
+    text = value.strip()
+    if scheme := _FILE_URL.match(text):
+        spellings = [unquote(text[scheme.end() :]), text[scheme.end() :]]
+    else:
+        spellings = [text, value]
+    bases = ["", os.path.expanduser(root)] if root else [""]
+    paths = (os.path.join(base, os.path.expanduser(path)) for path in dict.fromkeys(spellings) for base in bases)
+    return list(dict.fromkeys(map(os.path.abspath, paths)))
+
+
+def _exists(path: str) -> bool:
+    try:
+        os.stat(path)
+    except PermissionError as error:
+        raise faults.unreadable(_printable(path), error) from error
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def _from_data_uri(text: str) -> Source:
+    heading, comma, body = text.partition(",")
+    data = _from_base64(unquote(body)) if heading.lower().endswith(";base64") else unquote_to_bytes(body)
+    if data is None or not comma:
+        raise _bad_value(f"The data URI {text[:40]!r}... does not hold valid base64.")
+    return _from_bytes(data)
+
+
+def _from_base64(text: str) -> bytes | None:
+    """Line breaks, missing padding and the URL-safe alphabet are all accepted."""
+    digits = "".join(text.split()).rstrip("=").replace("-", "+").replace("_", "/")
+    try:
+        return base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
+    except ValueError:
+        return None
+
+
+def _printable(name: str) -> str:
+    """Escape control characters, and the surrogates that stand for a file name's undecodable bytes."""
+    return name if name.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)
+
+
+def _missing(text: str, places: list[str], root: str | None) -> RowError:
+    remedy = "Correct the path."
+    if not os.path.isabs(os.path.expanduser(text)) and not _FILE_URL.match(text):
+        now = f"it is {root}" if root else "it is not set"
+        remedy = f"Correct the path, or set ROOT_IMAGE_DIR to the directory that it is relative to ({now})."
+    detail = f"The file {text} was not found. Looked for {' and '.join(places)}."
+    return RowError("missing_file", _printable(detail), remedy)
+
+
+def _bad_value(detail: str) -> RowError:
+    return RowError("bad_media_value", detail, "Give a path, an http(s) URL, base64, bytes or a PIL image.")

@@ -1,0 +1,98 @@
+"""Decode chosen frames of a video.
+
+Frame `i` is the `i`-th that decoding from the start gives. Seeking is a shortcut to the same frame, taken only
+while every frame bears the timestamp that the scan expects.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+from PIL import Image
+
+from swift_ext.media.clip import Clip
+from swift_ext.media.container import Broken, decode, open_video, packets_of
+from swift_ext.media.pixels import upright_rgb, upright_size
+from swift_ext.media.source import Source
+
+# A seek throws away the frames that the decoder has in hand, so it must skip more than those.
+_MIN_FRAMES_SKIPPED = 4
+
+# The index of a frame and its pixels. The index is less than the one asked for where the video ended early.
+Sample = tuple[int, np.ndarray]
+
+
+class _Lost(Exception):
+    """A seek did not lead to the expected frames."""
+
+
+def sample(source: Source, clip: Clip, indices: Sequence[int], max_pixels: int) -> Iterator[Sample]:
+    """One sample for each of `indices`, which rise strictly."""
+    wanted = deque(indices)
+    try:
+        yield from _pass(source, clip, wanted, max_pixels, may_seek=bool(clip.keys))
+    except _Lost:
+        yield from _pass(source, clip, wanted, max_pixels, may_seek=False)
+
+
+def _pass(source: Source, clip: Clip, wanted: deque[int], max_pixels: int, may_seek: bool) -> Iterator[Sample]:
+    """Takes each index off `wanted` as it is served."""
+    reformatter = VideoReformatter()
+    with open_video(source, clip.demuxer, max_pixels) as (container, stream):
+        frames = decode(stream, packets_of(container, stream))
+        position, last, sought = -1, None, False
+        while wanted:
+            # The first frame is always decoded, to see that the stream starts where its timestamps do.
+            key = _key_before(clip, wanted[0]) if may_seek and last is not None else 0
+            try:
+                if key - position > _MIN_FRAMES_SKIPPED:
+                    position, sought = key - 1, True
+                    container.seek(clip.stamps[key], stream=stream)
+                    frames = _from_stamp(decode(stream, packets_of(container, stream)), clip.stamps[key])
+                frame = next(frames, None)
+            except (Broken, av.FFmpegError):
+                if sought:
+                    raise _Lost from None
+                raise
+            if frame is None:
+                if sought and position + 1 < clip.shown:
+                    raise _Lost
+                break
+            position, last = position + 1, frame
+            if may_seek and (position >= len(clip.stamps) or frame.pts != clip.stamps[position]):
+                if sought:
+                    raise _Lost
+                may_seek = False
+            if position == wanted[0]:
+                wanted.popleft()
+                yield position, _to_rgb(frame, clip, reformatter)
+        if wanted:
+            if last is None or 2 * (position + 1) < clip.shown:
+                raise Broken(f"only {position + 1} of its {clip.shown} frames decode")
+            ending = position, _to_rgb(last, clip, reformatter)
+            yield from (ending for _ in wanted)
+
+
+def _key_before(clip: Clip, index: int) -> int:
+    count = bisect_right(clip.keys, index)
+    return clip.keys[count - 1] if count else 0
+
+
+def _from_stamp(frames: Iterator[av.VideoFrame], stamp: int) -> Iterator[av.VideoFrame]:
+    """A seek may land on an earlier key frame."""
+    return (frame for frame in frames if frame.pts is None or frame.pts >= stamp)
+
+
+def _to_rgb(frame: av.VideoFrame, clip: Clip, reformatter: VideoReformatter) -> np.ndarray:
+    # A recorded call can change size on the way, so every frame is brought to the size of the first.
+    width, height = upright_size(clip.header.width, clip.header.height, clip.orientation)
+    has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
+    pixels = reformatter.reformat(frame, width, height, "rgba" if has_alpha else "rgb24").to_ndarray()
+    if has_alpha or clip.orientation != 1:
+        return np.array(upright_rgb(Image.fromarray(pixels), clip.orientation))
+    return np.ascontiguousarray(pixels)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import av
+import av.logging
 from av.container import InputContainer
 from av.stream import Disposition
 from av.video.stream import VideoStream
@@ -15,9 +17,11 @@ from swift_ext.media import faults
 from swift_ext.media.files import open_source
 from swift_ext.media.source import Source
 
+_REFUSED_SIZE = re.compile(r"Picture size (\d+)x(\d+)")
+
 
 class Broken(Exception):
-    """The stream is damaged before its end, so the frames that follow cannot be trusted."""
+    """The stream is too damaged to use. `open_video` adds the file's name."""
 
 
 @contextmanager
@@ -25,7 +29,7 @@ def open_video(source: Source, demuxer: str, max_pixels: int) -> Iterator[tuple[
     """FFmpeg gets one open file, one demuxer and no protocol, so it can reach nothing else."""
     # FFmpeg counts a frame's padding too. This bound only keeps it from allocating far more than the limit.
     bound = {"max_pixels": str(max_pixels + max_pixels // 8)}
-    with open_source(source) as file:
+    with open_source(source) as file, _complaints() as complaints:
         try:
             with av.open(
                 file,
@@ -40,10 +44,25 @@ def open_video(source: Source, demuxer: str, max_pixels: int) -> Iterator[tuple[
                 # Loader workers supply the parallelism, and only one thread reports damage reliably.
                 stream.codec_context.thread_count = 1
                 yield container, stream
-        except av.FFmpegError as error:
-            raise faults.damaged(source.name, error.strerror) from error
-        except Broken as error:
-            raise faults.damaged(source.name, error) from error
+        except (av.FFmpegError, Broken) as error:
+            for _, _, text in complaints:
+                match = _REFUSED_SIZE.search(text)
+                if match and int(match[1]) * int(match[2]) > max_pixels:
+                    raise faults.too_many_pixels(source.name, None, max_pixels) from error
+            raise faults.damaged(source.name, getattr(error, "strerror", error)) from error
+
+
+@contextmanager
+def _complaints() -> Iterator[list[tuple[int, str, str]]]:
+    """FFmpeg's log, the only place where it says that it refused a frame for its size."""
+    level = av.logging.get_level()
+    av.logging.set_level(av.logging.ERROR)
+    av.logging.set_skip_repeated(False)
+    try:
+        with av.logging.Capture() as lines:
+            yield lines
+    finally:
+        av.logging.set_level(level)
 
 
 def packets_of(container: InputContainer, stream: VideoStream) -> Iterator[av.Packet]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -11,7 +12,7 @@ from swift_ext.errors import RowError
 from swift_ext.media import faults, formats, limits
 from swift_ext.media.files import length_of, open_source
 from swift_ext.media.layout import READERS, Layout, orientation_of
-from swift_ext.media.pillow import open_as, open_heic, strictly
+from swift_ext.media.pillow import load, open_as, open_heic, strictly
 from swift_ext.media.pixels import upright_rgb, upright_size
 from swift_ext.media.source import Source
 from swift_ext.media.truncation import is_truncated
@@ -41,7 +42,7 @@ def read_image(source: Source) -> Image.Image:
             raise faults.damaged(source.name, "its headers disagree about its size")
         # Pillow would turn a TIFF by an orientation in XMP, which the size that it reports does not allow for.
         stored.info.pop("xmp", None)
-        stored.load()
+        load(stored)
         image = upright_rgb(stored, layout.orientation)
         if image is stored and kind not in ("JPEG", "PPM"):
             # The other plugins keep a decoder, or the file, for their later frames.
@@ -54,10 +55,16 @@ def snapshot(image: Image.Image, name: str) -> bytes:
     """An image in memory as an upright, uncompressed RGB file, which later changes to the image do not reach."""
     _check_size(name, *image.size)
     with strictly(name):
-        image.load()
-        exif = image.getexif()
-        image = upright_rgb(image, exif.get(ExifTags.Base.Orientation, 1))
+        load(image)
+        image = upright_rgb(image, _loaded_orientation(image))
         return b"P6 %d %d 255\n" % image.size + image.tobytes()
+
+
+def _loaded_orientation(image: Image.Image) -> int:
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
+    except (SyntaxError, ValueError, struct.error):
+        return 1
 
 
 def _inspect(file: BinaryIO, name: str) -> tuple[str, Layout]:

@@ -70,6 +70,19 @@ def open_as(file: BinaryIO, kind: str) -> ImageFile.ImageFile:
     return factory(file, "")
 
 
+def load(image: Image.Image) -> None:
+    """Decode. Pillow brings a PNG's samples to 8 bits but not its transparent colour, which then matches none."""
+    key = image.info.get("transparency")
+    tiles = getattr(image, "tile", None)
+    packing = tiles[0].args if tiles and image.format == "PNG" else None
+    image.load()
+    if packing == "RGB;16B" and isinstance(key, tuple):
+        image.info["transparency"] = tuple(sample >> 8 for sample in key)
+    elif packing in ("L;2", "L;4") and isinstance(key, int):
+        brightest = 3 if packing == "L;2" else 15
+        image.info["transparency"] = (key & brightest) * (255 // brightest)
+
+
 def open_heic(file: BinaryIO, name: str) -> Any:
     """The primary picture, not yet decoded. libheif turns it upright, in its size and in its pixels."""
     try:

@@ -92,7 +92,9 @@ def _to_rgb(frame: av.VideoFrame, clip: Clip, reformatter: VideoReformatter) -> 
     # A recorded call can change size on the way, so every frame is brought to the size of the first.
     width, height = upright_size(clip.header.width, clip.header.height, clip.orientation)
     has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
-    pixels = reformatter.reformat(frame, width, height, "rgba" if has_alpha else "rgb24").to_ndarray()
+    # Bicubic is FFmpeg's default and so decord's. It matters wherever the colour planes are interpolated.
+    converted = reformatter.reformat(frame, width, height, "rgba" if has_alpha else "rgb24", interpolation="BICUBIC")
+    pixels = converted.to_ndarray()
     if has_alpha or clip.orientation != 1:
         return np.array(upright_rgb(Image.fromarray(pixels), clip.orientation))
     return np.ascontiguousarray(pixels)

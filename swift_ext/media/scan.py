@@ -14,7 +14,7 @@ from av.video.stream import VideoStream
 from swift_ext.errors import RowError
 from swift_ext.media import faults
 from swift_ext.media.clip import Clip, VideoHeader
-from swift_ext.media.container import decode, open_video, packets_of
+from swift_ext.media.container import Broken, decode, open_video, packets_of
 from swift_ext.media.pixels import upright_size
 from swift_ext.media.source import Source
 
@@ -44,11 +44,13 @@ class _Tally:
     max_frames: int
     packets: int = 0
     shown: int = 0
+    last_is_partial: bool = False
     stamps: array[int] = field(default_factory=lambda: array("q"))
     key_stamps: list[int] = field(default_factory=list)
 
     def note(self, packet: av.Packet) -> av.Packet:
         self.packets += 1
+        self.last_is_partial = packet.is_corrupt
         _check_frames(self.name, self.packets, self.max_frames)
         if not packet.is_discard:
             self.shown += 1
@@ -68,11 +70,13 @@ def scan(source: Source, demuxer: str, max_pixels: int, max_frames: int) -> Iter
         tally = _Tally(name, max_frames)
         packets = map(tally.note, packets_of(container, stream))
         first = next(decode(stream, packets), None)
-        if first is None:
-            raise faults.damaged(name, "none of its frames decodes")
-        _check_pixels(name, first.width, first.height, max_pixels)
         for _ in packets:
             pass
+        if tally.last_is_partial or (demuxer == "mov" and _index_overruns(stream, container.size)):
+            raise faults.truncated(name)
+        if first is None:
+            raise Broken("none of its frames decodes")
+        _check_pixels(name, first.width, first.height, max_pixels)
 
         stamps = np.unique(np.asarray(tally.stamps))
         if len(stamps) != tally.shown:
@@ -85,6 +89,13 @@ def scan(source: Source, demuxer: str, max_pixels: int, max_frames: int) -> Iter
         keys = np.flatnonzero(np.isin(stamps, tally.key_stamps))
         declared = stream.frames
     yield Clip(header, demuxer, orientation, declared, tally.shown, array("q", stamps), array("q", keys))
+
+
+def _index_overruns(stream: VideoStream, length: int | None) -> bool:
+    """An MP4 may leave the size of its data open, but its index still says where the last frame ends."""
+    entries = getattr(stream, "index_entries", ())  # Older PyAV lacks it.
+    last = entries[len(entries) - 1] if len(entries) else None
+    return last is not None and length is not None and last.pos + last.size > length
 
 
 def _timing(

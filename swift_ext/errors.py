@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
+
+ORIGIN_KEY = "swift_ext_origin"
+"""The dataset column that holds each row's `Origin`, as text."""
+NOT_BROKEN = ("too_long", "no_supervised_tokens")
+"""Causes for which a row is left out and counted even under `--strict true`: it is sound, but does not fit."""
 
 
 @dataclass(frozen=True)
@@ -14,6 +21,11 @@ class Origin:
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
+
+    @classmethod
+    def of(cls, row: Mapping[str, Any]) -> Origin | None:
+        file, _, line = str(row.get(ORIGIN_KEY) or "").rpartition(":")
+        return cls(file, int(line)) if line.isdigit() else None
 
 
 class RowError(ValueError):

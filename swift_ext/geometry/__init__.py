@@ -1,0 +1,1 @@
+"""Integers in, integers out: no pixels, torch or ms-swift."""

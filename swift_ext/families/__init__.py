@@ -1,0 +1,1 @@
+"""One folder for each publisher's models. Families never import each other."""

@@ -1,0 +1,1 @@
+"""Keye-VL Preview and 1.5."""

@@ -1,0 +1,41 @@
+"""The two Keye families."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from swift_ext.families.base import Family, Prompt
+from swift_ext.families.keye.model import KeyeForConditionalGeneration, KeyeVL1_5ForConditionalGeneration
+from swift_ext.families.keye.prepare import KeyePreparer
+from swift_ext.families.keye.slow_fast import SlowFastPreparer
+
+SYSTEM = "You are a helpful assistant."
+
+CHATML = Prompt(
+    prefix=[],
+    prompt=["<|im_start|>user\n{{QUERY}}<|im_end|>\n<|im_start|>assistant\n"],
+    chat_sep=["<|im_end|>\n"],
+    # Generation stops at the end-of-turn token, so a newline after it is never produced and is not taught.
+    suffix=["<|im_end|>"],
+    system_prefix=["<|im_start|>system\n{{SYSTEM}}<|im_end|>\n"],
+    stop_words=["<|endoftext|>"],
+    agent_template="hermes",
+)
+
+KEYE_VL = Family(
+    name="keye_vl",
+    hub_id="Kwai-Keye/Keye-VL-8B-Preview",
+    model=KeyeForConditionalGeneration,
+    preparer=KeyePreparer,
+    prompt=CHATML,
+    server_system=SYSTEM,
+)
+
+KEYE_VL_1_5 = Family(
+    name="keye_vl_1_5",
+    hub_id="Kwai-Keye/Keye-VL-1_5-8B",
+    model=KeyeVL1_5ForConditionalGeneration,
+    preparer=SlowFastPreparer,
+    prompt=replace(CHATML, default_system=SYSTEM),
+    server_system=SYSTEM,
+)

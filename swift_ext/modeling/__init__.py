@@ -1,0 +1,1 @@
+"""Torch code that every family shares."""

@@ -1,0 +1,239 @@
+"""Attention over segments, on eager, sdpa and flash-attn. Its cost is the sum of the segments' own.
+
+Queries, keys and values are `[batch, heads, length, head size]`, and the result is `[batch, length, heads,
+head size]`, as in transformers. Segments run through the batch's rows one after another.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import accumulate, groupby
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface, modeling_flash_attention_utils
+from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
+from transformers.models.llama.modeling_llama import eager_attention_forward
+
+from swift_ext.geometry.segments import Segment, separate
+
+ROUTE = "swift_ext_segments"
+
+
+class Borders:
+    """The segments of one forward pass, with what the kernels derive from them kept for every layer."""
+
+    def __init__(self, segments: Sequence[Segment], causal: bool, device: torch.device) -> None:
+        self.segments = segments
+        self.causal = causal
+        self.device = device
+
+    @cached_property
+    def runs(self) -> list[tuple[Segment, int, int]]:
+        """Neighbours that are alike run as one batch: the segment, the first one's index, and how many."""
+        parents = {segment.parent for segment in self.segments}
+        alike = groupby(enumerate(self.segments), key=lambda item: (item[1], item[0] if item[0] in parents else None))
+        return [(run[0][1], run[0][0], len(run)) for run in (list(members) for _, members in alike)]
+
+    @cached_property
+    def varlen(self) -> tuple[dict[str, Any], Tensor | None]:
+        """flash-attn's arguments, and the index that puts each parent's keys before its child's."""
+        queries = [segment.length for segment in self.segments]
+        starts = [0, *accumulate(queries)]
+        seen = [[i] if segment.parent is None else [segment.parent, i] for i, segment in enumerate(self.segments)]
+        keys = [sum(queries[i] for i in chain) for chain in seen]
+        arguments = {
+            "cu_seq_lens_q": self._send(torch.tensor(starts, dtype=torch.int32)),
+            "cu_seq_lens_k": self._send(torch.tensor([0, *accumulate(keys)], dtype=torch.int32)),
+            "max_length_q": max(queries),
+            "max_length_k": max(keys),
+        }
+        if keys == queries:
+            return arguments, None
+        index = torch.cat([torch.arange(starts[i], starts[i + 1]) for chain in seen for i in chain])
+        return arguments, self._send(index)
+
+    def _send(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, non_blocking=True)
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, borders: Borders | Tensor, kernel: str, scale: float, dropout: float
+) -> Tensor:
+    """`borders` may be a tensor of segment lengths, which keeps their values out of a compiled graph."""
+    if isinstance(borders, Tensor):
+        if dropout:
+            raise ValueError("A compiled tower cannot train with attention dropout. Set attention_dropout to 0.")
+        return _attend_opaque(query, key, value, borders, kernel, scale)
+    batch, heads, length, size = query.shape
+    query, key, value = (each.transpose(1, 2).flatten(0, 1) for each in (query, key, value))
+    run = _flash if "flash" in kernel else _by_segment
+    return run(query, key, value, borders, kernel, scale, dropout).reshape(batch, length, heads, size)
+
+
+def attend_rows(query: Tensor, key: Tensor, value: Tensor, kernel: str) -> Tensor:
+    """Each row of the batch attends to all of itself, as tiles do."""
+    scale = query.shape[-1] ** -0.5
+    if "flash" in kernel:
+        query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+        return _call_flash(query, key, value, None, False, kernel, scale, 0.0)
+    return _dense(query, key, value, False, kernel, scale, 0.0).transpose(1, 2)
+
+
+def _by_segment(
+    query: Tensor, key: Tensor, value: Tensor, borders: Borders, kernel: str, scale: float, dropout: float
+) -> Tensor:
+    # One split and one cat: a slice for each segment would fill a whole gradient with zeros each time.
+    sizes = [segment.length * count for segment, _, count in borders.runs]
+    parts = zip(borders.runs, query.split(sizes), key.split(sizes), value.split(sizes), strict=True)
+    parents: dict[int, tuple[Tensor, Tensor]] = {}
+    outputs = []
+    for (segment, index, count), *own in parts:
+        q, k, v = (each.unflatten(0, (count, segment.length)).transpose(1, 2) for each in own)
+        if segment.parent is None:
+            parents[index] = k, v
+        else:
+            pairs = zip(parents[segment.parent], (k, v), strict=True)
+            k, v = (torch.cat([parent.expand(count, -1, -1, -1), child], dim=2) for parent, child in pairs)
+        outputs.append(_dense(q, k, v, borders.causal, kernel, scale, dropout).transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+
+def _dense(query: Tensor, key: Tensor, value: Tensor, causal: bool, kernel: str, scale: float, drop: float) -> Tensor:
+    queries, keys, groups = query.shape[2], key.shape[2], query.shape[1] // key.shape[1]
+    if kernel != "eager" and (queries == keys or not causal):
+        return F.scaled_dot_product_attention(
+            query, key, value, dropout_p=drop, is_causal=causal, scale=scale, enable_gqa=groups > 1
+        )
+    # With a mask, the fused GPU kernels need a key head for each query head.
+    key, value = repeat_kv(key, groups), repeat_kv(value, groups)
+    seen = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril(keys - queries) if causal else None
+    if kernel != "eager":
+        return F.scaled_dot_product_attention(query, key, value, attn_mask=seen, dropout_p=drop, scale=scale)
+    scores = query @ key.transpose(2, 3) * scale
+    if seen is not None:
+        scores = scores.masked_fill(~seen, -torch.inf)
+    return F.dropout(scores.softmax(-1, dtype=torch.float32).to(value.dtype), drop) @ value
+
+
+def _flash(
+    query: Tensor, key: Tensor, value: Tensor, borders: Borders, kernel: str, scale: float, dropout: float
+) -> Tensor:
+    # flash-attn aligns a causal mask with the last key, which is what a child after its parent needs.
+    arguments, index = borders.varlen
+    if index is not None:
+        key, value = key[index], value[index]
+    return _call_flash(query[None], key[None], value[None], None, borders.causal, kernel, scale, dropout, **arguments)
+
+
+def _call_flash(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    kernel: str,
+    scale: float,
+    dropout: float,
+    **varlen: Any,
+) -> Tensor:
+    device = query.device.type
+    return modeling_flash_attention_utils._flash_attention_forward(
+        query,
+        key,
+        value,
+        mask,
+        query_length=query.shape[1],
+        is_causal=causal,
+        dropout=dropout,
+        softmax_scale=scale,
+        target_dtype=torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype,
+        attn_implementation=kernel,
+        **varlen,
+    )
+
+
+@torch.library.custom_op("swift_ext::attend", mutates_args=())
+def _attend_opaque(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor, kernel: str, scale: float) -> Tensor:
+    borders = Borders(separate(lengths.tolist()), causal=False, device=query.device)
+    return attend(query, key, value, borders, kernel, scale, 0.0).contiguous()
+
+
+@_attend_opaque.register_fake
+def _(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor, kernel: str, scale: float) -> Tensor:
+    return query.new_empty(query.transpose(1, 2).shape)
+
+
+@torch.library.custom_op("swift_ext::attend_backward", mutates_args=())
+def _attend_backward(
+    gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, lengths: Tensor, kernel: str, scale: float
+) -> list[Tensor]:
+    borders = Borders(separate(lengths.tolist()), causal=False, device=query.device)
+    # An operator's body runs with autograd switched off in the dispatcher; recomputing needs it back.
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False), torch.enable_grad():
+        inputs = [each.detach().requires_grad_() for each in (query, key, value)]
+        output = attend(inputs[0], inputs[1], inputs[2], borders, kernel, scale, 0.0)
+        return [each.contiguous() for each in torch.autograd.grad(output, inputs, gradient)]
+
+
+@_attend_backward.register_fake
+def _(
+    gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, lengths: Tensor, kernel: str, scale: float
+) -> list[Tensor]:
+    return [each.new_empty(each.shape) for each in (query, key, value)]
+
+
+def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.options = inputs[4:]
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    return (*_attend_backward(gradient, *ctx.saved_tensors, *ctx.options), None, None, None)
+
+
+_attend_opaque.register_autograd(_backward, setup_context=_save_inputs)
+
+
+class _Routed:
+    """Stands in for the configuration of an attention module, which reads only the kernel's name from it."""
+
+    _attn_implementation = ROUTE
+
+    def __init__(self, config: Any) -> None:
+        self.real = config
+
+
+def route_attention(decoder: nn.Module) -> None:
+    """Let a transformers decoder take `borders=`. Without them it attends as it always does."""
+    for name, module in decoder.named_modules():
+        if name.endswith("self_attn"):
+            module.config = _Routed(module.config)  # type: ignore[assignment]
+
+
+def _decoder_attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    *,
+    scaling: float,
+    dropout: float = 0.0,
+    borders: Borders | None = None,
+    **_: Any,
+) -> tuple[Tensor, Tensor | None]:
+    kernel = module.config.real._attn_implementation
+    if borders is not None:
+        return attend(query, key, value, borders, kernel, scaling, dropout), None
+    if "flash" in kernel:
+        query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+        return _call_flash(query, key, value, mask, True, kernel, scaling, dropout), None
+    plain = eager_attention_forward if kernel == "eager" else sdpa_attention_forward
+    return plain(module, query, key, value, mask, scaling=scaling, dropout=dropout)
+
+
+AttentionInterface.register(ROUTE, _decoder_attention)

@@ -1,0 +1,61 @@
+"""What the collator tells the model besides tensors. All of it stays on the host, so reading it never waits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+from swift_ext.geometry.plan import MediaPlan, Span
+from swift_ext.geometry.segments import Segment
+
+
+@dataclass(frozen=True)
+class MediaItem:
+    """One image or clip in a batch."""
+
+    row: int
+    span: Span
+    """Counted in the batch's columns."""
+    held: Literal["pixels", "features", "nothing"]
+    """Whether it is next in `pixel_values`, next in `tower_features`, or still to be found or decoded."""
+    key: str | None = None
+    """Its name in the feature store, if there is one."""
+
+
+@dataclass(frozen=True)
+class MediaBatch:
+    """A batch's media, in reading order."""
+
+    items: tuple[MediaItem, ...]
+    rows: int
+    """The batch's rows before generation repeats them for beams or samples."""
+    pad_ids: tuple[int, ...]
+    dummy: MediaPlan
+    decode: Callable[[MediaPlan], Tensor]
+    buckets: tuple[int, ...] = ()
+
+    def reaches(self, column: int) -> bool:
+        """Whether any media lies at or after `column`."""
+        return any(item.span.end > column for item in self.items)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How rows lie in a batch."""
+
+    segments: tuple[Segment, ...]
+    """They cover the flattened batch, padding included."""
+    last_segments: tuple[int, ...]
+    """For each row, the segment in which it ends."""
+    packed: bool
+    tokens: int
+    """The rows' lengths, summed: what the batch teaches. A shared prefix counts once for each row."""
+    padding: int
+
+    @property
+    def slots(self) -> int:
+        """How many tokens the decoder computes."""
+        return sum(segment.length for segment in self.segments)

@@ -1,0 +1,25 @@
+"""An ms-swift plugin for Keye-VL and Nemotron VL.
+
+The public surface is `__all__`, the `swift-ext` command and the environment variables in docs/reference.md.
+Importing this package loads nothing heavy.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from swift_ext.errors import RowError, SetupError
+
+__all__ = ["RowError", "SetupError", "plugin_path", "register"]
+
+
+def register() -> None:
+    """Register the model types and templates with ms-swift. Calling it again changes nothing."""
+    from swift_ext.bridge.register import register_all
+
+    register_all()
+
+
+def plugin_path() -> str:
+    """The file to give to ms-swift's `--external_plugins`."""
+    return str(Path(__file__).resolve().parent / "plugin" / "swift_ext_plugin.py")

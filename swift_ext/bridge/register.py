@@ -1,0 +1,69 @@
+"""Takes over, or adds, each family's model type and template."""
+
+from __future__ import annotations
+
+import copy
+import logging
+from functools import cache
+
+from swift.model import Model, ModelGroup, ModelMeta, register_model
+from swift.model.model_arch import MultiModelKeys, register_model_arch
+from swift.template import TemplateMeta, register_template
+from swift.utils import is_local_master
+from transformers import AutoConfig
+
+from swift_ext.bridge import arguments, dataset, embedding, saving, trainer  # noqa: F401  (they declare patches)
+from swift_ext.bridge.loader import FamilyLoader
+from swift_ext.bridge.patches import PATCHES
+from swift_ext.bridge.template import MediaTemplate
+from swift_ext.families.base import Family
+from swift_ext.families.catalog import FAMILIES
+
+
+@cache
+def register_all() -> None:
+    _log_like_swift()
+    for family in FAMILIES.values():
+        _register(family)
+    for patch in PATCHES:
+        patch.apply()
+
+
+def _register(family: Family) -> None:
+    model = family.model
+    # A registered configuration also keeps AutoConfig from running the checkpoint's own.
+    AutoConfig.register(model.config_class.model_type, model.config_class, exist_ok=True)
+    language_model = [model.decoder_name, *([model.head_name] if family.task == "causal_lm" else [])]
+    parts = MultiModelKeys(
+        f"swift_ext_{family.name}",
+        language_model=language_model,
+        aligner=model.projector_name,
+        vision_tower=model.tower_name,
+    )
+    register_model_arch(parts, exist_ok=True)
+    meta = ModelMeta(
+        family.name,
+        [ModelGroup([Model(family.hub_id, family.hub_id)])],
+        FamilyLoader,
+        template=family.name,
+        model_arch=parts.arch_name,
+        architectures=[model.__name__],
+        is_multimodal=True,
+        task_type="embedding" if family.task == "embedding" else None,
+        tags=["vision"],
+    )
+    register_model(meta, exist_ok=True)
+    template = embedding.EmbeddingTemplate if family.task == "embedding" else MediaTemplate
+    register_template(
+        TemplateMeta(family.name, template_cls=template, **copy.deepcopy(vars(family.prompt))), exist_ok=True
+    )
+
+
+def _log_like_swift() -> None:
+    """ms-swift silences all but the first rank. A row that another rank skips must still be named."""
+    logger = logging.getLogger("swift_ext")
+    if not logger.handlers:
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("[%(levelname)s:swift_ext] %(message)s"))
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO if is_local_master() else logging.WARNING)

@@ -1,0 +1,48 @@
+"""Completes each checkpoint and export, so that it is served as it was trained."""
+
+from __future__ import annotations
+
+import importlib
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from swift_ext import settings
+from swift_ext.bridge.patches import around, family_of
+from swift_ext.families.base import optional_json
+from swift_ext.modeling import checkpoint
+
+
+def complete(folder: str, processor: Any) -> None:
+    """Add the media limits. Beside whole weights, also set them where servers read them."""
+    target, source = Path(folder), Path(processor.model_info.model_dir)
+    settings.write_saved(target, processor.swift_ext_limits)
+    if not (target / "config.json").is_file():
+        return
+    # transformers 5 writes tokenizer files that version 4, on which the publishers' code runs, cannot read.
+    if len(processor) == _vocabulary_size(processor):
+        checkpoint.copy_files(source, target, checkpoint.TOKENIZER_FILES)
+    name, limits = processor.swift_ext_served
+    stored = optional_json(target / name)
+    if any(stored.get(key) != value for key, value in limits.items()):
+        if "shortest_edge" in (stored.get("size") or {}) and "max_pixels" in limits:
+            stored["size"] = {"shortest_edge": limits["min_pixels"], "longest_edge": limits["max_pixels"]}
+        settings.write_json(target / name, {**stored, **limits})
+
+
+def _vocabulary_size(processor: Any) -> int:
+    """Of the original tokenizer: its files lack any `--new_special_tokens`."""
+    if not hasattr(processor, "swift_ext_vocabulary"):
+        info = processor.model_info
+        original = AutoTokenizer.from_pretrained(info.model_dir, config=info.config, trust_remote_code=False)
+        processor.swift_ext_vocabulary = len(original)
+    return int(processor.swift_ext_vocabulary)
+
+
+@around(importlib.import_module("swift.pipelines.export.merge_lora"), "save_checkpoint")
+@around(importlib.import_module("swift.pipelines.export.quant"), "save_checkpoint")
+def _complete_export(original: Any, model: Any, processor: Any, output_dir: str, **keywords: Any) -> None:
+    original(model, processor, output_dir, **keywords)
+    if family_of(processor):
+        complete(output_dir, processor)

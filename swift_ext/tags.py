@@ -1,0 +1,101 @@
+"""The rules that match a row's tags and boxes with its media. docs/data.md states them for users."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+from swift_ext.errors import RowError
+from swift_ext.geometry.plan import Size
+
+Message = dict[str, Any]
+
+HIDDEN = "<\ufdd0"
+"""Opens a tag that is only text, so that ms-swift does not see it. U+FDD0 is reserved for such private use."""
+
+
+def settle_tags(messages: list[Message], kind: str, media: Sequence[Any], untagged: str) -> RowError | None:
+    """Leave exactly one `<image>` or `<video>` tag for each of `media`, or raise. May return a warning."""
+    tag = f"<{kind}>"
+    texts = [message for message in messages if isinstance(message.get("content"), str)]
+    replies = [message for message in texts if message["role"] in ("assistant", "tool_call")]
+    prompts = [message for message in texts if message["role"] not in ("assistant", "tool_call")]
+    tags = sum(message["content"].count(tag) for message in prompts)
+    if tags + sum(message["content"].count(tag) for message in replies) == len(media):
+        return None
+    _hide(replies, tag)
+    if tags == len(media):
+        return None
+    found = f"The row has {tags} {tag} tag{'s' * (tags != 1)} and {len(media)} {kind}{'s' * (len(media) != 1)}."
+    if tags == 0 and (first := next((message for message in prompts if message["role"] == "user"), None)):
+        first["content"] = untagged.format(tag=tag) * len(media) + first["content"]
+        return None
+    if tags < len(media):
+        remedy = f"Write one {tag} for each {kind}, or none at all to put them first."
+        if kind == "video" and all(isinstance(each, str) for each in media):
+            nested = json.dumps([[each[-80:] for each in media[:2]]], ensure_ascii=False)
+            remedy = f'Frames of one video go in a nested list: "videos": {nested}. Otherwise: {remedy}'
+        raise RowError("more_media_than_tags", found, remedy)
+    edges = [message["content"].strip() for message in prompts if message["role"] == "user"]
+    if media or any(text.startswith(tag) or text.endswith(tag) for text in edges):
+        raise RowError("more_tags_than_media", found, f'Add the missing files to "{kind}s", or remove the spare tags.')
+    _hide(prompts, tag)
+    return RowError("tag_as_text", f"{found} The tag is taken as text.", f'If it stands for a file, add "{kind}s".')
+
+
+def _hide(messages: list[Message], tag: str) -> None:
+    for message in messages:
+        message["content"] = message["content"].replace(tag, HIDDEN + tag[1:])
+
+
+def reveal(text: str) -> str:
+    return text.replace(HIDDEN, "<")
+
+
+def check_replies(messages: list[Message]) -> None:
+    """An empty reply would teach the model to say nothing. Before a tool call, or with no loss, it is fine."""
+    for message, following in zip(messages, [*messages[1:], {}], strict=True):
+        content = message.get("content")
+        blank = message["role"] == "assistant" and isinstance(content, str) and not content.strip()
+        if blank and message.get("loss") is not False and following.get("role") not in ("assistant", "tool_call"):
+            raise RowError("empty_reply", "An assistant message is empty.", "Write the reply, or remove the turn.")
+
+
+def check_objects(objects: dict[str, Any], messages: list[Message], sizes: Sequence[Size]) -> None:
+    """Order each box's corners, and refuse one that is off its upright image by more than a pixel."""
+    boxes = objects["bbox"] = [_numbers(box) for box in objects.get("bbox") or []]
+    for tag, key in (("<bbox>", "bbox"), ("<ref-object>", "ref")):
+        tags = sum(message["content"].count(tag) for message in messages if isinstance(message.get("content"), str))
+        if tags > len(objects.get(key) or []):
+            detail = f"The row has {tags} {tag} tags and {len(objects.get(key) or [])} entries in objects.{key}."
+            raise RowError("bad_objects", detail, "Give one entry for each tag.")
+    kind = objects.get("bbox_type") or "real"
+    if kind not in ("real", "norm1"):
+        raise RowError("bad_objects", f"objects.bbox_type is {kind!r}.", 'Use "real" for pixels or "norm1" for 0 to 1.')
+    image_ids = objects.get("image_id") or []
+    for number, box in enumerate(boxes if sizes else []):
+        image = image_ids[number] if number < len(image_ids) else 0
+        if not isinstance(image, int) or not 0 <= image < len(sizes):
+            detail = f"Box {number + 1} belongs to image_id {image!r}, but the row has {len(sizes)} images."
+            raise RowError("bad_objects", detail, "Count image_id from 0.")
+        given = list(box)
+        for axis, pixels in enumerate(sizes[image]):
+            extent = pixels if kind == "real" else 1
+            values = sorted(box[axis::2])
+            if values[0] < -extent / pixels or values[-1] > extent + extent / pixels:
+                raise RowError(
+                    "box_outside_image",
+                    f"The box {given} lies outside its image, which is {sizes[image][0]} x {sizes[image][1]} upright.",
+                    'Give pixels of the image as a viewer shows it, or 0 to 1 with "bbox_type": "norm1".',
+                )
+            box[axis::2] = [min(max(value, 0), extent) for value in values]
+
+
+def _numbers(box: Any) -> list[Any]:
+    values = list(box) if isinstance(box, list | tuple) else []
+    if len(values) not in (2, 4) or not all(isinstance(each, Real) and math.isfinite(each) for each in values):
+        raise RowError("bad_objects", f"{box!r} is no box.", "Give [x1, y1, x2, y2], or [x, y] for a point.")
+    return values

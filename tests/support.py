@@ -1,0 +1,111 @@
+"""The reference checkpoints, loaded through ms-swift's own calls."""
+
+import json
+import os
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import torch
+from safetensors.torch import load_file
+from swift.model import get_model_processor
+from swift.template import get_template
+
+import swift_ext
+
+swift_ext.register()
+
+ROOT = Path(__file__).parent.parent
+REFERENCE = ROOT / "tests" / "reference"
+FOLDERS = {
+    "keye_vl": REFERENCE / "keye-vl-preview",
+    "keye_vl_1_5": REFERENCE / "keye-vl-1.5",
+    "nemotron_nano_vl": REFERENCE / "nemotron-nano-vl",
+    "nemotron_embed_vl": REFERENCE / "nemotron-embed-vl",
+}
+FAMILIES = list(FOLDERS)
+KEYE = FAMILIES[:2]
+GENERATIVE = FAMILIES[:3]
+EMBED = FAMILIES[3]
+SMALL_VIDEO = {"VIDEO_MIN_PIXELS": "3136", "VIDEO_MAX_PIXELS": "9408"}
+
+WIDE, TALL, ODD, CLIP = (
+    str(FOLDERS["keye_vl"] / "media" / name) for name in ("wide.png", "tall.png", "odd.png", "clip.mp4")
+)
+FRAMES = [str(FOLDERS["keye_vl"] / "media" / f"frame_{index}.png") for index in range(3)]
+
+
+def checkpoint(family):
+    return str(FOLDERS[family] / "checkpoint")
+
+
+@contextmanager
+def environment(values):
+    with mock.patch.dict(os.environ, {name: str(value) for name, value in values.items()}):
+        yield
+
+
+def load(family, folder=None, **options):
+    """The model and its processor, in float32 on the CPU unless told otherwise."""
+    options = {"torch_dtype": torch.float32, "device_map": "cpu", **options}
+    return get_model_processor(str(folder or checkpoint(family)), **options)
+
+
+def template_for(processor, env=None, mode="train", **options):
+    """A family's name stands for its reference processor."""
+    if isinstance(processor, str):
+        processor = load(processor, load_model=False)[1]
+    with environment(SMALL_VIDEO if env is None else env):
+        template = get_template(processor, **options)
+    template.set_mode(mode)
+    return template
+
+
+def chat(*turns, **media):
+    """A row from alternating user and assistant texts."""
+    roles = ("user", "assistant")
+    return {"messages": [{"role": roles[index % 2], "content": text} for index, text in enumerate(turns)], **media}
+
+
+def mixed_rows():
+    return [
+        chat("Name a colour.", "Teal, a long and winding answer."),
+        chat("<image>What is it?", "Shapes.", images=[WIDE]),
+        chat("<video>What moves?", "Boxes do.", videos=[CLIP]),
+        chat("<video>Like <image>?", "No.", "And <image>?", "Yes, quite.", images=[TALL, ODD], videos=[FRAMES]),
+    ]
+
+
+def collate(template, rows):
+    return template.data_collator([template.encode(row) for row in rows])
+
+
+def forward(model, template, batch, **options):
+    """As the trainer calls the model: through the post-encode hook."""
+    template.register_post_encode_hook([model])
+    try:
+        return model(**batch, **options)
+    finally:
+        template.remove_post_encode_hook()
+
+
+def gradients(model, loss):
+    model.zero_grad(set_to_none=True)
+    loss.backward()
+    return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+
+
+def assert_same(actual, expected, tolerance=1e-5):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
+
+
+def cases(family):
+    """Each reference case, with absolute media paths and its tensors under `expected`."""
+    folder = FOLDERS[family]
+
+    def absolute(value):
+        return [absolute(each) for each in value] if isinstance(value, list) else str(folder / value)
+
+    for case in json.loads((folder / "cases.json").read_text()):
+        row = {key: absolute(v) if key.endswith(("images", "videos")) else v for key, v in case["row"].items()}
+        yield {**case, "row": row, "expected": load_file(folder / "cases" / f"{case['name']}.safetensors")}

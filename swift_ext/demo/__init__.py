@@ -1,0 +1,1 @@
+"""Miniature checkpoints, and the demo that trains one."""

@@ -1,0 +1,1 @@
+../swift_ext/demo/demo_lora.yaml

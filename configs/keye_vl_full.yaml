@@ -1,0 +1,32 @@
+# Keye-VL 8B Preview: every weight, tower included. Add `--deepspeed zero3` to shard it over several GPUs.
+#   swift-ext sft configs/keye_vl_full.yaml --dataset yours.jsonl
+model: Kwai-Keye/Keye-VL-8B-Preview
+dataset: examples/data/image.jsonl
+output_dir: output/keye_vl_full
+system: You are a helpful assistant.  # what servers add, so train with it
+
+ENV:
+  MAX_PIXELS: 1003520  # 1,280 tokens an image
+  SWIFT_EXT_SHARE_PREFIX: 4  # up to this many questions share one pass over their media
+
+tuner_type: full
+freeze_vit: false
+freeze_aligner: false
+learning_rate: 1.0e-5
+vit_lr: 2.0e-6
+torch_dtype: bfloat16
+attn_impl: sdpa
+
+max_length: 4096  # two full-size images, and 1,500 tokens of text
+strict: true  # stop at a broken row
+truncation_strategy: delete  # drop and count an over-long one
+packing: true  # a batch item is a pack of rows, up to max_length tokens
+
+num_train_epochs: 1
+per_device_train_batch_size: 1
+gradient_accumulation_steps: 4
+gradient_checkpointing: true
+warmup_ratio: 0.05
+dataloader_num_workers: 4
+save_strategy: epoch
+save_total_limit: 2

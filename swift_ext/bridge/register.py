@@ -12,10 +12,10 @@ from swift.template import TemplateMeta, register_template
 from swift.utils import is_local_master
 from transformers import AutoConfig
 
-from swift_ext.bridge import arguments, dataset, embedding, saving, trainer  # noqa: F401  (they declare patches)
+from swift_ext.bridge import arguments, dataset, embedding, engine, saving, server, sources, trainer  # noqa: F401
+from swift_ext.bridge.generation import ChatTemplate
 from swift_ext.bridge.loader import FamilyLoader
 from swift_ext.bridge.patches import PATCHES
-from swift_ext.bridge.template import MediaTemplate
 from swift_ext.families.base import Family
 from swift_ext.families.catalog import FAMILIES
 
@@ -53,7 +53,7 @@ def _register(family: Family) -> None:
         tags=["vision"],
     )
     register_model(meta, exist_ok=True)
-    template = embedding.EmbeddingTemplate if family.task == "embedding" else MediaTemplate
+    template = embedding.EmbeddingTemplate if family.task == "embedding" else ChatTemplate
     register_template(
         TemplateMeta(family.name, template_cls=template, **copy.deepcopy(vars(family.prompt))), exist_ok=True
     )

@@ -87,6 +87,9 @@ class MediaTemplate(Template):
 
     def plan(self, row: Any, **options: Any) -> Any:
         """`encode` without the pixels. Only a clip whose length depends on its content is decoded, once."""
+        if isinstance(row, dict):
+            # A dataset gives every row the columns of all the others, as nulls.
+            row = {name: value for name, value in row.items() if value is not None}
         with self.naming(row):
             return _encode_once(self, row, **options)
 

@@ -1,0 +1,78 @@
+"""Runs a request under the adapter that it names.
+
+ms-swift passes peft's `adapter_names`, which has one name for each row of every layer's input. A tower's rows are
+patches or tiles, and beams and batches have more rows than names. The engine batches only requests for one
+adapter, so that adapter is simply made the active one.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from swift.infer_engine import TransformersEngine
+
+from swift_ext.bridge.patches import around, family_of
+
+BASE = "__base__"
+"""Stands for no adapter at all. None stands for the model as it is."""
+
+_locks: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+def exclusive(base_model: Any) -> Any:
+    """The lock to hold while a model answers, because the active adapter is the whole model's."""
+    return _locks.setdefault(base_model, threading.RLock())
+
+
+def load_adapter(engine: Any, request: Any) -> str | None:
+    """The name to give `switched` for an `AdapterRequest`. The engine loads an adapter when it is first asked for."""
+    with exclusive(engine.template.get_base_model(engine.model)):
+        engine._get_adapter_names(request)
+        if request is not None:
+            return str(request.name)
+        # An adapter that was loaded with the model, and not by name, is part of that model.
+        return BASE if getattr(engine.model, "active_adapter", None) in list(engine._adapters_pool) else None
+
+
+@contextmanager
+def switched(model: Any, name: str | None) -> Iterator[None]:
+    if name is None:
+        yield
+        return
+    # An adapter that the engine loaded holds inference tensors, whose flags cannot be set outside this mode.
+    with torch.inference_mode(), ExitStack() as undo:
+        undo.callback(_set_trainable, [(each, each.requires_grad) for each in model.parameters()])
+        if name == BASE:
+            undo.enter_context(model.disable_adapter())
+        elif name != model.active_adapter:
+            undo.callback(model.set_adapter, model.active_adapter)
+            model.set_adapter(name)
+        yield
+
+
+def _set_trainable(flags: list[tuple[Any, bool]]) -> None:
+    """peft changes what is trainable whenever it switches."""
+    for parameter, flag in flags:
+        parameter.requires_grad = flag
+
+
+@around(TransformersEngine, "_get_adapter_names")
+def _load_without_naming(original: Any, self: Any, adapter_request: Any) -> Any:
+    names = original(self, adapter_request)
+    return None if family_of(self) else names
+
+
+@around(TransformersEngine, "_infer_forward")
+def _embed_under_adapter(
+    original: Any, self: Any, inputs: Any, adapter_request: Any, *arguments: Any, **keywords: Any
+) -> Any:
+    if not family_of(self):
+        return original(self, inputs, adapter_request, *arguments, **keywords)
+    name = load_adapter(self, adapter_request)
+    with exclusive(self.template.get_base_model(self.model)), switched(self.model, name):
+        return original(self, inputs, adapter_request, *arguments, **keywords)

@@ -8,6 +8,7 @@ command line. Its ranks are real ranks too.
 import json
 import multiprocessing
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -24,7 +25,8 @@ from swift_ext.launch import swift_command
 DEADLINE = 300
 SWIFT_EXT = str(Path(sys.executable).with_name("swift-ext"))
 
-_server = multiprocessing.get_context("forkserver")
+# CUDA does not survive a fork, and an import may have started it.
+_server = multiprocessing.get_context("spawn" if shutil.which("nvidia-smi") else "forkserver")
 _server.set_forkserver_preload(["tests.preload"])
 
 

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+import swift
 from safetensors.torch import load_file
 
 from tests import jobs
@@ -33,6 +34,15 @@ PLAIN = {
 FULL = {"tuner_type": "full", "freeze_vit": False, "freeze_aligner": False}
 LORA_EVERYWHERE = {"tuner_type": "lora", "freeze_vit": False, "freeze_aligner": False}
 KINDS = ("text", "image", "video", "both")
+
+
+def zero(stage):
+    """ms-swift's preset, or plain DDP for None. Under ZeRO-3 no tensor stays gathered, however small."""
+    if stage != 3:
+        return stage and f"zero{stage}"
+    config = json.loads((Path(swift.__file__).parent / "config" / "zero3.json").read_text())
+    config["zero_optimization"]["stage3_param_persistence_threshold"] = 0
+    return config
 
 
 def row_of(family, kind, number=0):
@@ -79,6 +89,11 @@ class Run:
     def weights(self):
         return weights_in(self.last)
 
+    def probed(self, event, rank=0):
+        """What tests/plugins/probe.py saw."""
+        lines = (self.output.parent / f"probe-{rank}.jsonl").read_text().splitlines()
+        return [entry for entry in map(json.loads, lines) if entry["event"] == event]
+
     def logged(self, name):
         history = json.loads((self.last / "trainer_state.json").read_text())["log_history"]
         return [line[name] for line in history if name in line]
@@ -88,8 +103,9 @@ def weights_in(folder):
     return {name: tensor for file in Path(folder).glob("*.safetensors") for name, tensor in load_file(file).items()}
 
 
-def train(folder, family, rows, *, command="sft", env=None, real_cli=False, **options):
+def train(folder, family, rows, *, command="sft", env=None, real_cli=False, probe=False, **options):
     """`rows` may be a file. Options go to `jobs.job`, or with `real_cli` to `jobs.cli`."""
+    folder.mkdir(parents=True, exist_ok=True)
     dataset = rows if isinstance(rows, Path) else write_rows(folder / "rows.jsonl", rows)
     task = {"task_type": "embedding", "loss_type": "infonce"} if family == EMBED else {}
     options = {
@@ -101,13 +117,18 @@ def train(folder, family, rows, *, command="sft", env=None, real_cli=False, **op
         **options,
     }
     env = {**SMALL_VIDEO, **(env or {})}
+    if probe:
+        options["external_plugins"], env["PROBE_DIR"] = Path(__file__).parent / "plugins" / "probe.py", folder
     result = jobs.cli(command, env=env, **options) if real_cli else jobs.job(command, folder=folder, env=env, **options)
     return Run(options["output_dir"], result)
 
 
 def assert_same_weights(run, expected, family=None, tolerance=1e-5):
-    """Also that training moved them, by far more than the tolerance."""
-    found, wanted = run.weights, expected.weights
+    """Also that training moved them. Adapters on the unused head are frozen, and ZeRO-3 does not save them."""
+    found, wanted = (
+        {name: tensor for name, tensor in each.weights.items() if not (".head." in name and "lora_" in name)}
+        for each in (run, expected)
+    )
     assert_same(found, wanted, tolerance)
     start = weights_in(checkpoint(family)) if family else {}
     moved = [(w - start[n] if n in start else w).abs().max() for n, w in wanted.items() if "lora_A" not in n]

@@ -54,6 +54,7 @@ class Speed(TrainerMixin):
         logger.info("Media limits in force: %s", self.template.preparer.limits)
         if self.compile_tower:
             tower.compile(dynamic=False, **self.compile_tower)
+            logger.info("The tower is compiled, once for each bucket: %s.", list(self.template.buckets))
         folder = os.environ.get("SWIFT_EXT_FEATURE_CACHE", "").strip()
         if not folder:
             return

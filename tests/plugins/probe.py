@@ -1,0 +1,54 @@
+"""A user's plugin for the tests. It writes what each rank does to PROBE_DIR, and can inject faults."""
+
+import json
+import math
+import os
+from pathlib import Path
+
+from swift_ext.bridge.speed import Speed
+from swift_ext.modeling.vision import VisionStage
+
+RANK = int(os.environ.get("RANK", 0))
+
+
+def write(**event):
+    with Path(os.environ["PROBE_DIR"], f"probe-{RANK}.jsonl").open("a") as file:
+        file.write(json.dumps(event) + "\n")
+
+
+def start_tower(trainer, original=Speed.start_tower):
+    model = trainer._base
+    engine = trainer.model_wrapped
+    write(
+        event="start",
+        engine=type(engine).__name__,
+        stage=engine.zero_optimization_stage() if trainer.is_deepspeed_enabled else None,
+        sharded=all(hasattr(parameter, "ds_tensor") for parameter in model.parameters()),
+        frequencies=str(model.get_decoder().rotary_emb.inv_freq.dtype),
+        checkpointing=[model.tower._layers()[0].gradient_checkpointing, model.get_decoder().gradient_checkpointing],
+    )
+    original(trainer)
+    calls = []
+    for name, module in model.named_modules():
+        if name.startswith((model.tower_name, model.projector_name)):
+            module.register_forward_pre_hook(lambda *_, name=name: calls.append(name))
+
+    def embed(model, input_ids, media, *arguments, original=model.vision_stage.embed, **keywords):
+        calls.clear()
+        embeds = original(model, input_ids, media, *arguments, **keywords)
+        kinds, held = sorted({i.span.media.kind for i in media.items}), [i.held for i in media.items]
+        write(event="pass", training=model.training, kinds=kinds, held=held, calls=calls, tokens=input_ids.numel())
+        fault, step, rank = os.environ.get("PROBE_FAULT", "none 0 0").split()
+        if model.training and int(rank) == RANK and step in ("always", str(trainer.state.global_step + 1)):
+            if fault == "loss":
+                return embeds * math.nan
+            if fault == "gradient":
+                embeds.register_hook(lambda gradient: gradient + math.inf)
+        return embeds
+
+    model.vision_stage.embed = embed
+
+
+Speed.start_tower = start_tower
+if os.environ.get("PROBE_NO_DUMMY"):
+    VisionStage.needs_dummy = lambda *_: False

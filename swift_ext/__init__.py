@@ -7,10 +7,14 @@ Importing this package loads nothing heavy.
 from __future__ import annotations
 
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from swift_ext.errors import RowError, SetupError
 
-__all__ = ["RowError", "SetupError", "plugin_path", "register"]
+if TYPE_CHECKING:
+    from swift_ext.chat import Chat
+
+__all__ = ["Chat", "RowError", "SetupError", "plugin_path", "register"]
 
 
 def register() -> None:
@@ -23,3 +27,11 @@ def register() -> None:
 def plugin_path() -> str:
     """The file to give to ms-swift's `--external_plugins`."""
     return str(Path(__file__).resolve().parent / "plugin" / "swift_ext_plugin.py")
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Chat":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from swift_ext.chat import Chat
+
+    return Chat

@@ -204,5 +204,6 @@ def _state_of(model: nn.Module) -> list[Any]:
             state.append((id(parameter), 0 if parameter.is_inference() else parameter._version))
             values = parameter.data
             if type(values) is Tensor and not values.is_meta:
-                samples[values.device, values.dtype].append(values.flatten()[:: values.numel() // 16 + 1])
+                middle = values.numel() // 2
+                samples[values.device, values.dtype].append(values.flatten()[middle : middle + 64])
     return state + [torch.cat(each).cpu().view(torch.uint8).numpy().tobytes() for each in samples.values()]

@@ -23,6 +23,7 @@ PLAIN = {
     "dataloader_num_workers": 0,
     "torch_dtype": "float32",
     "num_train_epochs": 1,
+    "gradient_accumulation_steps": 1,
     "logging_steps": 1,
     "save_strategy": "epoch",
     "strict": True,

@@ -21,6 +21,10 @@ class Chat:
     the conversation so far, and may be edited between turns.
     """
 
+    messages: list[dict[str, Any]]
+    images: list[Any]
+    videos: list[Any]
+
     def __init__(self, model: Folder, adapters: Folder | Sequence[Folder] | None = None, **flags: Any) -> None:
         folders = [os.fspath(each) for each in _listed(adapters)]
         if Path(model, "adapter_config.json").is_file():
@@ -55,9 +59,7 @@ class Chat:
 
     def reset(self) -> None:
         """Start a new conversation, and free what was kept of this one."""
-        self.messages: list[dict[str, Any]] = []
-        self.images: list[Any] = []
-        self.videos: list[Any] = []
+        self.messages, self.images, self.videos = [], [], []
         if (history := self._session.template.history) is not None:
             history.clear()
 

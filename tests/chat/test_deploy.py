@@ -2,9 +2,11 @@
 
 import base64
 import os
+import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -56,7 +58,12 @@ def server(tmp_path_factory):
     env = {**os.environ, "SPY_FILE": str(spy), "SPY_ENDLESS": str(ENDLESS)}
     with log.open("w") as output:
         process = subprocess.Popen(
-            [jobs.SWIFT_EXT, "deploy", *jobs.flags(options)], env=env, cwd=folder, stdout=output, stderr=output
+            [jobs.SWIFT_EXT, "deploy", *jobs.flags(options)],
+            env=env,
+            cwd=folder,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
         )
     try:
         end = time.monotonic() + jobs.DEADLINE
@@ -72,7 +79,9 @@ def server(tmp_path_factory):
         ) as client:
             yield Server(client, spy, adapters, [write_picture(folder / f"{seed}.png", seed) for seed in range(3)])
     finally:
-        process.kill()
+        # The server is a child of the command.
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
 

@@ -237,7 +237,8 @@ def test_strict_stops_at_a_broken_line(tmp_path):
 def test_a_stream_names_each_row_once_over_several_epochs(tmp_path, packing):
     path = faulty_file(tmp_path, chat("<image>", "Gone.", images=["gone.png"]), chat("Long " * 400, "Yes."))
     options = {"streaming": True, "packing": packing, "max_length": 300, "max_steps": 4, "save_strategy": "no"}
-    run = train(tmp_path, "keye_vl", path, strict=False, per_device_train_batch_size=4, **options)
+    batches = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
+    run = train(tmp_path, "keye_vl", path, strict=False, **batches, **options)
     assert skipped(run) == [(7, "malformed_row"), (8, "missing_file"), (9, "too_long"), (10, "bad_json")]
 
 
@@ -263,3 +264,10 @@ def test_a_cached_dataset_keeps_mixed_rows_and_their_origins(tmp_path):
     stored = list(load_from_disk(tmp_path / "cached" / "train"))
     assert {Origin.of(row).line: row["videos"] for row in stored} == {1: [CLIP], 2: [FRAMES]}
     assert "more_tags_than_media" in (tmp_path / "cached" / "skipped_rows.jsonl").read_text()
+
+
+def test_kto_pairs_replies_across_mixed_rows(tmp_path):
+    clips = [[CLIP], [FRAMES], [], []]
+    rows = [chat("Good?", str(n), videos=clip, label=n % 2 == 0) for n, clip in enumerate(clips)]
+    run = train(tmp_path, "keye_vl", rows, command="rlhf", rlhf_type="kto", per_device_train_batch_size=2)
+    assert run.logged("loss")[0] == pytest.approx(0.5)

@@ -7,6 +7,7 @@ shape, and a warm cache names the same rows as a cold one.
 from __future__ import annotations
 
 import ast
+import copy
 import json
 import logging
 from collections.abc import Iterator
@@ -38,7 +39,9 @@ def _unseal_rows(original: Any, self: Any, dataset: Any, **options: Any) -> Any:
     skip = SKIP.get()
     if skip is None or ORIGIN_KEY not in (dataset.features or ()):
         return original(self, dataset, **options)
-    sealed = original(self, dataset, **options)
+    sealing = copy.copy(self)
+    sealing.batched_preprocess = partial(_seal, self)
+    sealed = original(sealing, dataset, **options)
     if isinstance(sealed, IterableDataset):
         # A stream's columns must be declared before any row is seen.
         columns = list(dict.fromkeys([*RowPreprocessor.standard_keys, *dataset.features]))
@@ -81,21 +84,29 @@ def _error(fault: str) -> RowError:
     return RowError(cause, detail, remedy, Origin.of({ORIGIN_KEY: origin}))
 
 
-@around(RowPreprocessor, "batched_preprocess")
-def _seal_rows(original: Any, self: Any, batched_row: Batch, **options: Any) -> Any:
-    if ORIGIN_KEY not in batched_row:
-        return original(self, batched_row, **options)
+def _seal(preprocessor: Any, batched_row: Batch, **options: Any) -> Batch:
     batch = {name.removeprefix("__@"): values for name, values in dict(batched_row).items()}
     outcomes: list[tuple[str, str, str]] = []
-    with _without_advice():
-        for row in self.batched_to_rows(batch):
-            origin = row[ORIGIN_KEY]
-            try:
-                for result in _preprocess(partial(original, self, **{**options, "strict": True}), self, row):
-                    result[ORIGIN_KEY] = origin
-                    outcomes.append((cells.encode(result) or "", json.dumps(list(result)), ""))
-            except RowError as error:
-                outcomes.append(("", "[]", json.dumps([error.cause, error.detail, error.remedy, origin])))
+
+    def keep(row: Record, origin: str) -> None:
+        row = {ORIGIN_KEY: origin, **{name: value for name, value in row.items() if value is not None}}
+        outcomes.append((cells.encode(row) or "", json.dumps(list(row)), ""))
+
+    if type(preprocessor).batched_preprocess is not RowPreprocessor.batched_preprocess:
+        # It needs whole batches, as KTO's does. Unless it passes the origins on, their order is all there is to go by.
+        rows = preprocessor.batched_to_rows(preprocessor.batched_preprocess(dict(batch), **options))
+        origins = batch[ORIGIN_KEY] if len(rows) == len(batch[ORIGIN_KEY]) else [""] * len(rows)
+        for row, origin in zip(rows, origins, strict=True):
+            keep(row, origin)
+    else:
+        run = partial(preprocessor.batched_preprocess, **{**options, "strict": True})
+        with _without_advice():
+            for row, origin in zip(preprocessor.batched_to_rows(batch), batch[ORIGIN_KEY], strict=True):
+                try:
+                    for result in _preprocess(run, preprocessor, row):
+                        keep(result, origin)
+                except RowError as error:
+                    outcomes.append(("", "[]", json.dumps([error.cause, error.detail, error.remedy, origin])))
     return {name: [outcome[index] for outcome in outcomes] for index, name in enumerate((ROW, COLUMNS, FAULT))}
 
 
@@ -117,7 +128,7 @@ def _preprocess(run: Any, preprocessor: Any, row: Record) -> list[Record]:
         raise RowError("malformed_row", f"The row has no messages. Its columns: {', '.join(given)}.", REMEDY)
     if not results:
         raise RowError(FILTERED, f"{type(preprocessor).__name__} returned nothing for the row.")
-    return [{name: value for name, value in result.items() if value is not None} for result in results]
+    return list(results)
 
 
 def _parsed(name: str, value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,6 +11,7 @@ from typing import Any
 
 from datasets import Dataset, Features, IterableDataset, Value
 from modelscope.hub.utils.utils import get_cache_dir
+from swift.arguments import SftArguments
 from swift.dataset import DatasetLoader, RowPreprocessor, loader
 from swift.pipelines.infer.infer import SwiftInfer
 from swift.pipelines.train.sft import SwiftSft
@@ -119,6 +121,12 @@ def _tag_without_inference(original: Any, dataset: Any, ds_name: str) -> Any:
 
 def _tagged(rows: Any, name: str) -> Iterator[Record]:
     return ({**row, "dataset": name} for row in rows)
+
+
+@around(importlib.import_module("swift.pipelines.utils"), "_select_dataset")
+def _keep_long_rows(original: Any, args: Any, dataset: Any) -> Any:
+    """ms-swift drops a cached dataset's long rows unnamed. Training plans each row again, and names them."""
+    return dataset if family_of(args) and isinstance(args, SftArguments) else original(args, dataset)
 
 
 @around(JsonlWriter, "_append")

@@ -1,0 +1,1 @@
+"""`swift-ext check`: reads a dataset as training will, without the weights."""

@@ -1,0 +1,183 @@
+"""Plans each row with training's own template, in parallel. Only counts and problems are kept, never media."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import logging
+import multiprocessing
+import os
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from swift_ext import media
+from swift_ext.bridge.checking import Job
+from swift_ext.bridge.template import Encoded
+from swift_ext.check.problems import Problem, resizing
+from swift_ext.errors import Origin, RowError
+from swift_ext.geometry.packing import Signature
+from swift_ext.geometry.plan import MediaPlan, RowPlan
+
+MOST_WORKERS = 32
+SAMPLE_BYTES = 8192
+UNCOMPRESSED = (b"BM", b"II", b"MM", b"P5", b"P6")
+"""How BMP, TIFF and PPM begin."""
+
+
+@dataclass(slots=True)
+class Row:
+    """What one row comes to. One that cannot be trained on has no `lengths`."""
+
+    split: str
+    index: int
+    origin: Origin
+    lengths: tuple[int, ...] = ()
+    """A preference or embedding row has several sequences, and a split one several pieces."""
+    image_tokens: int = 0
+    video_tokens: int = 0
+    supervised: int = 0
+    has_system: bool = False
+    has_boxes: bool = False
+    signatures: tuple[Signature, ...] = ()
+    media: tuple[tuple[str, str], ...] = ()
+    """The fingerprint and name of each file."""
+    problems: list[Problem] = field(default_factory=list)
+
+
+def sequences(planned: Encoded | list[Encoded]) -> Iterator[tuple[str, Encoded]]:
+    """Each token sequence of a planned row, with its part's name, such as "rejected", or else ""."""
+    for encoded in planned if isinstance(planned, list) else [planned]:
+        for prefix in (key.removesuffix("input_ids") for key in encoded if key.endswith("input_ids")):
+            own = {key.removeprefix(prefix): value for key, value in encoded.items() if key.startswith(prefix)}
+            if prefix == "negative_":
+                count = len(own["input_ids"])
+                yield from (("negative", {key: each[n] for key, each in own.items()}) for n in range(count))
+            else:
+                yield prefix.rstrip("_"), own
+
+
+def plan_of(sequence: Encoded) -> RowPlan:
+    return RowPlan(sequence["input_ids"], sequence.get("labels"), sequence.get("loss_scale"), sequence["spans"])
+
+
+def fingerprint(source: media.Source) -> str:
+    """Tells files apart by size, start, middle and end, since a change to compressed data moves all that follows."""
+    with open(source.path, "rb") if source.path else io.BytesIO(source.data) as file:
+        size, samples = file.seek(0, os.SEEK_END), b""
+        for place in (0, size // 2, max(0, size - SAMPLE_BYTES)):
+            file.seek(place)
+            samples += file.read(SAMPLE_BYTES)
+    if samples.startswith(UNCOMPRESSED):
+        return media.digest(source)
+    return hashlib.sha256(samples + b"%d" % size).hexdigest()
+
+
+def measure(job: Job, split: str, index: int, given: dict[str, Any], decode: bool) -> Row:
+    row = Row(split, index, Origin.of(given) or Origin(split, index + 1))
+    warnings: list[RowError] = []
+    try:
+        with _video_warnings(warnings), job.template.naming(given):
+            _count(job, row, given, decode, warnings)
+    except RowError as error:
+        return Row(split, index, row.origin, problems=[Problem.of(error, "error", row.origin)])
+    row.problems = [Problem.of(warning, "warning", row.origin) for warning in warnings]
+    return row
+
+
+def _count(job: Job, row: Row, given: dict[str, Any], decode: bool, warnings: list[RowError]) -> None:
+    template, strategy = job.template, job.args.truncation_strategy
+    if template.mode == "kto" and given.get("label") is None:
+        raise RowError("malformed_row", "The row has no label.", 'Add "label": true or false.')
+    fingerprints = cache(fingerprint)
+
+    def identify(plan: MediaPlan) -> str:
+        return hashlib.sha256(repr(replace(plan, sources=tuple(map(fingerprints, plan.sources)))).encode()).hexdigest()
+
+    plans: dict[MediaPlan, None] = {}
+    for part, sequence in sequences(template.plan(given, return_length=True)):
+        plan = plan_of(sequence)
+        row.lengths += (len(plan),)
+        row.image_tokens += sum(span.length for span in plan.spans if span.media.kind == "image")
+        row.video_tokens += sum(span.length for span in plan.spans if span.media.kind == "video")
+        row.supervised += plan.supervised
+        row.signatures += () if part else (Signature.of(plan, identify),)
+        plans.update(dict.fromkeys(span.media for span in plan.spans))
+        warnings += sequence.get("notes") or ()
+        if sequence.get("cut_from") and strategy != "split":
+            detail = f"--truncation_strategy {strategy} cuts the {part or 'row'} from {sequence['cut_from']} tokens"
+            warnings.append(RowError("truncated", f"{detail} to {len(plan)}.", "Raise --max_length to keep it whole."))
+    for each in plans:
+        if decode:
+            for _ in template.preparer.frames(each):
+                pass
+        warnings += filter(None, [resizing(each, tiled=bool(template.preparer.limits.max_num))])
+    row.media = tuple({fingerprints(source): source.name for each in plans for source in each.sources}.items())
+    row.has_system, row.has_boxes = given["messages"][0]["role"] == "system", bool(given.get("objects"))
+
+
+@contextmanager
+def _video_warnings(warnings: list[RowError]) -> Iterator[None]:
+    """The video reader logs a clip that is shorter than it claims, and does not know the row."""
+
+    def note(record: logging.LogRecord) -> bool:
+        if record.module == "video":
+            warnings.append(RowError("short_video", record.getMessage(), "Encode it again if its end matters."))
+        return False
+
+    logger = logging.getLogger("swift_ext")
+    logger.addFilter(note)
+    try:
+        yield
+    finally:
+        logger.removeFilter(note)
+
+
+def _measure_chunk(job: Job, decode: bool, chunk: tuple[str, range]) -> list[Row]:
+    split, indices = chunk
+    rows = job.splits[split].__getitems__(list(indices))
+    return [measure(job, split, index, row, decode) for index, row in zip(indices, rows, strict=True)]
+
+
+_inherited: dict[str, Job] = {}
+"""The job, which a forked worker has without its being pickled."""
+
+
+def _start_worker(job: Job) -> None:
+    torch.set_num_threads(1)
+    _inherited["job"] = job
+
+
+def _work(decode: bool, chunk: tuple[str, range]) -> list[Row]:
+    return _measure_chunk(_inherited["job"], decode, chunk)
+
+
+def measure_all(job: Job, decode: bool, workers: int | None) -> list[Row]:
+    """The rows of each split, in order."""
+    total = sum(map(len, job.splits.values()))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    workers = min(workers or min(cores, MOST_WORKERS), total)
+    size = max(1, min(64, total // (8 * workers or 1)))
+    chunks = [
+        (split, range(start, min(start + size, len(rows))))
+        for split, rows in job.splits.items()
+        for start in range(0, len(rows), size)
+    ]
+    measured: list[Row] = []
+    with ExitStack() as stack:
+        results: Iterator[list[Row]] = map(partial(_measure_chunk, job, decode), chunks)
+        if workers > 1:
+            pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (job,))
+            stack.callback(pool.shutdown, cancel_futures=True)
+            results = pool.map(partial(_work, decode), chunks)
+        bar = stack.enter_context(tqdm(desc="Decoding" if decode else "Reading", total=total, unit="row", leave=False))
+        for rows in results:
+            measured += rows
+            bar.update(len(rows))
+    return measured

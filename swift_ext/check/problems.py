@@ -1,0 +1,47 @@
+"""What is wrong with a row, or worth a look."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from swift_ext.errors import Origin, RowError
+from swift_ext.geometry.plan import MediaPlan
+
+Severity = Literal["error", "warning"]
+
+SHRUNK_BELOW = 0.5
+ENLARGED_ABOVE = 1.2
+"""Both are of an image's side."""
+
+
+@dataclass(frozen=True, order=True)
+class Problem:
+    """An error is a row that cannot be trained on."""
+
+    file: str
+    line: int
+    severity: Severity
+    cause: str
+    message: str
+
+    @classmethod
+    def of(cls, error: RowError, severity: Severity, origin: Origin | None = None) -> Problem:
+        where = error.origin or origin or Origin("(unknown)", 0)
+        return cls(where.file, where.line, severity, error.cause, error.message)
+
+
+def resizing(plan: MediaPlan, tiled: bool) -> RowError | None:
+    """A warning for an image that loses most of its detail, or that gains tokens and no detail."""
+    (width, height), (new_width, new_height) = plan.original, plan.sizes[0]
+    scale = math.sqrt(new_width * new_height / (width * height))
+    if plan.kind != "image" or SHRUNK_BELOW <= scale <= ENLARGED_ABOVE:
+        return None
+    detail = f"{plan.sources[0].name} goes from {width} x {height} to {new_width} x {new_height}."
+    if scale < SHRUNK_BELOW:
+        limit = "MAX_NUM" if tiled else "--max_pixels"
+        return RowError("image_shrunk", detail, f"If its small details matter, raise {limit} or crop it.")
+    limit = "MAX_NUM" if tiled else "MIN_PIXELS"
+    remedy = "Use a larger original" + ("." if tiled and len(plan.grids) == 1 else f", or lower {limit}.")
+    return RowError("image_enlarged", detail, remedy)

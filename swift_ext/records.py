@@ -111,7 +111,11 @@ def _lines(path: str, lines: Iterable[str]) -> Outcomes:
             yield _not_utf8(line, origin) or _record(json.loads(line), origin)
         except (ValueError, RecursionError) as error:
             remedy = "Write one whole JSON object on each line, with double quotes and no trailing comma."
-            yield RowError("bad_json", f"The line is not JSON ({_where(error)}).", remedy, origin)
+            yield RowError("bad_json", f"The line {_start(line)} is not JSON ({_where(error)}).", remedy, origin)
+
+
+def _start(line: str) -> str:
+    return repr(line if len(line) <= 30 else f"{line[:27]}...")
 
 
 def _where(error: Exception) -> str:
@@ -168,6 +172,10 @@ def _cells(names: list[str], cells: list[str], origin: Origin) -> Record | RowEr
     if "".join(cells[len(names) :]).strip(_SPACE):
         detail = f"The record has {len(cells)} cells, and the header has {len(names)}: {', '.join(names)[:200]}."
         return RowError("bad_csv", detail, "Put the header first, and quote cells that hold the delimiter.", origin)
+    # Only the first column may have no name: pandas writes its index there.
+    if any(cell.strip() and not name for name, cell in zip(names[1:], cells[1:], strict=False)):
+        detail = f"The record has a cell in a column that the header does not name: {', '.join(names)[:200]}."
+        return RowError("bad_csv", detail, "Name every column in the first row, with no title above it.", origin)
     if [cell.strip(" \ufeff") for cell in cells] == names:
         return RowError("bad_csv", "The record repeats the header.", "Remove it.", origin)
     # A blank cell gives no system prompt, where an empty string would switch the default one off.

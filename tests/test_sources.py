@@ -95,6 +95,8 @@ def test_a_file_as_people_save_it_gives_the_clean_records(tmp_path, name):
         ("a.jsonl", b'[1]\n{"a": 2}\n', 1, "malformed_row", "no JSON object"),
         ("a.jsonl", b'{"a": 1}\n{"a": "caf\xe9"}', 2, "bad_encoding", "0xE9"),
         ("a.csv", b"a,b\n1,2\n1,2,3\n", 2, "bad_csv", "3 cells"),
+        ("a.csv", b"Title,\nquery,response\nalone,\n", 1, "bad_csv", "no title above it"),
+        ("a.jsonl", b'```json\n{"a": 1}\n', 1, "bad_json", "'```json'"),
         ("a.csv", b"a,b\ncaf\xe9,2\n1,2\n", 1, "bad_encoding", "CSV UTF-8"),
     ],
 )

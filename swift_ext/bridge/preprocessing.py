@@ -31,6 +31,7 @@ Batch = dict[str, list[Any]]
 ROW, COLUMNS, FAULT = "swift_ext_row", "swift_ext_columns", "swift_ext_fault"
 STRUCTURED = ("messages", "images", "videos", "audios", "objects", "tools", "chat_template_kwargs")
 """Endings of the columns that hold lists or objects, which a CSV cell can only spell out."""
+ROLES = "system, user, assistant, tool_call and tool_response"
 REMEDY = "Compare it with the row shapes in docs/data.md, or map your columns with --columns."
 
 
@@ -39,6 +40,9 @@ def _unseal_rows(original: Any, self: Any, dataset: Any, **options: Any) -> Any:
     skip = SKIP.get()
     if skip is None or ORIGIN_KEY not in (dataset.features or ()):
         return original(self, dataset, **options)
+    if options.get("num_proc", 1) == 1:
+        # For 1, `datasets` starts a pool of one process, and replaces `os.environ` with a copy.
+        options["num_proc"] = None
     sealing = copy.copy(self)
     sealing.batched_preprocess = partial(_seal, self)
     sealed = original(sealing, dataset, **options)
@@ -122,6 +126,9 @@ def _preprocess(run: Any, preprocessor: Any, row: Record) -> list[Record]:
         raise
     except Exception as error:
         found = f"{type(error).__name__}: {str(error)[:300]}"
+        if found.startswith("AssertionError: message: "):
+            detail = f"A message has no content, or an unknown role: {found.partition('message: ')[2]}."
+            raise RowError("malformed_row", detail, f"Give it text and one of the roles {ROLES}.") from error
         detail = f"{type(preprocessor).__name__} fails on the row ({found}). Its columns: {', '.join(given)}."
         raise RowError("malformed_row", detail, REMEDY) from error
     if not results and isinstance(preprocessor, MessagesPreprocessor) and not row.get("messages"):

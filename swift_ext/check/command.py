@@ -88,5 +88,7 @@ def _quieten() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    # ms-swift warns that a checkpoint's code will run, and for these models none does.
+    logging.getLogger("swift").addFilter(lambda record: "trust_remote_code=True" not in str(record.msg))
     if not (logger := logging.getLogger("swift_ext")).handlers:
         logger.addHandler(logging.NullHandler())

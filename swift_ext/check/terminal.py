@@ -24,7 +24,7 @@ def render(found: Findings) -> str:
 def facts(found: Findings) -> list[tuple[str, str]]:
     """The summary, as a heading and a sentence each."""
     counts = {name: f"{count:,}" for name, count in {**found.tokens, **found.lengths}.items()}
-    depth = "Everything was decoded." if found.decoded else "Media was read from headers; --decode reads it all."
+    depth = "Everything was decoded." if found.decoded else "Only headers were read; see --decode."
     listed = [("Model", f"{found.model_type}, max_length {found.max_length}. {depth}")]
     if found.lengths:
         tokens = "{total} in all: {text} text, {image} image, {video} video."

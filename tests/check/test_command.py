@@ -189,8 +189,8 @@ def test_wrong_usage_exits_with_2(check, words, options, message):
 @pytest.mark.parametrize("config", sorted(ROOT.glob("configs/*_vl*.yaml")), ids=lambda path: path.stem)
 def test_each_shipped_config_passes_on_its_example_data(check, config):
     family = max((name for name in FAMILIES if config.stem.startswith(name)), key=len)
-    dataset = ROOT / yaml.safe_load(config.read_text())["dataset"]
-    found = check(dataset, config, family=family, env={"ROOT_IMAGE_DIR": ROOT})
+    Path("examples").symlink_to(ROOT / "examples")
+    found = check(None, config, family=family, env={})
     assert found.code == 0 and found.usable_rows > 0
 
 

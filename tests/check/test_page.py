@@ -87,7 +87,8 @@ def test_frames_are_marked_slow_or_fast(report):
         Image.new("RGB", (112, 112), colour).save(f"{colour}.png")
     frames = ["black.png", "black.png", "white.png", "white.png"]
     page = report([chat("<video>", "A flash.", videos=[frames])], family="keye_vl_1_5")
-    assert page.locator(".frame span").all_inner_texts() == ["0.0 s slow", "0.5 s fast", "1.0 s slow", "1.5 s fast"]
+    labels = page.locator(".frame span").all_inner_texts()
+    assert labels == ["frame 0 slow", "frame 1 fast", "frame 2 slow", "frame 3 fast"]
 
 
 def test_an_embedding_row_shows_each_side_and_its_tiles(report):

@@ -57,11 +57,12 @@ def main() -> None:
             check=True,
         )
         seconds = time.perf_counter() - start
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    print(
-        f"{options.rows:,} rows on {os.cpu_count()} cores: {seconds:.0f} s, {usage.ru_utime + usage.ru_stime:.0f} s "
-        f"of CPU, {usage.ru_maxrss / 1024:,.0f} MiB in the largest process"
-    )
+        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+        print(
+            f"{options.rows:,} rows on {os.cpu_count()} cores: {seconds:.0f} s, "
+            f"{usage.ru_utime + usage.ru_stime:.0f} s of CPU, {usage.ru_maxrss / 1024:,.0f} MiB in the largest process",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

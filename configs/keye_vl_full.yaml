@@ -7,7 +7,7 @@ system: You are a helpful assistant.  # what servers add, so train with it
 
 ENV:
   MAX_PIXELS: 1003520  # 1,280 tokens an image
-  SWIFT_EXT_SHARE_PREFIX: 4  # up to this many questions share one pass over their media
+  SWIFT_EXT_SHARE_PREFIX: 8  # up to this many questions share one pass over their media
 
 tuner_type: full
 freeze_vit: false

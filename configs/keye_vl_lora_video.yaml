@@ -9,7 +9,7 @@ ENV:
   MAX_PIXELS: 1003520  # 1,280 tokens an image
   VIDEO_MAX_PIXELS: 200704  # 256 tokens a frame
   FPS_MAX_FRAMES: 16
-  SWIFT_EXT_SHARE_PREFIX: 4  # up to this many questions share one pass over their media
+  SWIFT_EXT_SHARE_PREFIX: 8  # up to this many questions share one pass over their media
   SWIFT_EXT_FEATURE_CACHE: output/feature_cache  # later epochs skip the frozen tower
 
 tuner_type: lora

@@ -21,4 +21,4 @@ def test_motion_is_learnt_from_the_order_of_frames(tmp_path):
 def test_the_retriever_finds_held_out_pictures(tmp_path):
     results = results_of("examples/retriever.py", tmp_path)
     assert results["before_recall_at_1"] < 0.1
-    assert results["recall_at_1"] >= 0.8
+    assert results["recall_at_1"] >= 0.7

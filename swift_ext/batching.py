@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from swift_ext.families.base import Preparer
-from swift_ext.geometry.plan import IGNORE, RowPlan
+from swift_ext.geometry.plan import IGNORE, RowPlan, Span
 from swift_ext.geometry.segments import Segment
 from swift_ext.modeling.inputs import Layout, MediaBatch, MediaItem
 
@@ -23,7 +23,7 @@ class Loaded:
     data: Tensor | None = None
     key: str | None = None
 
-    def item(self, row: int, span: Any) -> MediaItem:
+    def item(self, row: int, span: Span) -> MediaItem:
         if self.data is None:
             return MediaItem(row, span, "nothing", self.key)
         return MediaItem(row, span, "pixels" if self.data.dtype == torch.uint8 else "features", self.key)
@@ -69,7 +69,7 @@ def collate(
     def fill(values: Sequence[Any], empty: float, dtype: type) -> Tensor:
         """Each row's values, `[..., length]`, in their slots: `[..., height, width]`."""
         arrays = [np.asarray(each, dtype=dtype) for each in values]
-        flat: np.ndarray = np.full((*arrays[0].shape[:-1], height * width), empty, dtype=dtype)
+        flat: Any = np.full((*arrays[0].shape[:-1], height * width), empty, dtype=dtype)
         for place, array in zip(placed, arrays, strict=True):
             own = array[..., place.row.shared :]
             flat[..., place.start : place.start + own.shape[-1]] = own
@@ -107,8 +107,9 @@ def _pad(rows: Sequence[Row], width: int, left: bool) -> tuple[list[_Placed], tu
 
 
 def _pack(rows: Sequence[Row]) -> tuple[list[_Placed], tuple[Segment, ...], tuple[int, ...]]:
-    placed, last_segments = [], []
+    placed: list[_Placed] = []
     segments: list[Segment] = []
+    last_segments = []
     done = parent = leader = 0
     for index, row in enumerate(rows):
         prefix = row.shared or (rows[index + 1].shared if index + 1 < len(rows) else 0)

@@ -35,10 +35,13 @@ class RowError(ValueError):
     found and `remedy` what to do. The code that knows the row fills in `origin` as the error passes.
     """
 
-    def __init__(self, cause: str, detail: str = "", remedy: str = "", origin: Origin | None = None) -> None:
-        super().__init__(cause, detail, remedy, origin)
+    def __init__(
+        self, cause: str = "", detail: str = "", remedy: str = "", origin: Origin | None = None, *, message: str = ""
+    ) -> None:
+        """`message` is an error's whole text. torch's DataLoader rebuilds a worker's error from that alone."""
+        super().__init__(cause, detail or message, remedy, origin)
         self.cause = cause
-        self.detail = detail
+        self.detail = detail or message
         self.remedy = remedy
         self.origin = origin
 
@@ -47,9 +50,8 @@ class RowError(ValueError):
         return f"{self.detail} {self.remedy}".strip()
 
     def __str__(self) -> str:
-        if not self.detail:
-            # torch's DataLoader rebuilds a worker's error from one string, which holds the whole text.
-            return self.cause
+        if not self.cause:
+            return self.detail
         where = f"{self.origin}: " if self.origin else ""
         return f"{where}[{self.cause}] {self.message}"
 

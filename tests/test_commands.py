@@ -244,14 +244,15 @@ def test_the_feature_cache_gives_the_same_weights(tmp_path, family):
         assert not off.logged("feature_cache_hit_share")
 
 
-def test_torch_compile_with_buckets_compiles_the_tower(tmp_path):
-    options = {**FULL, "per_device_train_batch_size": 2}
+@pytest.mark.parametrize("tuning", [FULL, LORA_EVERYWHERE], ids=["full", "lora"])
+def test_torch_compile_with_buckets_compiles_the_tower(tmp_path, tuning):
+    options = {**tuning, "per_device_train_batch_size": 2}
     plain = train(tmp_path / "plain", "keye_vl", some_rows("keye_vl", 4), **options)
     env = {"VLLM_MULTIMODAL_BUCKETS": "64,512"}
     options.update(torch_compile=True, torch_compile_backend="aot_eager")
     compiled = train(tmp_path / "compiled", "keye_vl", some_rows("keye_vl", 4), env=env, **options)
     assert "The tower is compiled" in compiled.log
-    assert_same_weights(compiled, plain, "keye_vl")
+    assert_same_weights(compiled, plain, "keye_vl" if tuning == FULL else None)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -58,6 +58,8 @@ def _refuse_unsupported(args: Any, family: Family) -> None:
         "Unsloth (--tuner_backend unsloth)": given("tuner_backend") == "unsloth",
         f"--rlhf_type {given('rlhf_type')}": given("rlhf_type") not in (None, *PREFERENCE_METHODS),
         f"--task_type {given('task_type')}": given("task_type") not in (None, family.task),
+        # Ranks would then gather weights module by module, while each generates from media of its own.
+        "--ds3_gather_for_generation false": given("predict_with_generate") and not given("ds3_gather_for_generation"),
         f"--template {args.template}": args.template != family.name,
         f"--attn_impl {args.attn_impl}": args.attn_impl not in KERNELS,
     }

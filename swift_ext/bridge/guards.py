@@ -47,7 +47,7 @@ class _Agreed:
                 messages: list[Any] = [None] * dist.get_world_size()
                 dist.all_gather_object(messages, failure and str(failure).strip().splitlines()[-1:])
                 rank = next(rank for rank, message in enumerate(messages) if message is not None)
-                raise failure or RowError(f"Rank {rank} stopped the job: {''.join(messages[rank])}")
+                raise failure or RowError(message=f"Rank {rank} stopped the job: {''.join(messages[rank])}")
             if batch is None:
                 return
             yield batch
@@ -115,6 +115,12 @@ class Guards(TrainerMixin):
         if self._skipped_in_a_row > MOST_SKIPPED_IN_A_ROW:
             raise FloatingPointError(f"{self._skipped_in_a_row} steps in a row were non-finite. {_ADVICE}")
         return norm
+
+    def _maybe_log_save_evaluate(self, tr_loss: torch.Tensor, *arguments: Any, **keywords: Any) -> None:
+        """ms-swift resets the running loss by subtracting it from itself, which leaves NaN for good."""
+        super()._maybe_log_save_evaluate(tr_loss, *arguments, **keywords)
+        if self._globalstep_last_logged == self.state.global_step:
+            tr_loss.zero_()
 
     def _save_checkpoint(self, *arguments: Any, **keywords: Any) -> Any:
         learning = [parameter for parameter in self.model.parameters() if parameter.requires_grad]

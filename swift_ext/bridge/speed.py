@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.utils.checkpoint
 from transformers import TrainerCallback
 
 from swift_ext import settings
@@ -52,6 +53,9 @@ class Speed(TrainerMixin):
     def start_tower(self) -> None:
         tower = self._base.tower
         logger.info("Media limits in force: %s", self.template.preparer.limits)
+        if self.template.buckets:
+            # ms-swift makes torch's own function reentrant, and the compiler calls it expecting the other kind.
+            torch.utils.checkpoint.checkpoint = torch.utils.checkpoint._old_checkpoint  # type: ignore[attr-defined]
         if self.compile_tower:
             tower.compile(dynamic=False, **self.compile_tower)
             logger.info("The tower is compiled, once for each bucket: %s.", list(self.template.buckets))

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AttentionInterface, modeling_flash_attention_utils
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 from transformers.models.llama.modeling_llama import eager_attention_forward
@@ -207,11 +207,11 @@ class _Routed:
         self.real = config
 
 
-def route_attention(decoder: nn.Module) -> None:
+def route_attention(decoder: Any) -> None:
     """Let a transformers decoder take `borders=`. Without them it attends as it always does."""
     for name, module in decoder.named_modules():
         if name.endswith("self_attn"):
-            module.config = _Routed(module.config)  # type: ignore[assignment]
+            module.config = _Routed(module.config)
 
 
 def _decoder_attention(

@@ -117,7 +117,9 @@ class VisionLanguageModel(PreTrainedModel):
             expected = {name: tuple(tensor.shape) for name, tensor in outline.state_dict().items()}
             checkpoint.check_tensors(folder, stored, expected, outline.all_tied_weights_keys)
         keywords.update(trust_remote_code=False, output_loading_info=True)
-        model, report = super().from_pretrained(str(folder), config=config, **keywords)
+        # Only under ZeRO-3 does building the model draw random numbers, which would shift LoRA's initial values.
+        with torch.random.fork_rng(devices=[]):
+            model, report = super().from_pretrained(str(folder), config=config, **keywords)
         missing = set(report["missing_keys"]) - set(model.all_tied_weights_keys)
         checkpoint.refuse(folder, [f"{name} is missing" for name in sorted(missing)])
         model.freeze_unused()

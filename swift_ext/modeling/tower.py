@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from swift_ext.geometry.plan import Grid
@@ -55,10 +55,13 @@ class Tower(nn.Module, ABC):
     # The trainer switches a tower's checkpointing apart from the decoder's, through the four methods below.
 
     def gradient_checkpointing_enable(self, gradient_checkpointing_kwargs: dict[str, Any] | None = None) -> None:
-        options = gradient_checkpointing_kwargs or {"use_reentrant": False}
+        # A reentrant checkpoint delivers a gradient for each of the tower's calls, and ZeRO-2 takes only one.
+        # ZeRO-3 needs it, since it releases frozen weights that the other kind expects to find unchanged.
+        sharded = hasattr(next(self.parameters()), "ds_id")
+        options = {**(gradient_checkpointing_kwargs or {}), "use_reentrant": sharded}
         for layer in self._layers():
             layer.gradient_checkpointing = True
-            layer._gradient_checkpointing_func = partial(torch.utils.checkpoint.checkpoint, **options)
+            layer._gradient_checkpointing_func = partial(checkpoint, **options)
 
     def gradient_checkpointing_disable(self) -> None:
         for layer in self._layers():

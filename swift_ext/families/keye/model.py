@@ -26,6 +26,8 @@ PACKING_TABLE = "visual.vision_model.embeddings.packing_position_embedding."
 class SpatialRotaryEmbedding(Float32Frequencies, Qwen3RotaryEmbedding):
     """Consecutive sections of the frequencies turn with time, row and column."""
 
+    config: Any
+
     def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
         turned = super().forward(x, position_ids)
         if position_ids.ndim == 2:

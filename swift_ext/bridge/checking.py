@@ -106,7 +106,7 @@ def _load(args: Any, dropped: list[RowError]) -> list[Any]:
             break
         except FileError as error:
             dropped.append(error)
-            file = error.origin and error.origin.file
+            file = error.origin.file if error.origin else ""
             if file not in map(_path, [*args.dataset, *args.val_dataset]):
                 return [None, None]
             args.dataset, args.val_dataset = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import hashlib
 import io
 import logging
@@ -171,6 +172,9 @@ def measure_all(job: Job, decode: bool, workers: int | None) -> list[Row]:
     ]
     measured: list[Row] = []
     with ExitStack() as stack:
+        # Otherwise each full collection walks every imported module, and makes a worker copy their memory.
+        gc.freeze()
+        stack.callback(gc.unfreeze)
         results: Iterator[list[Row]] = map(partial(_measure_chunk, job, decode), chunks)
         if workers > 1:
             pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (job,))

@@ -10,7 +10,7 @@ demo: install
 	$(BIN)/swift-ext demo --output output/demo
 
 test: $(VENV)/.installed-test
-	$(BIN)/pytest -q -n 2 --dist loadscope
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .

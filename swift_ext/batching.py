@@ -68,7 +68,7 @@ def collate(
 
     def fill(values: Sequence[Any], empty: float, dtype: type) -> Tensor:
         """Each row's values, `[..., length]`, in their slots: `[..., height, width]`."""
-        arrays = [np.asarray(each, dtype=dtype) for each in values]
+        arrays: list[Any] = [np.asarray(each, dtype=dtype) for each in values]
         flat: Any = np.full((*arrays[0].shape[:-1], height * width), empty, dtype=dtype)
         for place, array in zip(placed, arrays, strict=True):
             own = array[..., place.row.shared :]

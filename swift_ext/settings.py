@@ -122,6 +122,14 @@ def share_prefix() -> int:
     return number_from_env("SWIFT_EXT_SHARE_PREFIX", whole=True) or 1
 
 
+def is_on(name: str) -> bool:
+    """A switch that is on unless the environment sets it to 0."""
+    text = os.environ.get(name, "").strip()
+    if text not in ("", "0", "1"):
+        raise SetupError(f"{name} must be 0 or 1, but is {text!r}.")
+    return text != "0"
+
+
 def number_from_env(name: str, whole: bool) -> Any:
     """The positive number in an environment variable, or None if it is unset."""
     text = os.environ.get(name, "").strip()

@@ -178,7 +178,11 @@ def weighted(tmp_path_factory):
         row["messages"][1]["loss_scale"] = 0.3 + number / 4
     options = {**FULL, "per_device_train_batch_size": 4, "is_binary_loss_scale": False, "loss_scale": "default"}
     folder = tmp_path_factory.mktemp("weighted")
-    return rows, options, train(folder, "keye_vl", rows, use_logits_to_keep=False, **options)
+    return (
+        rows,
+        options,
+        train(folder, "keye_vl", rows, use_logits_to_keep=False, env={"SWIFT_EXT_LEAN_LAYERS": 0}, **options),
+    )
 
 
 @pytest.mark.parametrize(
@@ -308,6 +312,11 @@ def test_pretraining_splits_rows_between_spans(tmp_path):
     assert [(entry["tokens"], entry["kinds"]) for entry in run.probed("pass")] == [(25, []), (30, ["image"]), (11, [])]
 
 
+def test_a_stream_too_short_for_one_step_is_an_error(tmp_path):
+    options = {"streaming": True, "max_steps": 2, "gradient_accumulation_steps": 4, "check": False}
+    assert "too few rows for one optimiser step" in train(tmp_path, "keye_vl", some_rows("keye_vl", 2), **options).log
+
+
 def test_a_cached_dataset_trains(tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", some_rows("keye_vl", 2))
     cached = tmp_path / "cached"
@@ -361,12 +370,14 @@ def test_another_model_trains_as_it_does_without_the_plugin(tmp_path):
 def test_plain_swift_takes_the_printed_plugin_and_a_yaml(tmp_path):
     plugin = jobs.cli("plugin").log.strip()
     config = {"model": checkpoint("keye_vl"), "dataset": str(write_rows(tmp_path / "r.jsonl", some_rows("keye_vl", 2)))}
-    config.update(PLAIN, template="keye_vl", output_dir=str(tmp_path), ENV={**SMALL_VIDEO, "MAX_PIXELS": 6272})
+    config.update(PLAIN, template="keye_vl", output_dir=str(tmp_path / "out"), ENV={**SMALL_VIDEO, "MAX_PIXELS": 6272})
     (tmp_path / "job.yaml").write_text(json.dumps(config))
     swift = str(Path(sys.executable).with_name("swift"))
     log = jobs.cli("sft", tmp_path / "job.yaml", program=swift, external_plugins=plugin).log
     assert log.index("MAX_PIXELS=6272") < log.index("'loss'")
-    assert json.loads((tmp_path / "checkpoint-2" / "swift_ext.json").read_text())["limits"]["max_pixels"] == 6272
+    assert (
+        json.loads((tmp_path / "out" / "checkpoint-2" / "swift_ext.json").read_text())["limits"]["max_pixels"] == 6272
+    )
 
 
 def test_the_plugin_is_added_to_the_users_own(tmp_path):

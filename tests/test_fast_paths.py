@@ -13,6 +13,7 @@ from peft import LoraConfig, get_peft_model
 from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import modeling_flash_attention_utils
 
 from swift_ext import SetupError
@@ -20,6 +21,7 @@ from swift_ext.bridge.template import row_plan
 from swift_ext.families.base import identity
 from swift_ext.geometry.packing import Signature, find_groups
 from swift_ext.modeling import loss as chunked
+from swift_ext.modeling.lean import make_lean
 from tests.support import (
     CLIP,
     EMBED,
@@ -194,6 +196,37 @@ def test_no_tensor_spans_the_pack_twice_or_the_vocabulary_and_the_length(monkeyp
 
     assert not wasteful(supervised_only=True)
     assert wasteful()
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("tuning", ["full", "lora", "dora"])
+@pytest.mark.parametrize("family", ["keye_vl", "nemotron_nano_vl"])
+def test_lean_layers_give_the_same_gradients_with_less_work(family, tuning, reentrant):
+    model, processor = load(family)
+    decoder = model.get_decoder()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    if tuning != "full":
+        options = {"lora_alpha": 4, "lora_dropout": 0.2, "init_lora_weights": False, "use_dora": tuning == "dora"}
+        model = get_peft_model(model, LoraConfig(target_modules=["o_proj", "up_proj", "down_proj"], **options))
+    template = template_for(processor)
+    batch = collate(template, mixed_rows())
+
+    def step():
+        torch.manual_seed(0)
+        with FlopCounterMode(display=False) as counter:
+            loss = forward(model.train(), template, batch).loss
+            return loss, gradients(model, loss), counter.get_total_flops()
+
+    *expected, plain_flops = step()
+    make_lean(decoder)
+    *found, lean_flops = step()
+    assert_same(found, expected)
+    skipped = 2 * batch["input_ids"].numel() * 96 * 64 * len(decoder.layers)
+    if reentrant or tuning != "full":
+        assert plain_flops - lean_flops == (0 if tuning == "dora" else skipped)
+    if tuning == "lora":
+        with model.disable_adapter():
+            assert_same(forward(model, template, batch).loss, forward(load(family)[0], template, batch).loss)
 
 
 def emulated_flash(query, key, value, mask, *, is_causal, softmax_scale, cu_seq_lens_q=None, cu_seq_lens_k=None, **_):

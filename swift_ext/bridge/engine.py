@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import threading
 import weakref
 from collections.abc import AsyncIterator, Iterator
@@ -18,7 +17,6 @@ from swift_ext import settings
 from swift_ext.bridge.adapters import load_adapter
 from swift_ext.bridge.generation import ChatTemplate, Turn
 from swift_ext.bridge.patches import around, family_of
-from swift_ext.errors import SetupError
 from swift_ext.modeling.reuse import History
 
 DEFAULT_CAP_GB = 4
@@ -41,11 +39,8 @@ def _give_history(original: Any, self: Any, *arguments: Any, **keywords: Any) ->
 
 
 def _new_history() -> History | None:
-    switch = os.environ.get("SWIFT_EXT_CHAT_REUSE", "").strip()
-    if switch not in ("", "0", "1"):
-        raise SetupError(f"SWIFT_EXT_CHAT_REUSE must be 0 or 1, but is {switch!r}.")
     cap = settings.number_from_env("SWIFT_EXT_CHAT_REUSE_GB", whole=False) or DEFAULT_CAP_GB
-    return None if switch == "0" else History(int(cap * 1e9))
+    return History(int(cap * 1e9)) if settings.is_on("SWIFT_EXT_CHAT_REUSE") else None
 
 
 @around(TransformersEngine, "_infer")

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from swift_ext.bridge import saving
 from swift_ext.bridge.patches import TrainerMixin
-from swift_ext.errors import RowError
+from swift_ext.errors import RowError, SetupError
 
 logger = logging.getLogger("swift_ext")
 
@@ -66,7 +66,7 @@ class Guards(TrainerMixin):
         super().__init__(*arguments, **keywords)
         # It would log the mean of earlier losses in place of one that is not finite.
         self.args.logging_nan_inf_filter = False
-        self._skipped_in_a_row = 0
+        self._skipped_in_a_row = self._idle_epochs = 0
         self.template.get_base_model(self.model).freeze_unused()
 
     def _load_from_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
@@ -81,6 +81,18 @@ class Guards(TrainerMixin):
 
     def get_eval_dataloader(self, *arguments: Any, **keywords: Any) -> Any:
         return _own_generator(super().get_eval_dataloader(*arguments, **keywords), self.args.seed)
+
+    def _run_epoch(self, *arguments: Any, **keywords: Any) -> None:
+        """The trainer would start a stream that is too short for one step again and again, for ever."""
+        step = self.state.global_step
+        super()._run_epoch(*arguments, **keywords)
+        # One such epoch is normal after resuming at its end.
+        self._idle_epochs = self._idle_epochs + 1 if self.state.global_step == step else 0
+        if self._idle_epochs > 1:
+            raise SetupError(
+                "The dataset has too few rows for one optimiser step. "
+                "Lower --gradient_accumulation_steps or the batch size, or leave out --streaming."
+            )
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *arguments: Any) -> Any:
         return super().get_batch_samples(iter(self._agreed(epoch_iterator)), *arguments)

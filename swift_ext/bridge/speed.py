@@ -1,4 +1,4 @@
-"""The feature cache and the compiled tower, set up as training begins, and the log of where time goes."""
+"""Lean layers, the feature cache and the compiled tower, set up as training begins, and the log of where time goes."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from swift_ext import settings
 from swift_ext.bridge.patches import TrainerMixin
 from swift_ext.modeling.features import DEFAULT_CAP_GB, FeatureCache, tower_fingerprint
 from swift_ext.modeling.inputs import Layout, MediaBatch
+from swift_ext.modeling.lean import make_lean
 
 logger = logging.getLogger("swift_ext")
 
@@ -29,6 +30,7 @@ class _Events(TrainerCallback):
 
     def on_train_begin(self, *arguments: Any, **keywords: Any) -> None:
         """By now a resumed run has its weights, and no loader worker has started."""
+        self.trainer.start_decoder()
         self.trainer.start_tower()
 
     def on_step_end(self, *arguments: Any, **keywords: Any) -> None:
@@ -49,6 +51,12 @@ class Speed(TrainerMixin):
         self._step_began = 0.0
         self._stage_counts = (0, 0)
         self.add_callback(_Events(self))
+
+    def start_decoder(self) -> None:
+        # Other tuners may read what the lean layers leave out, and FSDP checkpoints and shards in its own way.
+        known = self.args.tuner_type in ("lora", "full") and not self.is_fsdp_enabled and not self.args.torch_compile
+        if settings.is_on("SWIFT_EXT_LEAN_LAYERS") and known:
+            make_lean(self._base.get_decoder())
 
     def start_tower(self) -> None:
         tower = self._base.tower

@@ -324,7 +324,7 @@ class MediaTemplate(Template):
     def _post_encode(self, model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
         """In training, run the vision stage. In generation `forward` does, once the request's adapter is on."""
         base = self.get_base_model(model)
-        accepted = _parameters(type(base))
+        accepted = _parameters(type(base).forward)
         kept = {name: value for name, value in inputs.items() if name in accepted}
         if not self.is_training or "media" not in kept:
             return kept
@@ -333,8 +333,8 @@ class MediaTemplate(Template):
 
 
 @cache
-def _parameters(model_class: Any) -> frozenset[str]:
-    return frozenset(inspect.signature(model_class.forward).parameters)
+def _parameters(forward: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(forward).parameters)
 
 
 @cache

@@ -1,0 +1,189 @@
+"""`make bench`: every figure in docs/performance.md. Each is a ratio to a baseline in the same run."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import platform
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from swift.model import get_model_processor
+
+from benchmarks import chat, models
+from benchmarks.training import DTYPE, SHARED_ROWS, Race, Variant, summary, template_of
+from benchmarks.workloads import Maker
+from swift_ext.bridge.template import row_plan
+from swift_ext.families.base import identity
+from swift_ext.geometry import packing
+
+Figures = dict[str, Any]
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+PACKED = Variant({"packing": True})
+SHARED = replace(PACKED, env={"SWIFT_EXT_SHARE_PREFIX": SHARED_ROWS})
+FULL_LOGITS = {"use_logits_to_keep": False}
+BASELINE = Variant(FULL_LOGITS, {"SWIFT_EXT_LEAN_LAYERS": 0})
+
+
+def timed(work: Callable[[], Any]) -> float:
+    wait = torch.cuda.synchronize if DEVICE == "cuda" else lambda: None
+    wait()
+    began = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - began
+
+
+def ratios(slow: Callable[[], Any], fast: Callable[[], Any], repeats: int) -> dict[str, float]:
+    """After one round to warm up."""
+    return summary([timed(slow) / timed(fast) for _ in range(repeats + 1)][1:])
+
+
+def matmul_rate() -> float:
+    """FLOPs per second of the best of ten large products."""
+    side = 8192 if DEVICE == "cuda" else 3072
+    a, b, out = (torch.randn(side, side, device=DEVICE, dtype=DTYPE) for _ in range(3))
+    return 2 * side**3 / min(timed(lambda: torch.mm(a, b.T, out=out)) for _ in range(10))
+
+
+def mix(folder: Path, scale: int, repeats: int) -> Figures:
+    race = Race(folder, Maker(folder).mix(scale))
+    variants = {
+        "padded": replace(BASELINE, options={**FULL_LOGITS, "per_device_train_batch_size": 4}),
+        **race.tuned("tuned", BASELINE),
+        **race.tuned("peer", race.peer()),
+        "chunked loss": replace(BASELINE, options={}),
+        "chunked loss and lean layers": Variant({}),
+        "ours": PACKED,
+        "ours with sharing on": SHARED,
+    }
+    race.run(variants, repeats)
+    flops, rate = sum(race.sizes.flops(race.plans, ours=True).values()), matmul_rate()
+    return {
+        **race.report(),
+        **{f"ours against {name}": race.speed_up("ours", name) for name in ("padded", "tuned", "peer")},
+        **{f"{name} against tuned": race.speed_up(name, "tuned") for name in variants if name.startswith("chunked")},
+        "sharing on against off, with nothing to share": race.speed_up("ours with sharing on", "ours"),
+        "matmul GFLOP per second": rate / 1e9,
+        "share of the matmul rate": summary([flops / seconds / rate for seconds in race.seconds("ours")]),
+    }
+
+
+def clips(folder: Path, scale: int, repeats: int) -> Figures:
+    race = Race(folder, Maker(folder).clips(2 * scale, questions=1))
+    cached = replace(PACKED, env={"SWIFT_EXT_FEATURE_CACHE": folder / "features"})
+    first = replace(cached, empties=folder / "features")
+    race.run({**race.tuned("tuned", BASELINE), "first epoch": first, "later epoch": cached}, repeats)
+    return {
+        **race.report(),
+        **{f"{n} against tuned": race.speed_up(n, "tuned") for n in ("first epoch", "later epoch")},
+    }
+
+
+def _sharing(race: Race, repeats: int) -> Figures:
+    race.run({**race.tuned("tuned", BASELINE), "shared": SHARED}, repeats)
+    return {**race.report(), "shared against tuned": race.speed_up("shared", "tuned")}
+
+
+def shared_pages(folder: Path, scale: int, repeats: int) -> Figures:
+    return _sharing(Race(folder, Maker(folder).pages(4 * scale)), repeats)
+
+
+def shared_clips(folder: Path, scale: int, repeats: int) -> Figures:
+    return _sharing(Race(folder, Maker(folder).clips(scale, questions=5)), repeats)
+
+
+def memory(folder: Path, scale: int, repeats: int) -> Figures:
+    """One step of 4,096 tokens, a tenth supervised, with the real vocabulary."""
+    maker = Maker(folder)
+    empty = len(template_of(models.build_keye(models.SMALL, folder / "model")).plan(maker.row("", "a"))["input_ids"])
+    row = maker.row(maker.text(*[4096 - 408 - empty] * 2), maker.text(409, 409))
+    race = Race(folder, [row], replace(models.SMALL, vocabulary=models.REAL.vocabulary))
+    race.run({"full logits": BASELINE, "ours": PACKED}, 1)
+    added = {name: runs[0]["added_bytes"] / 2**20 for name, runs in race.results.items()}
+    return {"tokens": race.tokens, "MiB added": added, "ours over full logits": added["ours"] / added["full logits"]}
+
+
+def lengths(folder: Path, scale: int, repeats: int) -> Figures:
+    maker, template = Maker(folder), template_of(models.build_keye(models.SMALL, folder / "model"))
+    rows = [maker.row(maker.text(10, 40), maker.text(5, 100), images=[maker.image(4032, 3024)]) for _ in range(8)]
+    found = ratios(lambda: [*map(template.encode, rows)], lambda: [*map(template.plan, rows)], repeats + 2)
+    return {"planning against encoding 12-megapixel photos": found}
+
+
+def scaling(folder: Path, scale: int, repeats: int) -> Figures:
+    maker, checkpoint = Maker(folder), models.build_keye(models.SMALL, folder / "model")
+    template = template_of(checkpoint, padding_free=True)
+    images = [maker.image(168, 112) for _ in range(2500)]
+    rows = [maker.row(maker.text(10, 40), maker.text(5, 40), images=[images[n // 4]]) for n in range(10000)]
+
+    def prepare(count: int) -> None:
+        plans = [row_plan(template.plan(row)) for row in rows[:count]]
+        sizes = [*map(len, plans)]
+        signatures = [packing.Signature.of(plan, identity) for plan in plans]
+        packing.fill_packs(packing.find_groups(signatures, sizes, SHARED_ROWS, 4096, 0), sizes, 4096)
+
+    model = get_model_processor(str(checkpoint), torch_dtype=DTYPE, device_map=DEVICE)[0].train()
+    model.requires_grad_(False).gradient_checkpointing_enable()
+
+    def step(count: int) -> None:
+        batch = template.data_collator([template.encode(row) for row in rows[: 4 * count : 4]])
+        model(**template.pre_forward_hook(model, (), batch)[1], supervised_only=True).loss.backward()
+
+    return {
+        "preparing 10,000 rows over 1,000": ratios(lambda: prepare(10000), lambda: prepare(1000), repeats),
+        "a step on a pack of 50 rows over 5": ratios(lambda: step(50), lambda: step(5), repeats),
+    }
+
+
+def first_token(folder: Path, scale: int, repeats: int) -> Figures:
+    race = Race(folder, Maker(folder).clips(1, questions=1))
+    return chat.measure(race.model, folder, repeats)
+
+
+PARTS = {
+    part.__name__: part for part in (mix, clips, shared_pages, shared_clips, memory, lengths, scaling, first_token)
+}
+
+
+def show(figures: Figures, indent: str = "  ") -> None:
+    for name, value in figures.items():
+        if not isinstance(value, dict):
+            print(f"{indent}{name}: {value:.3f}" if isinstance(value, float) else f"{indent}{name}: {value}")
+        elif set(value) == {"median", "least", "most"}:
+            print(f"{indent}{name}: {value['median']:.3f} ({value['least']:.3f} to {value['most']:.3f})")
+        else:
+            print(f"{indent}{name}:")
+            show(value, indent + "  ")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by default")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--scale", type=int, default=20 if DEVICE == "cuda" else 1, help="multiplies the rows")
+    parser.add_argument("--json", type=Path, default=Path("output/bench.json"))
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(PARTS):
+        parser.error(f"there is no part {', '.join(unknown)}")
+    machine = torch.cuda.get_device_name() if DEVICE == "cuda" else f"{os.cpu_count()} {platform.machine()} CPU cores"
+    results: Figures = {"machine": f"{machine}, {DTYPE}, torch {torch.__version__}"}
+    print(results["machine"])
+    args.json.parent.mkdir(parents=True, exist_ok=True)
+    for name in args.parts or PARTS:
+        with tempfile.TemporaryDirectory(prefix="swift-ext-bench-") as scratch:
+            os.environ.update(USE_HF="1", HF_HUB_OFFLINE="1", MODELSCOPE_CACHE=scratch)
+            results[name] = PARTS[name](Path(scratch, name), args.scale, args.repeats)
+        show({name: results[name]}, "")
+        args.json.write_text(json.dumps(results, indent=2))
+
+
+if __name__ == "__main__":
+    main()

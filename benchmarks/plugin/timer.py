@@ -1,0 +1,63 @@
+"""A plugin for benchmark jobs: writes an epoch's time, tokens and added memory to BENCH_RESULT."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from swift.callbacks import TrainerCallback, callbacks_map
+from swift.template.templates.qwen import Qwen2VLTemplate
+
+from swift_ext.bridge.arguments import keep_freed_memory
+
+
+def _now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def _resident(field: str) -> int:
+    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+
+
+class Timer(TrainerCallback):
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        if not torch.cuda.is_available():
+            keep_freed_memory()  # For the peer too.
+        self.tokens = 0
+        step = self.trainer.training_step
+
+        def counted(model: Any, inputs: Any, *arguments: Any) -> Any:
+            self.tokens += inputs["layout"].tokens if "layout" in inputs else inputs["attention_mask"].sum()
+            return step(model, inputs, *arguments)
+
+        self.trainer.training_step = counted
+        # Weights that are mapped from the file are not resident until they are read.
+        for parameter in self.trainer.model.parameters():
+            parameter.detach().sum()
+
+    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.reset_peak_memory_stats()
+            self.held = torch.cuda.memory_allocated()
+        else:
+            Path("/proc/self/clear_refs").write_text("5")
+            self.held = _resident("VmRSS")
+        self.began = _now()
+
+    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+        seconds = _now() - self.began
+        peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else _resident("VmHWM")
+        result = {"seconds": seconds, "tokens": int(self.tokens), "added_bytes": peak - self.held}
+        Path(os.environ["BENCH_RESULT"]).write_text(json.dumps(result))
+
+
+callbacks_map["timer"] = Timer
+# The peer's template holds the real vocabulary's id as a constant.
+Qwen2VLTemplate.image_token_id = int(os.environ.get("BENCH_IMAGE_TOKEN", Qwen2VLTemplate.image_token_id))

@@ -1,0 +1,139 @@
+"""Races of real `swift sft` jobs: each variant trains one epoch on the same rows, in turn, several times."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from swift.model import get_model_processor
+from swift.template import get_template
+
+import swift_ext
+from benchmarks import models, workloads
+from benchmarks.workloads import Row
+from swift_ext.bridge.template import row_plan
+from tests import jobs
+
+DTYPE = torch.bfloat16 if torch.cuda.is_available() else torch.float32
+SHARED_ROWS = 8
+JOB = {
+    "tuner_type": "lora",
+    "lora_rank": models.LORA_RANK,
+    "lora_dropout": 0,
+    "gradient_checkpointing": True,
+    "attn_impl": "sdpa",
+    "torch_dtype": str(DTYPE).removeprefix("torch."),
+    "fp16": False,
+    "num_train_epochs": 1,
+    "gradient_accumulation_steps": 1,
+    "save_strategy": "no",
+    "strict": True,
+    "check_model": False,
+    "report_to": "none",
+    "add_version": False,
+    "callbacks": "timer",
+    "external_plugins": Path(__file__).parent / "plugin" / "timer.py",
+}
+
+
+@dataclass(frozen=True)
+class Variant:
+    options: dict[str, Any]
+    env: dict[str, Any] = field(default_factory=dict)
+    empties: Path | None = None
+    """A folder to delete before each run."""
+
+
+def template_of(checkpoint: Path, **options: Any) -> Any:
+    swift_ext.register()
+    template = get_template(get_model_processor(str(checkpoint), load_model=False)[1], **options)
+    template.set_mode("train")
+    return template
+
+
+def summary(values: Sequence[float]) -> dict[str, float]:
+    return {"median": statistics.median(values), "least": min(values), "most": max(values)}
+
+
+class Race:
+    def __init__(self, folder: Path, rows: list[Row], sizes: models.Sizes | None = None) -> None:
+        self.folder = folder
+        template = template_of(models.build_keye(models.SMALL, folder / "model"))
+        self.plans = [row_plan(template.plan(row)) for row in rows]
+        self.tokens = sum(map(len, self.plans))
+        self.sizes = sizes or models.scaled_for(self.plans)
+        self.model = models.build_keye(self.sizes, folder / "model")
+        self.dataset = workloads.write(folder / "rows.jsonl", rows)
+        by_length = sorted(range(len(rows)), key=lambda index: len(self.plans[index]))
+        self.sorted = workloads.write(folder / "sorted.jsonl", [rows[index] for index in by_length])
+        self.results: dict[str, list[dict[str, float]]] = {}
+
+    def tuned(self, name: str, base: Variant) -> dict[str, Variant]:
+        """Batch size 1, and batches of 4 in order of length: the best that length grouping can do."""
+        grouped = {"dataset": self.sorted, "dataset_shuffle": False, "train_dataloader_shuffle": False}
+        return {
+            f"{name}, batch 1": base,
+            f"{name}, grouped": replace(base, options={**base.options, **grouped, "per_device_train_batch_size": 4}),
+        }
+
+    def peer(self) -> Variant:
+        """With ms-swift's own defaults, which spare it some of the logits."""
+        folder = models.build_peer(self.sizes, self.model, self.folder / "peer")
+        token = json.loads((folder / "config.json").read_text())["image_token_id"]
+        options = {"model": folder, "model_type": "qwen3_vl", "template": "qwen3_vl"}
+        return Variant(options, {"BENCH_IMAGE_TOKEN": token, "IMAGE_MAX_TOKEN_NUM": 1280})
+
+    def run(self, variants: dict[str, Variant], repeats: int) -> None:
+        for _ in range(repeats):
+            for name, variant in variants.items():
+                if not self._beaten(name):
+                    self.results.setdefault(name, []).append(self._job(variant))
+                    print(f"  {self.folder.name}: {name}: {self.results[name][-1]['seconds']:.1f} s", flush=True)
+
+    def _beaten(self, name: str) -> bool:
+        """Of two ways to tune a baseline, one that is a tenth slower in the first round runs no more."""
+        rivals = self._named(name.partition(",")[0])
+        return name in self.results and self.results[name][0]["seconds"] > 1.1 * min(r[0]["seconds"] for r in rivals)
+
+    def _named(self, name: str) -> list[list[dict[str, float]]]:
+        return [runs for each, runs in self.results.items() if each.partition(",")[0] == name]
+
+    def _job(self, variant: Variant) -> dict[str, float]:
+        if variant.empties:
+            shutil.rmtree(variant.empties, ignore_errors=True)
+        result = self.folder / "result.json"
+        options = {**JOB, "model": self.model, "dataset": self.dataset, "output_dir": self.folder / "out"}
+        # As in the shipped configs for images and for video.
+        options["max_length"] = 4096 if max(map(len, self.plans)) <= 4096 else 8192
+        jobs.job("sft", folder=self.folder, env={**variant.env, "BENCH_RESULT": result}, **options | variant.options)
+        measured: dict[str, float] = json.loads(result.read_text())
+        # The peer's template puts a newline after each row.
+        if measured["tokens"] not in (self.tokens, self.tokens + len(self.plans)):
+            raise RuntimeError(f"{variant} trained on {measured['tokens']} tokens, not {self.tokens}.")
+        return measured
+
+    def seconds(self, name: str) -> list[float]:
+        """Of a tuned baseline, those of its faster way."""
+        return min(([run["seconds"] for run in runs] for runs in self._named(name)), key=statistics.median)
+
+    def speed_up(self, name: str, baseline: str) -> dict[str, float]:
+        """The ratio within each round."""
+        return summary([b / a for a, b in zip(self.seconds(name), self.seconds(baseline), strict=False)])
+
+    def report(self) -> dict[str, Any]:
+        return {
+            "rows": len(self.plans),
+            "tokens": self.tokens,
+            "sizes": vars(self.sizes),
+            "FLOP shares": self.sizes.shares(self.plans),
+            "FLOP shares at 8B": models.REAL.shares(self.plans),
+            "tokens per second": {
+                name: summary([self.tokens / run["seconds"] for run in runs]) for name, runs in self.results.items()
+            },
+        }

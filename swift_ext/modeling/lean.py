@@ -1,0 +1,89 @@
+"""Two savings in each decoder layer of a training step. Gradients and module calls stay as they are.
+
+- peft scales an adapter's wide output and then adds it. Here the narrow middle is scaled, and the second
+  product adds itself, which spares three passes over the layer's widest tensors.
+- Checkpointing runs a layer again to get its inner activations. The last product, `down_proj`, yields only the
+  layer's output, which nothing reads the second time.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from peft.tuners import lora
+from torch import Tensor, nn
+
+
+def make_lean(decoder: Any) -> None:
+    """For full tuning and plain LoRA. Anything that reads `down_proj`'s output, such as DoRA, is left alone."""
+    for layer in decoder.layers:
+        for module in layer.modules():
+            if _is_plain_lora(module):
+                module.forward = partial(_lora, module)
+                for second in module.lora_B.values():
+                    second.forward = partial(_onto, second)
+        down = layer.mlp.down_proj
+        down = down.base_layer if type(down) is lora.Linear and not down.lora_variant else down
+        if _is_stock(down, nn.Linear) and down.bias is None:
+            down.forward = partial(_last_product, down, layer)
+
+
+def _is_stock(module: nn.Module, kind: type) -> bool:
+    """A module spread over devices has a `forward` of its own, which moves its inputs."""
+    return type(module) is kind and "forward" not in vars(module)
+
+
+def _is_plain_lora(module: Any) -> bool:
+    return (
+        _is_stock(module, lora.Linear)
+        and not module.lora_variant
+        and all(_is_stock(second, nn.Linear) and second.bias is None for second in module.lora_B.values())
+    )
+
+
+def _computed_in(weight: Tensor) -> torch.dtype:
+    device = weight.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+
+
+def _lora(module: Any, x: Tensor, **keywords: Any) -> Tensor:
+    name, *others = module.active_adapters or [None]
+    if keywords or others or name not in module.lora_A or module.disable_adapters or module.merged:
+        return lora.Linear.forward(module, x, **keywords)
+    result, first = module.base_layer(x), module.lora_A[name]
+    middle = first(module.lora_dropout[name](x.to(_computed_in(first.weight)))) * module.scaling[name]
+    return module.lora_B[name](middle, onto=result)
+
+
+def _onto(module: nn.Linear, x: Tensor, onto: Tensor | None = None) -> Tensor:
+    if onto is None:
+        return F.linear(x, module.weight)
+    if onto.dtype != _computed_in(module.weight):
+        return (onto + F.linear(x, module.weight)).to(onto.dtype)
+    return torch.addmm(onto.flatten(0, -2), x.flatten(0, -2), module.weight.T).view(onto.shape)
+
+
+def _last_product(module: nn.Linear, layer: Any, x: Tensor) -> Tensor:
+    if not (layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()):
+        return F.linear(x, module.weight)
+    dtype = _computed_in(module.weight)
+    in_backward = torch._C._current_graph_task_id() != -1
+    return _Product.apply(x.to(dtype), module.weight.to(dtype), in_backward)
+
+
+class _Product(torch.autograd.Function):
+    """A linear layer whose value can be left at zero. It saves the same tensors either way, as checkpoints require."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, unread: bool) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return x.new_zeros(*x.shape[:-1], len(weight)) if unread else F.linear(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        x, weight = ctx.saved_tensors
+        to_x = gradient @ weight if ctx.needs_input_grad[0] else None
+        return to_x, None if x is None else gradient.flatten(0, -2).T @ x.flatten(0, -2), None

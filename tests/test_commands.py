@@ -19,6 +19,7 @@ from tests.support import (
     FAMILIES,
     GENERATIVE,
     SMALL_VIDEO,
+    TALL,
     WIDE,
     assert_same,
     chat,
@@ -315,6 +316,27 @@ def test_pretraining_splits_rows_between_spans(tmp_path):
 def test_a_stream_too_short_for_one_step_is_an_error(tmp_path):
     options = {"streaming": True, "max_steps": 2, "gradient_accumulation_steps": 4, "check": False}
     assert "too few rows for one optimiser step" in train(tmp_path, "keye_vl", some_rows("keye_vl", 2), **options).log
+
+
+def test_shared_packs_resume_exactly_and_work_with_the_feature_cache(tmp_path):
+    rows = [chat(f"<image>Which is {n}?", f"{n}.", images=[image]) for n in range(4) for image in (WIDE, TALL)]
+    options = {"packing": True, "max_length": 100, "num_train_epochs": 2, "train_dataloader_shuffle": True}
+    options.update(save_strategy="steps", save_steps=1, env={"SWIFT_EXT_SHARE_PREFIX": 2})
+    whole = train(tmp_path / "whole", "keye_vl", rows, **options)
+    assert len(whole.logged("loss")) == 8
+    options["env"]["SWIFT_EXT_FEATURE_CACHE"] = tmp_path / "features"
+    resumed = train(
+        tmp_path / "resumed", "keye_vl", rows, resume_from_checkpoint=whole.output / "checkpoint-1", **options
+    )
+    assert resumed.logged("feature_cache_hit_share")[-1] == 1
+    assert_same_weights(resumed, whole, tolerance=1e-7)
+
+
+def test_length_grouping_cuts_the_padding(tmp_path):
+    rows = [chat("Hi", "ab " * (40 if number % 2 else 1)) for number in range(32)]
+    options = {"per_device_train_batch_size": 4, "train_dataloader_shuffle": True, "logging_steps": 8}
+    mixed, grouped = (train(tmp_path / str(on), "keye_vl", rows, group_by_length=on, **options) for on in (False, True))
+    assert grouped.logged("padding_share")[0] < 0.7 * mixed.logged("padding_share")[0]
 
 
 def test_a_cached_dataset_trains(tmp_path):

@@ -7,6 +7,7 @@ import hashlib
 import inspect
 import json
 import pkgutil
+from dataclasses import is_dataclass
 from importlib import import_module
 from pathlib import Path
 
@@ -28,6 +29,8 @@ RELIED_ON = (
     "swift.cli.main:cli_main",
     "swift.cli.main:parse_yaml_args",
     "swift.dataloader:BatchSamplerShard",
+    "swift.dataset:IterablePackingDataset._processor",
+    "swift.dataset:RowPreprocessor.batched_preprocess",
     "swift.pipelines.train.sft:SwiftSft._stat_dataset",
     "swift.template:Template._embedding_data_collator",
     "swift.template:Template._pre_tokenize",
@@ -37,6 +40,7 @@ RELIED_ON = (
     "swift.infer_engine:TransformersEngine._fetch_infer_requests",
     "swift.infer_engine:TransformersEngine._infer_full",
     "swift.infer_engine:TransformersEngine._infer_stream",
+    "swift.pipelines.infer.deploy:SwiftDeploy.create_chat_completion",
     "swift.pipelines.utils:prepare_model_template",
     "swift.trainers:Seq2SeqTrainer._fix_gradient_checkpointing",
     "swift.trainers:Seq2SeqTrainer._prepare_gradient_checkpointing",
@@ -53,7 +57,9 @@ def seams():
     found = [getattr(patch.owner, patch.name) for patch in PATCHES] + [*map(pkgutil.resolve_name, RELIED_ON)]
     for ours in bridge_classes():
         parents = (*Seq2SeqTrainer.__mro__, *EmbeddingTrainer.__mro__) if ours in MIXINS else ours.__mro__[1:]
-        found += [getattr(parent, name) for parent in parents for name in vars(ours) if name in vars(parent)]
+        # A dataclass's generated methods have no source.
+        names = [name for name in vars(ours) if not (name.startswith("__") and is_dataclass(ours))]
+        found += [getattr(parent, name) for parent in parents for name in names if name in vars(parent)]
     originals = (inspect.unwrap(each) for each in found if inspect.isroutine(each) or inspect.isclass(each))
     return {
         f"{each.__module__}:{each.__qualname__}": hashlib.sha256(inspect.getsource(each).encode()).hexdigest()[:16]

@@ -3,8 +3,11 @@
 import json
 import math
 import os
+import re
+import threading
 from pathlib import Path
 
+from swift_ext.bridge.loader import FamilyLoader
 from swift_ext.bridge.speed import Speed
 from swift_ext.modeling.vision import VisionStage
 
@@ -49,6 +52,26 @@ def start_tower(trainer, original=Speed.start_tower):
     model.vision_stage.embed = embed
 
 
+def own_memory():
+    return int(re.findall(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+
+
+def get_model(*arguments, original=FamilyLoader.get_model):
+    samples, done = [own_memory()], threading.Event()
+
+    def watch():
+        while not done.wait(0.002):
+            samples.append(own_memory())
+
+    threading.Thread(target=watch, daemon=True).start()
+    model = original(*arguments)
+    done.set()
+    write(event="loaded", peak_bytes=max(samples) - samples[0])
+    return model
+
+
 Speed.start_tower = start_tower
+if os.environ.get("PROBE_MEMORY"):
+    FamilyLoader.get_model = get_model
 if os.environ.get("PROBE_NO_DUMMY"):
     VisionStage.needs_dummy = lambda *_: False

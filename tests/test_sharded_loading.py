@@ -13,7 +13,7 @@ from tests.training import assert_same_weights, some_rows, train, zero
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads a process's memory from /proc")
 def test_no_rank_holds_the_whole_model(tmp_path):
     """Pages of the mapped weights file do not count: the ranks share them, and the kernel can drop them."""
-    sizes = {"hidden_size": 512, "intermediate_size": 4096, "num_hidden_layers": 16}
+    sizes = {"hidden_size": 512, "intermediate_size": 4096, "num_hidden_layers": 8}
     model = miniature.build("keye_vl", tmp_path / "model", text=sizes)
     options = {"model": model, "ranks": 2, "deepspeed": zero(3), "probe": True, "lora_rank": 1}
     run = train(

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
 import logging
 import os
-import platform
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -21,6 +19,7 @@ from swift_ext.bridge.patches import around, family_of
 from swift_ext.errors import SetupError
 from swift_ext.families.base import Family
 from swift_ext.launch import is_our_plugin
+from swift_ext.modeling.allocator import return_freed_memory
 
 logger = logging.getLogger("swift_ext")
 
@@ -80,9 +79,9 @@ def _compile_tower_only(args: Any, family: Family) -> None:
 
 def _run_on_cpu(args: Any) -> None:
     args.use_cpu = True
-    keep_freed_memory()
     if not args.deepspeed or "RANK" not in os.environ:
         return
+    return_freed_memory()
     os.environ.setdefault("DS_ACCELERATOR", "cpu")
     import deepspeed
 
@@ -90,18 +89,6 @@ def _run_on_cpu(args: Any) -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     # ZeRO-3 shards the model as it loads, before the trainer would have joined the ranks.
     deepspeed.init_distributed("gloo", timeout=timedelta(seconds=args.ddp_timeout))
-
-
-def keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the kernel, which must then zero its pages again for the next.
-
-    That costs a step on a pack up to a fifth of its time. A GPU's allocator keeps its memory in the same way.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, 2**31 - 1)
 
 
 @around(ModelArguments, "_init_mixed_precision")

@@ -15,6 +15,7 @@ from transformers import TrainerCallback
 
 from swift_ext import settings
 from swift_ext.bridge.patches import TrainerMixin
+from swift_ext.modeling.allocator import keep_freed_memory
 from swift_ext.modeling.features import DEFAULT_CAP_GB, FeatureCache, tower_fingerprint
 from swift_ext.modeling.inputs import Layout, MediaBatch
 from swift_ext.modeling.lean import make_lean
@@ -53,6 +54,9 @@ class Speed(TrainerMixin):
         self.add_callback(_Events(self))
 
     def start_decoder(self) -> None:
+        # ZeRO is there to save memory, and its gathering would fragment a heap that never shrinks.
+        if self.args.device.type == "cpu" and not self.is_deepspeed_enabled:
+            keep_freed_memory()
         # Other tuners may read what the lean layers leave out, and FSDP checkpoints and shards in its own way.
         known = self.args.tuner_type in ("lora", "full") and not self.is_fsdp_enabled and not self.args.torch_compile
         if settings.is_on("SWIFT_EXT_LEAN_LAYERS") and known:

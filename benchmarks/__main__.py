@@ -22,6 +22,7 @@ from benchmarks.workloads import Maker
 from swift_ext.bridge.template import row_plan
 from swift_ext.families.base import identity
 from swift_ext.geometry import packing
+from swift_ext.modeling.allocator import keep_freed_memory
 
 Figures = dict[str, Any]
 
@@ -65,12 +66,25 @@ def mix(folder: Path, scale: int, repeats: int) -> Figures:
         "ours with sharing on": SHARED,
     }
     race.run(variants, repeats)
+    return {
+        **_against(race, "padded", "tuned", "peer"),
+        **{f"{name} against tuned": race.speed_up(name, "tuned") for name in variants if name.startswith("chunked")},
+        "sharing on against off, with nothing to share": race.speed_up("ours with sharing on", "ours"),
+    }
+
+
+def long_mix(folder: Path, scale: int, repeats: int) -> Figures:
+    """The closest race again on twice the rows, where the first step's start-up weighs half as much."""
+    race = Race(folder, Maker(folder).mix(2 * scale))
+    race.run({"tuned": BASELINE, "peer": race.peer(), "ours": PACKED}, repeats)
+    return _against(race, "tuned", "peer")
+
+
+def _against(race: Race, *baselines: str) -> Figures:
     flops, rate = sum(race.sizes.flops(race.plans, ours=True).values()), matmul_rate()
     return {
         **race.report(),
-        **{f"ours against {name}": race.speed_up("ours", name) for name in ("padded", "tuned", "peer")},
-        **{f"{name} against tuned": race.speed_up(name, "tuned") for name in variants if name.startswith("chunked")},
-        "sharing on against off, with nothing to share": race.speed_up("ours with sharing on", "ours"),
+        **{f"ours against {name}": race.speed_up("ours", name) for name in baselines},
         "matmul GFLOP per second": rate / 1e9,
         "share of the matmul rate": summary([flops / seconds / rate for seconds in race.seconds("ours")]),
     }
@@ -131,6 +145,7 @@ def scaling(folder: Path, scale: int, repeats: int) -> Figures:
         packing.fill_packs(packing.find_groups(signatures, sizes, SHARED_ROWS, 4096, 0), sizes, 4096)
 
     model = get_model_processor(str(checkpoint), torch_dtype=DTYPE, device_map=DEVICE)[0].train()
+    keep_freed_memory()  # As the trainer does.
     model.requires_grad_(False).gradient_checkpointing_enable()
 
     def step(count: int) -> None:
@@ -139,7 +154,7 @@ def scaling(folder: Path, scale: int, repeats: int) -> Figures:
 
     return {
         "preparing 10,000 rows over 1,000": ratios(lambda: prepare(10000), lambda: prepare(1000), repeats),
-        "a step on a pack of 50 rows over 5": ratios(lambda: step(50), lambda: step(5), repeats),
+        "a step on a pack of 50 rows over 5": ratios(lambda: step(50), lambda: step(5), 3 * repeats),
     }
 
 
@@ -149,7 +164,8 @@ def first_token(folder: Path, scale: int, repeats: int) -> Figures:
 
 
 PARTS = {
-    part.__name__: part for part in (mix, clips, shared_pages, shared_clips, memory, lengths, scaling, first_token)
+    part.__name__: part
+    for part in (mix, long_mix, clips, shared_pages, shared_clips, memory, lengths, scaling, first_token)
 }
 
 

@@ -221,7 +221,7 @@ def test_label_smoothing_predicts_the_next_token(tmp_path):
     assert smoothed.logged("loss") == pytest.approx([expected.item()], abs=1e-4)
 
 
-def test_sequence_accuracy_and_generated_validation(tmp_path):
+def test_sequence_accuracy_in_training_and_validation(tmp_path):
     rows = [chat("<image>Say a.", "a", images=[WIDE]), chat("Say b.", "b")]
     options = {**FULL, "optim": "adamw_torch", "learning_rate": 0.01, "num_train_epochs": 12, "save_strategy": "steps"}
     options.update(acc_strategy="seq", per_device_train_batch_size=2, padding_free=True, eval_metric="acc")

@@ -211,3 +211,9 @@ def test_sharing_prefixes_trains_the_same_weights(tmp_path, family):
         total = sum(entry["tokens"] for entry in plain.probed("pass"))
         assert computed < 0.8 * total
         assert f"saves {total - computed:,} of {total:,} tokens" in run.log
+
+
+def test_a_stream_trains_on_two_ranks(tmp_path, one_process):
+    options = {"streaming": True, "max_steps": 8, "save_strategy": "steps", "val_dataset": None}
+    run = paired_run(tmp_path, "keye_vl", "full", ranks=2, deepspeed=zero(2), **options)
+    assert_same_weights(run, one_process("keye_vl", "full"), "keye_vl")

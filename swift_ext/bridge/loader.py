@@ -34,6 +34,8 @@ class FamilyLoader(ModelLoader):
         # ms-swift would pad with the end-of-turn token, and drop that token from replies as padding.
         if tokenizer.pad_token is None and LLAMA_PAD in tokenizer.get_added_vocab():
             tokenizer.pad_token = LLAMA_PAD
+        # Before any `--new_special_tokens`, so that saving can tell whether the original files still fit.
+        tokenizer.swift_ext_stored_tokens = len(tokenizer)
         return tokenizer
 
     def get_model(self, model_dir: str, config: Any, processor: Any, model_kwargs: dict[str, Any]) -> Any:

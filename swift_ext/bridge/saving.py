@@ -6,8 +6,6 @@ import importlib
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
-
 from swift_ext import settings
 from swift_ext.bridge.patches import around, family_of
 from swift_ext.families.base import optional_json
@@ -21,7 +19,7 @@ def complete(folder: str, processor: Any) -> None:
     if not (target / "config.json").is_file():
         return
     # transformers 5 writes tokenizer files that version 4, on which the publishers' code runs, cannot read.
-    if len(processor) == _vocabulary_size(processor):
+    if len(processor) == processor.swift_ext_stored_tokens:
         checkpoint.copy_files(source, target, checkpoint.TOKENIZER_FILES)
     name, limits = processor.swift_ext_served
     stored = optional_json(target / name)
@@ -29,15 +27,6 @@ def complete(folder: str, processor: Any) -> None:
         if "shortest_edge" in (stored.get("size") or {}) and "max_pixels" in limits:
             stored["size"] = {"shortest_edge": limits["min_pixels"], "longest_edge": limits["max_pixels"]}
         settings.write_json(target / name, {**stored, **limits})
-
-
-def _vocabulary_size(processor: Any) -> int:
-    """Of the original tokenizer: its files lack any `--new_special_tokens`."""
-    if not hasattr(processor, "swift_ext_vocabulary"):
-        info = processor.model_info
-        original = AutoTokenizer.from_pretrained(info.model_dir, config=info.config, trust_remote_code=False)
-        processor.swift_ext_vocabulary = len(original)
-    return int(processor.swift_ext_vocabulary)
 
 
 @around(importlib.import_module("swift.pipelines.export.merge_lora"), "save_checkpoint")

@@ -20,11 +20,11 @@ from tqdm import tqdm
 
 from swift_ext import media
 from swift_ext.bridge.checking import Job
-from swift_ext.bridge.template import Encoded
+from swift_ext.bridge.template import Encoded, row_plan
 from swift_ext.check.problems import Problem, resizing
 from swift_ext.errors import Origin, RowError
 from swift_ext.geometry.packing import Signature
-from swift_ext.geometry.plan import MediaPlan, RowPlan
+from swift_ext.geometry.plan import MediaPlan
 
 MOST_WORKERS = 32
 SAMPLE_BYTES = 8192
@@ -64,10 +64,6 @@ def sequences(planned: Encoded | list[Encoded]) -> Iterator[tuple[str, Encoded]]
                 yield prefix.rstrip("_"), own
 
 
-def plan_of(sequence: Encoded) -> RowPlan:
-    return RowPlan(sequence["input_ids"], sequence.get("labels"), sequence.get("loss_scale"), sequence["spans"])
-
-
 def fingerprint(source: media.Source) -> str:
     """Tells files apart by size, start, middle and end, since a change to compressed data moves all that follows."""
     with open(source.path, "rb") if source.path else io.BytesIO(source.data) as file:
@@ -103,7 +99,7 @@ def _count(job: Job, row: Row, given: dict[str, Any], decode: bool, warnings: li
 
     plans: dict[MediaPlan, None] = {}
     for part, sequence in sequences(template.plan(given, return_length=True)):
-        plan = plan_of(sequence)
+        plan = row_plan(sequence)
         row.lengths += (len(plan),)
         row.image_tokens += sum(span.length for span in plan.spans if span.media.kind == "image")
         row.video_tokens += sum(span.length for span in plan.spans if span.media.kind == "video")

@@ -8,7 +8,8 @@ from itertools import groupby
 from typing import Any
 
 from swift_ext.bridge.checking import Job
-from swift_ext.check.measure import Row, plan_of, sequences
+from swift_ext.bridge.template import row_plan
+from swift_ext.check.measure import Row, sequences
 from swift_ext.check.pictures import Box, figure
 from swift_ext.errors import RowError
 from swift_ext.geometry.plan import IGNORE, MediaPlan, RowPlan
@@ -31,7 +32,7 @@ def render(job: Job, row: Row) -> str:
     given = job.splits[row.split][row.index]
     try:
         parts = sequences(job.template.plan(given, return_length=True))
-        body = "".join(_sequence(job, name, plan_of(sequence), given) for name, sequence in parts)
+        body = "".join(_sequence(job, name, row_plan(sequence), given) for name, sequence in parts)
     except RowError as error:
         body = f'<p class="error">[{error.cause}] {escape(error.message)} --decode finds every such row.</p>'
     about = f"{row.split}, {sum(row.lengths):,} tokens" + f", {row.supervised:,} with a loss" * bool(row.supervised)

@@ -19,6 +19,7 @@ from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_f
 from transformers.models.llama.modeling_llama import eager_attention_forward
 
 from swift_ext.geometry.segments import Segment, separate
+from swift_ext.modeling.precision import computed_in
 
 ROUTE = "swift_ext_segments"
 
@@ -140,7 +141,6 @@ def _call_flash(
     dropout: float,
     **varlen: Any,
 ) -> Tensor:
-    device = query.device.type
     return modeling_flash_attention_utils._flash_attention_forward(
         query,
         key,
@@ -150,7 +150,7 @@ def _call_flash(
         is_causal=causal,
         dropout=dropout,
         softmax_scale=scale,
-        target_dtype=torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype,
+        target_dtype=computed_in(value),
         attn_implementation=kernel,
         **varlen,
     )

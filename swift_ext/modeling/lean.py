@@ -16,6 +16,8 @@ import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor, nn
 
+from swift_ext.modeling.precision import computed_in
+
 
 def make_lean(decoder: Any) -> None:
     """For full tuning and plain LoRA. Anything that reads `down_proj`'s output, such as DoRA, is left alone."""
@@ -44,24 +46,19 @@ def _is_plain_lora(module: Any) -> bool:
     )
 
 
-def _computed_in(weight: Tensor) -> torch.dtype:
-    device = weight.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-
-
 def _lora(module: Any, x: Tensor, **keywords: Any) -> Tensor:
     name, *others = module.active_adapters or [None]
     if keywords or others or name not in module.lora_A or module.disable_adapters or module.merged:
         return lora.Linear.forward(module, x, **keywords)
     result, first = module.base_layer(x), module.lora_A[name]
-    middle = first(module.lora_dropout[name](x.to(_computed_in(first.weight)))) * module.scaling[name]
+    middle = first(module.lora_dropout[name](x.to(computed_in(first.weight)))) * module.scaling[name]
     return module.lora_B[name](middle, onto=result)
 
 
 def _onto(module: nn.Linear, x: Tensor, onto: Tensor | None = None) -> Tensor:
     if onto is None:
         return F.linear(x, module.weight)
-    if onto.dtype != _computed_in(module.weight):
+    if onto.dtype != computed_in(module.weight):
         return (onto + F.linear(x, module.weight)).to(onto.dtype)
     return torch.addmm(onto.flatten(0, -2), x.flatten(0, -2), module.weight.T).view(onto.shape)
 
@@ -69,7 +66,7 @@ def _onto(module: nn.Linear, x: Tensor, onto: Tensor | None = None) -> Tensor:
 def _last_product(module: nn.Linear, layer: Any, x: Tensor) -> Tensor:
     if not (layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()):
         return F.linear(x, module.weight)
-    dtype = _computed_in(module.weight)
+    dtype = computed_in(module.weight)
     in_backward = torch._C._current_graph_task_id() != -1
     return _Product.apply(x.to(dtype), module.weight.to(dtype), in_backward)
 

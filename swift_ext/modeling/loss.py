@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 
+from swift_ext.modeling.precision import computed_in
+
 CHUNK_LOGITS = {"cpu": 2**24, "accelerator": 2**27}
 """Logits alive at once. A GPU needs more rows in a chunk before reading the head's weights stops dominating."""
 
@@ -33,7 +35,7 @@ class _ChunkedLoss(torch.autograd.Function):
         ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, learning: bool
     ) -> tuple[Tensor, Tensor]:
         device = hidden.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.dtype
+        dtype = computed_in(head)
         ctx.dtypes = hidden.dtype, head.dtype
         # Unscaled sums over thousands of tokens would overflow float16.
         sum_dtype = torch.float32 if dtype == torch.float16 else head.dtype

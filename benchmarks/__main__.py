@@ -19,10 +19,10 @@ from swift.model import get_model_processor
 from benchmarks import chat, models
 from benchmarks.training import DTYPE, SHARED_ROWS, Race, Variant, summary, template_of
 from benchmarks.workloads import Maker
-from swift_ext.bridge.template import row_plan
-from swift_ext.families.base import identity
+from swift_ext.bridge.templates.base import row_plan
+from swift_ext.families.spec import identity
 from swift_ext.geometry import packing
-from swift_ext.modeling.allocator import keep_freed_memory
+from swift_ext.modeling.speedups.allocator import keep_freed_memory
 
 Figures = dict[str, Any]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from swift_ext import media
-from swift_ext.bridge.session import Session
+from swift_ext.bridge.serving.session import Session
 
 Folder = str | os.PathLike[str]
 

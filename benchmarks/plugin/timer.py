@@ -13,7 +13,7 @@ import torch
 from swift.callbacks import TrainerCallback, callbacks_map
 from swift.template.templates.qwen import Qwen2VLTemplate
 
-from swift_ext.modeling.allocator import keep_freed_memory
+from swift_ext.modeling.speedups.allocator import keep_freed_memory
 
 
 def _now() -> float:

@@ -17,9 +17,9 @@ from swift.infer_engine import TransformersEngine
 from swift_ext import plugin_path, settings
 from swift_ext.bridge.patches import around, family_of
 from swift_ext.errors import SetupError
-from swift_ext.families.base import Family
+from swift_ext.families.spec import Family
 from swift_ext.launch import is_our_plugin
-from swift_ext.modeling.allocator import return_freed_memory
+from swift_ext.modeling.speedups.allocator import return_freed_memory
 
 logger = logging.getLogger("swift_ext")
 

@@ -13,8 +13,8 @@ from transformers import AutoTokenizer
 
 from swift_ext.bridge.patches import around
 from swift_ext.errors import SetupError
-from swift_ext.families.base import optional_json
-from swift_ext.families.catalog import FAMILIES, LOOK_ALIKES
+from swift_ext.families.registry import FAMILIES, LOOK_ALIKES
+from swift_ext.settings import optional_json
 
 LLAMA_PAD = "<|finetune_right_pad_id|>"
 

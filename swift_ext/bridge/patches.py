@@ -8,8 +8,8 @@ from functools import wraps
 from inspect import getattr_static
 from typing import TYPE_CHECKING, Any
 
-from swift_ext.families.base import Family
-from swift_ext.families.catalog import FAMILIES
+from swift_ext.families.registry import FAMILIES
+from swift_ext.families.spec import Family
 
 # The base of classes that are mixed in before whichever trainer ms-swift chooses.
 if TYPE_CHECKING:

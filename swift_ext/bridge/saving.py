@@ -8,8 +8,8 @@ from typing import Any
 
 from swift_ext import settings
 from swift_ext.bridge.patches import around, family_of
-from swift_ext.families.base import optional_json
 from swift_ext.modeling import checkpoint
+from swift_ext.settings import optional_json
 
 
 def complete(folder: str, processor: Any) -> None:

@@ -56,7 +56,7 @@ def main(argv: Sequence[str]) -> int:
         _prepare_output(path, words)
     _quieten()
 
-    from swift_ext.bridge.checking import open_job
+    from swift_ext.bridge.datasets.job import open_job
     from swift_ext.check import findings, measure, page, terminal
 
     job = open_job(words)

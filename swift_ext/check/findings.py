@@ -8,13 +8,13 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from swift_ext import settings
-from swift_ext.bridge.checking import Job
-from swift_ext.bridge.skipping import FILTERED
+from swift_ext.bridge.datasets.job import Job
+from swift_ext.bridge.datasets.skipping import FILTERED
 from swift_ext.check.measure import Row
 from swift_ext.check.problems import Problem, Severity
+from swift_ext.data.records import FileError
 from swift_ext.errors import RowError
 from swift_ext.geometry import packing
-from swift_ext.records import FileError
 
 SUGGESTED_SHARING = 8
 

@@ -19,8 +19,8 @@ import torch
 from tqdm import tqdm
 
 from swift_ext import media
-from swift_ext.bridge.checking import Job
-from swift_ext.bridge.template import Encoded, row_plan
+from swift_ext.bridge.datasets.job import Job
+from swift_ext.bridge.templates.base import Encoded, row_plan
 from swift_ext.check.problems import Problem, resizing
 from swift_ext.errors import Origin, RowError
 from swift_ext.geometry.packing import Signature

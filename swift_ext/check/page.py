@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 
-from swift_ext.bridge.checking import Job
+from swift_ext.bridge.datasets.job import Job
 from swift_ext.check import samples, terminal
 from swift_ext.check.findings import Findings
 from swift_ext.check.measure import Row

@@ -11,7 +11,8 @@ from html import escape
 from PIL import Image
 from torch import Tensor
 
-from swift_ext.families.base import Preparer, evenly
+from swift_ext.families.frames import evenly
+from swift_ext.families.spec import Preparer
 from swift_ext.geometry.plan import MediaPlan
 
 IMAGE_SIDE, FRAME_SIDE = 896, 224

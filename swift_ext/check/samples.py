@@ -7,8 +7,8 @@ from html import escape
 from itertools import groupby
 from typing import Any
 
-from swift_ext.bridge.checking import Job
-from swift_ext.bridge.template import row_plan
+from swift_ext.bridge.datasets.job import Job
+from swift_ext.bridge.templates.base import row_plan
 from swift_ext.check.measure import Row, sequences
 from swift_ext.check.pictures import Box, figure
 from swift_ext.errors import RowError

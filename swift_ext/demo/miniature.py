@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from swift_ext.errors import SetupError
-from swift_ext.families.catalog import FAMILIES
+from swift_ext.families.registry import FAMILIES
 from swift_ext.settings import write_json
 
 Keys = dict[str, Any]

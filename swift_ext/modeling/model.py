@@ -19,7 +19,7 @@ from swift_ext.modeling import checkpoint
 from swift_ext.modeling.attention import Borders
 from swift_ext.modeling.inputs import Layout, MediaBatch
 from swift_ext.modeling.loss import ChunkedHead, supervised_loss
-from swift_ext.modeling.vision import VisionStage
+from swift_ext.modeling.vision.stage import VisionStage
 
 
 class Float32Frequencies(nn.Module):

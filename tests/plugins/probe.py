@@ -8,8 +8,8 @@ import threading
 from pathlib import Path
 
 from swift_ext.bridge.loader import FamilyLoader
-from swift_ext.bridge.speed import Speed
-from swift_ext.modeling.vision import VisionStage
+from swift_ext.bridge.training.speed import Speed
+from swift_ext.modeling.vision.stage import VisionStage
 
 RANK = int(os.environ.get("RANK", 0))
 

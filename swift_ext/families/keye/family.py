@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from swift_ext.families.base import Family, Prompt
 from swift_ext.families.keye.model import KeyeForConditionalGeneration, KeyeVL1_5ForConditionalGeneration
 from swift_ext.families.keye.prepare import KeyePreparer
 from swift_ext.families.keye.slow_fast import SlowFastPreparer
+from swift_ext.families.spec import Family, Prompt
 
 SYSTEM = "You are a helpful assistant."
 

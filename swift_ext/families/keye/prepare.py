@@ -17,12 +17,12 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.functional import resize
 
 from swift_ext import media
-from swift_ext.families import base
-from swift_ext.families.base import Clip, Preparer, ServerMedia
+from swift_ext.families.frames import LISTED_FPS, bicubic, channels_first, evenly, first_header, read
+from swift_ext.families.spec import Clip, Preparer, ServerMedia, token_id
 from swift_ext.geometry import sizes
 from swift_ext.geometry.plan import Grid, MediaPlan, RowPlan, Size
 from swift_ext.geometry.positions import spatial_positions
-from swift_ext.settings import Limits
+from swift_ext.settings import Limits, optional_json
 
 TOKEN_AREA = 28 * 28
 
@@ -44,7 +44,7 @@ class KeyePreparer(Preparer):
         self.unit = self.patch * self.merge
         self.tokens_per_second = vision.tokens_per_second
         self.start, self.end, image, video = (
-            getattr(config, f"{key}_token_id", None) or base.token_id(tokenizer, f"<|{token}|>")
+            getattr(config, f"{key}_token_id", None) or token_id(tokenizer, f"<|{token}|>")
             for key, token in [
                 ("vision_start",) * 2,
                 ("vision_end",) * 2,
@@ -55,7 +55,7 @@ class KeyePreparer(Preparer):
         self.pads = {"image": image, "video": video}
         self.pad_ids = (image, video)
         self.marker_ids = (self.start, self.end, image, video)
-        stored = base.optional_json(folder / "preprocessor_config.json")
+        stored = optional_json(folder / "preprocessor_config.json")
         size = stored.get("size") or {}
         self.limits = self.defaults = replace(
             self.video_defaults,
@@ -78,22 +78,22 @@ class KeyePreparer(Preparer):
         )
         least = limits.video_min_pixels
         most = max(min(limits.video_max_pixels, limits.video_total_pixels / count * 2), int(least * 1.05))
-        frames = base.evenly(header.frames, count, header)[1]
+        frames = evenly(header.frames, count, header)[1]
         rate = count / header.frames * header.fps
         return self._clip((clip,), (header.width, header.height), least, most, frames, rate, listed=False)
 
     def _plan_listed(self, clip: tuple[media.Source, ...]) -> MediaPlan:
         """The publisher gives listed frames the image limits. Video limits hold too, once the user sets them."""
-        limits, header = self.limits, base.first_header(clip)
+        limits, header = self.limits, first_header(clip)
         least, most = limits.min_pixels, limits.max_pixels
         if limits.video_min_pixels != self.defaults.video_min_pixels:
             least = limits.video_min_pixels
         if limits.video_max_pixels != self.defaults.video_max_pixels:
             most = limits.video_max_pixels
-        frames, rate = (*range(len(clip)), *[len(clip) - 1] * (len(clip) % 2)), base.LISTED_FPS
+        frames, rate = (*range(len(clip)), *[len(clip) - 1] * (len(clip) % 2)), LISTED_FPS
         if len(frames) > limits.fps_max_frames:
             count = max(1, limits.fps_max_frames // 2 * 2)
-            frames, rate = base.evenly(len(clip), count)[1], rate * count / len(clip)
+            frames, rate = evenly(len(clip), count)[1], rate * count / len(clip)
         return self._clip(clip, (header.width, header.height), min(least, most), most, frames, rate, listed=True)
 
     def _clip(
@@ -130,11 +130,11 @@ class KeyePreparer(Preparer):
         return spatial_positions(row, self.tokens_per_second)
 
     def frames(self, plan: MediaPlan) -> Iterator[Tensor]:
-        for frame, (width, height) in zip(base.read(plan), plan.sizes, strict=True):
+        for frame, (width, height) in zip(read(plan), plan.sizes, strict=True):
             if isinstance(frame, np.ndarray):
-                yield resize(base.channels_first(frame), [height, width], InterpolationMode.BICUBIC, antialias=True)
+                yield resize(channels_first(frame), [height, width], InterpolationMode.BICUBIC, antialias=True)
             else:
-                yield base.channels_first(base.bicubic(frame, (width, height)))
+                yield channels_first(bicubic(frame, (width, height)))
 
     def pixels(self, plan: MediaPlan) -> Tensor:
         """`[patches, 3, 14, 14]`, by frame, row and column."""
@@ -159,7 +159,7 @@ class KeyePreparer(Preparer):
         # The media is resized already, so the server's limits must admit any size.
         options = {"min_pixels": self.unit**2, "max_pixels": max(2**26, self.limits.max_pixels * 2)}
         if plan.kind == "image":
-            return ServerMedia(placeholder, base.bicubic(next(base.read(plan)), plan.sizes[0]), options)
+            return ServerMedia(placeholder, bicubic(next(read(plan)), plan.sizes[0]), options)
         data, video_options = self.video_for_server(plan)
         return ServerMedia(placeholder, data, {**options, **video_options})
 

@@ -17,10 +17,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from swift_ext import media
-from swift_ext.families import base
-from swift_ext.families.base import Clip
+from swift_ext.families.frames import bicubic, channels_first, evenly, first_header, read
 from swift_ext.families.keye import probes
 from swift_ext.families.keye.prepare import TOKEN_AREA, KeyePreparer
+from swift_ext.families.spec import Clip, identity, token_id
 from swift_ext.geometry import sizes
 from swift_ext.geometry.plan import MediaPlan, Size
 from swift_ext.settings import Limits
@@ -42,11 +42,11 @@ class SlowFastPreparer(KeyePreparer):
     def __init__(self, folder: Path, config: Any, tokenizer: Any) -> None:
         super().__init__(folder, config, tokenizer)
         self.frame, self.fast_start, self.fast_end = (
-            base.token_id(tokenizer, token) for token in ("<|frame|>", "<|fast_start|>", "<|fast_end|>")
+            token_id(tokenizer, token) for token in ("<|frame|>", "<|fast_start|>", "<|fast_end|>")
         )
         self.marker_ids += (self.frame, self.fast_start, self.fast_end)
         # Keye's tokenizer never joins digits, so timestamps need no tokenizer, which would travel with each batch.
-        self.digits = {character: base.token_id(tokenizer, character) for character in "0123456789."}
+        self.digits = {character: token_id(tokenizer, character) for character in "0123456789."}
 
     def plan_video(self, clip: Clip) -> MediaPlan:
         limits = self.limits
@@ -54,7 +54,7 @@ class SlowFastPreparer(KeyePreparer):
         sampled = self._sample(clip, min(limits.fps_max_frames, total // least))
         size = sampled.first_size or sampled.original
         probe = replace(sampled, sizes=(sizes.fit(size, 28, least, PROBE_PIXELS),) * len(sampled.frames))
-        fast = probes.remembered(base.identity(probe), len(probe.frames), lambda: self._find_fast(probe))
+        fast = probes.remembered(identity(probe), len(probe.frames), lambda: self._find_fast(probe))
         slow_and_fast = sizes.slow_and_fast_sizes(size, fast.count(False), sum(fast), self.unit, least, most, total)
         frame_sizes = tuple(slow_and_fast[is_fast] for is_fast in fast)
         return replace(sampled, sizes=frame_sizes, grids=tuple(map(self.grid, frame_sizes)), fast=fast)
@@ -63,14 +63,14 @@ class SlowFastPreparer(KeyePreparer):
         """Which frames to take. Their sizes wait for the probe."""
         limits = self.limits
         if isinstance(clip, tuple):
-            first = base.first_header(clip)
+            first = first_header(clip)
             original = first.width, first.height
-            frames = base.evenly(len(clip), max(1, min(len(clip), most)))[1]
+            frames = evenly(len(clip), max(1, min(len(clip), most)))[1]
             size = sizes.fit(original, self.unit, limits.video_min_pixels, limits.video_max_pixels)
             return MediaPlan("video", clip, original, (), (), self.merge, frames, listed=True, first_size=size)
         header = media.video_header(clip)
         count = sizes.frame_count(header.frames, header.fps, limits.fps, limits.fps_min_frames, most)
-        places, frames = base.evenly(header.frames, count, header)
+        places, frames = evenly(header.frames, count, header)
         times = tuple(float(np.float32(1 / header.fps * place)) for place in places)
         return MediaPlan("video", (clip,), (header.width, header.height), (), (), self.merge, frames, times=times)
 
@@ -118,8 +118,8 @@ class SlowFastPreparer(KeyePreparer):
 
 
 def _unresized(plan: MediaPlan) -> Iterator[Tensor]:
-    for frame in base.read(plan):
-        yield base.channels_first(base.bicubic(frame, plan.first_size) if plan.first_size else frame)
+    for frame in read(plan):
+        yield channels_first(bicubic(frame, plan.first_size) if plan.first_size else frame)
 
 
 def _bilinear(frame: Tensor, size: Size) -> Tensor:

@@ -22,7 +22,7 @@ from swift_ext.geometry.buckets import smallest_fit
 from swift_ext.geometry.plan import Grid
 from swift_ext.geometry.segments import separate
 from swift_ext.modeling.attention import Borders, attend
-from swift_ext.modeling.tower import Tower, TowerCall, normalise
+from swift_ext.modeling.vision.tower import Tower, TowerCall, normalise
 
 PACKING_TABLE_ROWS = 32768
 

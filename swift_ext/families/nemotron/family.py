@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from swift_ext.families.base import Family, Prompt
 from swift_ext.families.nemotron.model import Llama_Nemotron_Nano_VL, LlamaNemotronVLModel
 from swift_ext.families.nemotron.prepare import EmbedPreparer, NanoPreparer
+from swift_ext.families.spec import Family, Prompt
 
 
 def _header(role: str) -> str:

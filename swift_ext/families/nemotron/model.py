@@ -12,13 +12,13 @@ from transformers import LlamaForCausalLM, LlamaModel
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from swift_ext.families.base import optional_json
 from swift_ext.families.nemotron.config import NemotronEmbedVLConfig, NemotronNanoVLConfig, unsupported
 from swift_ext.families.nemotron.towers import IMAGENET, SIGLIP, RadioTower, SiglipTower
 from swift_ext.modeling.attention import Borders, route_attention
 from swift_ext.modeling.checkpoint import Shapes
 from swift_ext.modeling.inputs import Layout, MediaBatch
 from swift_ext.modeling.model import Float32Frequencies, GenerativeModel, VisionLanguageModel
+from swift_ext.settings import optional_json
 
 
 class ExactRotaryEmbedding(Float32Frequencies, LlamaRotaryEmbedding):

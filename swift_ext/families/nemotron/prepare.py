@@ -12,11 +12,11 @@ from torch import Tensor
 
 from swift_ext import media
 from swift_ext.errors import RowError
-from swift_ext.families import base
-from swift_ext.families.base import Clip, Preparer, ServerMedia
+from swift_ext.families.frames import bicubic, channels_first, evenly, first_header, read
+from swift_ext.families.spec import Clip, Preparer, ServerMedia, token_id
 from swift_ext.geometry import sizes
 from swift_ext.geometry.plan import Grid, MediaPlan
-from swift_ext.settings import Limits
+from swift_ext.settings import Limits, optional_json
 
 
 class TilePreparer(Preparer):
@@ -26,7 +26,7 @@ class TilePreparer(Preparer):
         self.tile, self.merge, self.thumbnail = config.tile, config.merge, thumbnail
         side = self.tile // config.vision_config.patch_size
         self.grid = Grid(1, side, side)
-        self.start, self.end = base.token_id(tokenizer, "<img>"), base.token_id(tokenizer, "</img>")
+        self.start, self.end = token_id(tokenizer, "<img>"), token_id(tokenizer, "</img>")
         self.pad_ids = (context,)
         self.marker_ids = (self.start, self.end, context)
         self.tag_ids = tokenizer.encode("<image>", add_special_tokens=False)
@@ -45,12 +45,12 @@ class TilePreparer(Preparer):
         return [self.start, *self.pad_ids * plan.tokens, self.end], tuple(offsets)
 
     def frames(self, plan: MediaPlan) -> Iterator[Tensor]:
-        for frame, (width, height) in zip(base.read(plan), plan.sizes, strict=True):
-            resized = base.channels_first(base.bicubic(frame, (width, height)))
+        for frame, (width, height) in zip(read(plan), plan.sizes, strict=True):
+            resized = channels_first(bicubic(frame, (width, height)))
             for strip in resized.split(self.tile, dim=1):
                 yield from strip.split(self.tile, dim=2)
             if plan.kind == "image" and len(plan.grids) > width * height // self.tile**2:
-                yield base.channels_first(base.bicubic(frame, (self.tile, self.tile)))
+                yield channels_first(bicubic(frame, (self.tile, self.tile)))
 
     def pixels(self, plan: MediaPlan) -> Tensor:
         """`[tiles, 3, side, side]`: row by row, and then the thumbnail."""
@@ -68,18 +68,18 @@ class TilePreparer(Preparer):
                 "Use --infer_backend transformers.",
             )
         options = {"min_dynamic_patch": self.limits.min_num, "max_dynamic_patch": self.limits.max_num}
-        return ServerMedia([-100] if engine == "lmdeploy" else self.tag_ids, next(base.read(plan)), options)
+        return ServerMedia([-100] if engine == "lmdeploy" else self.tag_ids, next(read(plan)), options)
 
 
 class NanoPreparer(TilePreparer):
     untagged = "{tag}\n"
 
     def __init__(self, folder: Path, config: Any, tokenizer: Any) -> None:
-        stored = base.optional_json(folder / "preprocessor_config.json")
+        stored = optional_json(folder / "preprocessor_config.json")
         defaults = Limits(
             min_num=1, max_num=stored.get("max_num_tiles", 12), fps=2.0, fps_min_frames=4, fps_max_frames=32
         )
-        context = base.token_id(tokenizer, "<image>")
+        context = token_id(tokenizer, "<image>")
         self.set_up(config, tokenizer, context, stored.get("use_thumbnail", True), defaults)
 
     def plan_video(self, clip: Clip) -> MediaPlan:
@@ -87,14 +87,14 @@ class NanoPreparer(TilePreparer):
         limits, listed = self.limits, isinstance(clip, tuple)
         header: media.ImageHeader | media.VideoHeader
         if isinstance(clip, tuple):
-            header, sources = base.first_header(clip), clip
-            frames = base.evenly(len(clip), min(len(clip), limits.fps_max_frames))[1]
+            header, sources = first_header(clip), clip
+            frames = evenly(len(clip), min(len(clip), limits.fps_max_frames))[1]
         else:
             header, sources = media.video_header(clip), (clip,)
             count = sizes.frame_count(
                 header.frames, header.fps, limits.fps, limits.fps_min_frames, limits.fps_max_frames
             )
-            frames = base.evenly(header.frames, count, header)[1]
+            frames = evenly(header.frames, count, header)[1]
         tiles, grids = ((self.tile, self.tile),) * len(frames), (self.grid,) * len(frames)
         return MediaPlan("video", sources, (header.width, header.height), tiles, grids, self.merge, frames, listed)
 
@@ -104,9 +104,9 @@ class NanoPreparer(TilePreparer):
 
 class EmbedPreparer(TilePreparer):
     def __init__(self, folder: Path, config: Any, tokenizer: Any) -> None:
-        stored = {**config.official, **base.optional_json(folder / "processor_config.json")}
+        stored = {**config.official, **optional_json(folder / "processor_config.json")}
         most = stored.get("max_input_tiles", 6) if stored.get("dynamic_image_size", True) else 1
-        context = stored.get("img_context_token_id") or base.token_id(tokenizer, "<IMG_CONTEXT>")
+        context = stored.get("img_context_token_id") or token_id(tokenizer, "<IMG_CONTEXT>")
         self.set_up(config, tokenizer, context, stored.get("use_thumbnail", True), Limits(min_num=1, max_num=most))
         self.prefixes = {side: stored.get(f"{side}_prefix", f"{side}:") for side in ("query", "passage")}
         self.max_lengths = {"query": stored.get("q_max_length", 512), "passage": stored.get("p_max_length", 4096)}

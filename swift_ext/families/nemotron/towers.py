@@ -18,7 +18,7 @@ from transformers.models.siglip.modeling_siglip import (
 from swift_ext.geometry.buckets import cover
 from swift_ext.geometry.plan import Grid
 from swift_ext.modeling.attention import attend_rows
-from swift_ext.modeling.tower import Tower, TowerCall, normalise
+from swift_ext.modeling.vision.tower import Tower, TowerCall, normalise
 
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)

@@ -1,0 +1,122 @@
+"""A training job's template and rows, for the checker: no weights, no device and no output folder."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from swift.arguments import BaseArguments, RLHFArguments, SftArguments
+from swift.cli.main import parse_yaml_args
+from swift.dataset import DatasetLoader
+from swift.dataset.dataset_syntax import DatasetSyntax
+from swift.pipelines.utils import get_cached_dataset
+from swift.utils import parse_args, safe_snapshot_download
+from yaml import YAMLError
+
+from swift_ext import register
+from swift_ext.bridge.datasets.skipping import reading
+from swift_ext.bridge.patches import family_of
+from swift_ext.bridge.templates.base import MediaTemplate
+from swift_ext.data import records
+from swift_ext.data.records import FileError
+from swift_ext.errors import RowError, SetupError
+from swift_ext.families.registry import FAMILIES
+
+
+@dataclass(frozen=True)
+class Job:
+    args: Any
+    template: MediaTemplate
+    splits: dict[str, Any]
+    """The rows for "training" and for "validation", where there are any."""
+    dropped: list[RowError]
+    """What failed before it could be planned."""
+
+
+class _DataOnly:
+    """Takes every training flag, and acts only on those that shape the data."""
+
+    def __post_init__(self: Any) -> None:
+        self.deepspeed = self.quant_method = None
+        self.strict = False
+        BaseArguments.__post_init__(self)
+        self._init_eval_strategy()
+
+    def _init_adapters(self: Any) -> None:
+        options = {"use_hf": self.use_hf, "hub_token": self.hub_token, "download_model": False}
+        self.adapters = [safe_snapshot_download(adapter, **options) for adapter in self.adapters]
+
+
+@dataclass
+class _SupervisedArguments(_DataOnly, SftArguments):
+    pass
+
+
+@dataclass
+class _PreferenceArguments(_DataOnly, RLHFArguments):
+    pass
+
+
+def open_job(words: Sequence[str]) -> Job:
+    """`words` are what would follow `swift sft`, or `swift rlhf` if they name an `rlhf_type`."""
+    register()
+    try:
+        args = _parse(list(words))
+        template = args.get_template()
+    except (AssertionError, AttributeError, OSError, ValueError, YAMLError) as error:
+        raise SetupError(str(error)) from error
+    method = getattr(args, "rlhf_type", None)
+    template.set_mode("train" if method is None else "kto" if method == "kto" else "rlhf")
+    dropped: list[RowError] = []
+    parts = _load(args, dropped)
+    splits = {name: rows for name, rows in zip(("training", "validation"), parts, strict=True) if rows is not None}
+    return Job(args, template, splits, dropped)
+
+
+def _parse(words: list[str]) -> Any:
+    parse_yaml_args(words)
+    preference = any(word.partition("=")[0] in ("--rlhf_type", "--rlhf-type") for word in words)
+    args, unknown = parse_args(_PreferenceArguments if preference else _SupervisedArguments, words)
+    if unknown and not args.ignore_args_error:
+        raise SetupError(f"Training does not take {' '.join(unknown)}.")
+    if not family_of(args):
+        raise SetupError(f"{args.model} is a {args.model_type} model. The checker reads {', '.join(FAMILIES)}.")
+    if not args.dataset and not args.cached_dataset:
+        raise SetupError("Give --dataset.")
+    for path in map(_path, [*args.dataset, *args.val_dataset]):
+        if (records.is_supported(path) or os.path.isabs(path)) and not os.path.exists(path):
+            raise SetupError(f"There is no dataset {os.path.abspath(path)}.")
+    if args.streaming:
+        # Workers need rows by number. Unshuffled, `file#N` takes the first N as a stream does.
+        args.streaming = args.dataset_shuffle = args.val_dataset_shuffle = False
+    return args
+
+
+def _path(entry: str) -> str:
+    return str(DatasetSyntax.parse(entry).dataset)
+
+
+def _load(args: Any, dropped: list[RowError]) -> list[Any]:
+    """A file that would stop training is reported and left out, so that the others are still checked."""
+    while True:
+        try:
+            with reading(dropped.append):
+                loaded = args.load_dataset()
+            break
+        except FileError as error:
+            dropped.append(error)
+            file = error.origin.file if error.origin else ""
+            if file not in map(_path, [*args.dataset, *args.val_dataset]):
+                return [None, None]
+            args.dataset, args.val_dataset = (
+                [entry for entry in entries if _path(entry) != file] for entries in (args.dataset, args.val_dataset)
+            )
+            args.interleave_prob = None
+        except (AssertionError, OSError, ValueError) as error:
+            raise SetupError(f"The datasets cannot be loaded: {error}") from error
+    return [
+        DatasetLoader.concat_datasets([*cached, *[rows] * (rows is not None)])
+        for cached, rows in zip(get_cached_dataset(args), loaded, strict=True)
+    ]

@@ -1,0 +1,1 @@
+"""Additions to ms-swift's transformers engine, `swift infer` and `swift deploy`."""

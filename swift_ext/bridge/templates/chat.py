@@ -1,0 +1,112 @@
+"""The template of the generative families: it generates from what earlier turns have computed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import StoppingCriteria, StoppingCriteriaList
+
+from swift_ext.bridge.serving import adapters
+from swift_ext.bridge.templates.base import MediaTemplate
+from swift_ext.data.collate import Loaded
+from swift_ext.families.spec import identity
+from swift_ext.geometry.plan import MediaPlan
+from swift_ext.modeling.caches.prefix import History, Mark, Tokens
+
+
+@dataclass(frozen=True)
+class Turn(StoppingCriteria):
+    """What the engine tells `generate` about a batch of requests. It stops generation once nobody is waiting."""
+
+    adapter: str | None
+    abandoned: Callable[[], bool]
+
+    def __call__(self, input_ids: Tensor, scores: Any, **_: Any) -> Tensor:
+        return input_ids.new_full((len(input_ids),), self.abandoned(), dtype=torch.bool)
+
+
+class ChatTemplate(MediaTemplate):
+    history: History | None = None
+    """The engine sets it. None where nothing is reused."""
+
+    def set_mode(self, mode: str) -> None:
+        super().set_mode(mode)
+        if self.is_training and self.history is not None:
+            self.history.clear()
+
+    def _load(self, plan: MediaPlan) -> Loaded:
+        """New media is decoded here, where a bad file fails only its own request."""
+        if self.history is None or self.is_training:
+            return super()._load(plan)
+        key = identity(plan)
+        return Loaded(None if self.history.knows(key) else self.preparer.pixels(plan), key)
+
+    def generate(self, model: Any, *arguments: Any, turn: Turn | None = None, **keywords: Any) -> Any:
+        if turn is None:
+            return super().generate(model, *arguments, **keywords)
+        keywords["stopping_criteria"] = StoppingCriteriaList([*keywords.get("stopping_criteria", ()), turn])
+        streamer = keywords.get("streamer")
+        if streamer is None:
+            return self._answer(model, turn, keywords)
+        # The stream ends only once the model is free again, since the engine then starts on the next request.
+        keywords["streamer"] = SimpleNamespace(put=streamer.put, end=lambda: None)
+        try:
+            return self._answer(model, turn, keywords)
+        except Exception as error:
+            # This is a thread of its own, so the error must travel to the reader.
+            streamer.put(error)
+        finally:
+            streamer.end()
+
+    def _answer(self, model: Any, turn: Turn, keywords: dict[str, Any]) -> Any:
+        base, history = self.get_base_model(model), self.history
+        with adapters.exclusive(base):
+            if history is not None:
+                history.follow(base)
+            try:
+                with adapters.switched(model, turn.adapter):
+                    if history is not None and _can_resume(model, base, keywords):
+                        return self._resume(model, history, turn.adapter, keywords)
+                    return super().generate(model, **keywords)
+            except torch.OutOfMemoryError:
+                if history is not None:
+                    history.clear()
+                raise
+
+    def _resume(self, model: Any, history: History, adapter: str | None, keywords: dict[str, Any]) -> Any:
+        """transformers gets the whole prompt, for penalties and counts, and feeds only what the cache lacks."""
+        marks = tuple(Mark(item.span.start, item.span.end, item.key) for item in keywords["media"].items)
+        prompt = Tokens(keywords["input_ids"][0].cpu().numpy(), marks)
+        if (cache := history.resume(adapter, prompt)) is not None:
+            keywords = {**keywords, "past_key_values": cache}
+        stage = self.get_base_model(model).vision_stage
+        store, stage.store = stage.store, history.features(adapter)
+        try:
+            output = super().generate(model, **keywords)
+        finally:
+            stage.store = store
+        if output.past_key_values is not None:
+            history.keep(adapter, prompt, output.sequences[0], output.past_key_values)
+        return output
+
+
+def _can_resume(model: Any, base: Any, keywords: dict[str, Any]) -> bool:
+    """Whether this is one plain sequence, in which no token's keys and values depend on what follows it."""
+    config = keywords["generation_config"]
+    one_sequence = len(keywords["input_ids"]) == (config.num_beams or 1) == (config.num_return_sequences or 1) == 1
+    plain_cache = config.use_cache is not False and not config.cache_implementation and not config.prefill_chunk_size
+    rope = base.get_decoder().rotary_emb.rope_type
+    tuner = getattr(model, "active_peft_config", None)
+    return (
+        one_sequence
+        and plain_cache
+        and all(item.key for item in keywords["media"].items)
+        and rope not in ("dynamic", "longrope")
+        and not getattr(tuner, "is_prompt_learning", False)
+        and not getattr(tuner, "alora_invocation_tokens", None)
+    )

@@ -1,0 +1,1 @@
+"""Additions to ms-swift's trainers and to its training pipeline."""

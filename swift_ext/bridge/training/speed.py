@@ -1,0 +1,131 @@
+"""Lean layers, the feature cache and the compiled tower, set up as training begins, and the log of where time goes."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from collections import Counter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.utils.checkpoint
+from transformers import TrainerCallback
+
+from swift_ext import settings
+from swift_ext.bridge.patches import TrainerMixin
+from swift_ext.modeling.caches.features import DEFAULT_CAP_GB, FeatureCache, tower_fingerprint
+from swift_ext.modeling.inputs import Layout, MediaBatch
+from swift_ext.modeling.speedups.allocator import keep_freed_memory
+from swift_ext.modeling.speedups.layers import make_lean
+
+logger = logging.getLogger("swift_ext")
+
+TALLIES = ("tokens", "slots", "padding", "seconds", "waited", "patches", "bucket_padding", "media", "hits")
+
+
+class _Events(TrainerCallback):
+    def __init__(self, trainer: Speed) -> None:
+        self.trainer = trainer
+
+    def on_train_begin(self, *arguments: Any, **keywords: Any) -> None:
+        """By now a resumed run has its weights, and no loader worker has started."""
+        self.trainer.start_decoder()
+        self.trainer.start_tower()
+
+    def on_step_end(self, *arguments: Any, **keywords: Any) -> None:
+        self.trainer.end_step()
+
+    def on_train_end(self, *arguments: Any, **keywords: Any) -> None:
+        if self.trainer.template.features is not None:
+            self.trainer.template.features.flush()
+
+
+class Speed(TrainerMixin):
+    compile_tower: dict[str, Any] | None = None
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._base = self.template.get_base_model(self.model)
+        self._tally: Counter[str] = Counter()
+        self._step_began = 0.0
+        self._stage_counts = (0, 0)
+        self.add_callback(_Events(self))
+
+    def start_decoder(self) -> None:
+        # ZeRO is there to save memory, and its gathering would fragment a heap that never shrinks.
+        if self.args.device.type == "cpu" and not self.is_deepspeed_enabled:
+            keep_freed_memory()
+        # Other tuners may read what the lean layers leave out, and FSDP checkpoints and shards in its own way.
+        known = self.args.tuner_type in ("lora", "full") and not self.is_fsdp_enabled and not self.args.torch_compile
+        if settings.is_on("SWIFT_EXT_LEAN_LAYERS") and known:
+            make_lean(self._base.get_decoder())
+
+    def start_tower(self) -> None:
+        tower = self._base.tower
+        logger.info("Media limits in force: %s", self.template.preparer.limits)
+        if self.template.buckets:
+            # ms-swift makes torch's own function reentrant, and the compiler calls it expecting the other kind.
+            torch.utils.checkpoint.checkpoint = torch.utils.checkpoint._old_checkpoint  # type: ignore[attr-defined]
+        if self.compile_tower:
+            tower.compile(dynamic=False, **self.compile_tower)
+            logger.info("The tower is compiled, once for each bucket: %s.", list(self.template.buckets))
+        folder = os.environ.get("SWIFT_EXT_FEATURE_CACHE", "").strip()
+        if not folder:
+            return
+        obstacles = {
+            "the tower is trainable (set --freeze_vit true to use it)": any(
+                p.requires_grad for p in tower.parameters()
+            ),
+            "the tower has dropout": getattr(tower.config, "attention_dropout", 0),
+            "the reference model has a tower of its own": getattr(self, "ref_model", None) is not None,
+            "FSDP shards the tower": self.is_fsdp_enabled,
+        }
+        if reason := next((reason for reason, holds in obstacles.items() if holds), None):
+            logger.warning("SWIFT_EXT_FEATURE_CACHE is set, but the feature cache is off: %s.", reason)
+            return
+        cap = settings.number_from_env("SWIFT_EXT_FEATURE_CACHE_GB", whole=False) or DEFAULT_CAP_GB
+        described = f"{type(tower).__name__} {tower.config.to_json_string(use_diff=False)}"
+        cache = FeatureCache(folder, tower_fingerprint(tower, described), int(cap * 1e9))
+        self.template.features = self._base.vision_stage.store = cache
+        logger.info("The tower's outputs are kept in %s, up to %g GB.", cache.folder, cap)
+
+    def get_batch_samples(self, *arguments: Any) -> Any:
+        self._step_began = time.perf_counter()
+        batches, items = super().get_batch_samples(*arguments)
+        self._stage_counts = self._base.vision_stage.patches, self._base.vision_stage.padding
+        self._count(waited=time.perf_counter() - self._step_began)
+        for value in (value for batch in batches for value in batch.values()):
+            if isinstance(value, Layout):
+                self._count(tokens=value.tokens, slots=value.slots, padding=value.padding)
+            elif isinstance(value, MediaBatch):
+                self._count(media=len(value.items), hits=sum(item.held == "features" for item in value.items))
+        return batches, items
+
+    def end_step(self) -> None:
+        stage, (patches, padding) = self._base.vision_stage, self._stage_counts
+        seconds = time.perf_counter() - self._step_began
+        self._count(seconds=seconds, patches=stage.patches - patches, bucket_padding=stage.padding - padding)
+
+    def _count(self, **amounts: Any) -> None:
+        self._tally.update(amounts)
+
+    def log(self, logs: dict[str, float], *arguments: Any, **keywords: Any) -> None:
+        """Adds figures for the steps since the last line, over all ranks. Evaluation and saving do not count."""
+        if "loss" in logs and self._tally:
+            totals = torch.tensor([self._tally[name] for name in TALLIES], dtype=torch.float32, device=self.args.device)
+            if dist.is_initialized():
+                dist.all_reduce(totals)
+            total, ranks = dict(zip(TALLIES, totals.tolist(), strict=True)), self.args.world_size
+            self._tally.clear()
+            logs["tokens_per_second"] = total["tokens"] / total["seconds"] * ranks
+            logs["padding_share"] = total["padding"] / max(total["slots"], 1)
+            logs["data_wait_seconds"] = total["waited"] / ranks
+            if self.template.buckets:
+                logs["bucket_padding_share"] = total["bucket_padding"] / max(
+                    total["bucket_padding"] + total["patches"], 1
+                )
+            if self.template.features is not None:
+                logs["feature_cache_hit_share"] = total["hits"] / max(total["media"], 1)
+        super().log(logs, *arguments, **keywords)

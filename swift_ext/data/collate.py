@@ -1,0 +1,161 @@
+"""From planned rows to one batch, padded or packed. All the integer work happens here, in the loader."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from swift_ext.families.spec import Preparer
+from swift_ext.geometry.plan import IGNORE, RowPlan, Span
+from swift_ext.geometry.segments import Segment
+from swift_ext.modeling.inputs import Layout, MediaBatch, MediaItem
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """What the loader has for one span: uint8 pixels, a tower's stored output, or as yet nothing."""
+
+    data: Tensor | None = None
+    key: str | None = None
+
+    def item(self, row: int, span: Span) -> MediaItem:
+        if self.data is None:
+            return MediaItem(row, span, "nothing", self.key)
+        return MediaItem(row, span, "pixels" if self.data.dtype == torch.uint8 else "features", self.key)
+
+
+@dataclass(frozen=True)
+class Row:
+    plan: RowPlan
+    loaded: Sequence[Loaded]
+    """One for each span."""
+    shared: int = 0
+    """In a pack: how many tokens it begins with in common with the last row for which this is 0."""
+
+
+@dataclass(frozen=True)
+class _Placed:
+    """The row's tokens from `row.shared` on lie at `start` of the flattened batch, and those before at `prefix`."""
+
+    row: Row
+    start: int
+    prefix: int = 0
+
+    def slots(self) -> np.ndarray:
+        shared = self.row.shared
+        return np.r_[self.prefix : self.prefix + shared, self.start : self.start + len(self.row.plan) - shared]
+
+
+def collate(
+    rows: Sequence[Row],
+    preparer: Preparer,
+    pad_id: int,
+    *,
+    packed: bool = False,
+    pad_left: bool = False,
+    pad_to: int = 0,
+    buckets: tuple[int, ...] = (),
+) -> dict[str, Any]:
+    """The model's keyword arguments. Every row has the positions it would have alone."""
+    width = sum(len(row.plan) - row.shared for row in rows) if packed else max(pad_to, *(len(r.plan) for r in rows))
+    height = 1 if packed else len(rows)
+    placed, segments, last_segments = _pack(rows) if packed else _pad(rows, width, pad_left)
+
+    def fill(values: Sequence[Any], empty: float, dtype: type) -> Tensor:
+        """Each row's values, `[..., length]`, in their slots: `[..., height, width]`."""
+        arrays: list[Any] = [np.asarray(each, dtype=dtype) for each in values]
+        flat: Any = np.full((*arrays[0].shape[:-1], height * width), empty, dtype=dtype)
+        for place, array in zip(placed, arrays, strict=True):
+            own = array[..., place.row.shared :]
+            flat[..., place.start : place.start + own.shape[-1]] = own
+        return torch.from_numpy(flat).unflatten(-1, (height, width))
+
+    plans = [row.plan for row in rows]
+    tokens = sum(map(len, plans))
+    batch: dict[str, Any] = {
+        "input_ids": fill([plan.ids for plan in plans], pad_id, np.int64),
+        "position_ids": fill([preparer.positions(plan) for plan in plans], 0, np.int64).squeeze(0),
+        "layout": Layout(segments, last_segments, packed, tokens, 0 if packed else height * width - tokens),
+    }
+    if packed:
+        batch["text_position_ids"] = fill([np.arange(len(plan)) for plan in plans], 0, np.int64)
+    else:
+        batch["attention_mask"] = fill([np.ones(len(plan)) for plan in plans], 0, np.int64)
+    if all(plan.labels is not None for plan in plans):
+        batch["labels"] = fill([plan.labels for plan in plans], IGNORE, np.int64)
+        batch["targets"] = _targets(placed)
+        if any(plan.weights is not None for plan in plans):
+            batch["loss_scale"] = fill([_weights(plan) for plan in plans], 0, np.float32)
+    return {**batch, **_media(placed, preparer, height, width, buckets)}
+
+
+def _pad(rows: Sequence[Row], width: int, left: bool) -> tuple[list[_Placed], tuple[Segment, ...], tuple[int, ...]]:
+    placed, last_segments = [], []
+    segments: list[Segment] = []
+    for index, row in enumerate(rows):
+        gap = width - len(row.plan)
+        padding = [Segment(gap)] if gap else []
+        placed.append(_Placed(row, index * width + gap * left))
+        last_segments.append(len(segments) + len(padding) * left)
+        segments += [*padding, Segment(len(row.plan))] if left else [Segment(len(row.plan)), *padding]
+    return placed, tuple(segments), tuple(last_segments)
+
+
+def _pack(rows: Sequence[Row]) -> tuple[list[_Placed], tuple[Segment, ...], tuple[int, ...]]:
+    placed: list[_Placed] = []
+    segments: list[Segment] = []
+    last_segments = []
+    done = parent = leader = 0
+    for index, row in enumerate(rows):
+        prefix = row.shared or (rows[index + 1].shared if index + 1 < len(rows) else 0)
+        if not row.shared:
+            parent, leader = len(segments), index
+            segments += [Segment(prefix)] if prefix else []
+        elif segments[parent].length != prefix or rows[leader].plan.ids[:prefix] != row.plan.ids[:prefix]:
+            raise ValueError("Rows that were grouped by their prefix no longer share it. Did a media file change?")
+        segments.append(Segment(len(row.plan) - prefix, parent if prefix else None))
+        last_segments.append(len(segments) - 1)
+        placed.append(_Placed(row, done, placed[leader].start if row.shared else 0))
+        done += len(row.plan) - row.shared
+    return placed, tuple(segments), tuple(last_segments)
+
+
+def _weights(plan: RowPlan) -> np.ndarray:
+    return np.ones(len(plan), np.float32) if plan.weights is None else np.asarray(plan.weights, np.float32)
+
+
+def _targets(placed: Sequence[_Placed]) -> dict[str, Tensor]:
+    """For each supervised token: the slot that predicts it, its id, its weight and its row.
+
+    A supervised token in a shared prefix is listed once for each row, as it would be unshared.
+    """
+    columns = []
+    for number, place in enumerate(placed):
+        labels = np.asarray(place.row.plan.labels, dtype=np.int64)
+        wanted = np.flatnonzero(labels[1:] != IGNORE) + 1
+        weights = _weights(place.row.plan)[wanted]
+        columns.append((place.slots()[wanted - 1], labels[wanted], weights, np.full(len(wanted), number)))
+    joined = (torch.from_numpy(np.concatenate(column)) for column in zip(*columns, strict=True))
+    return dict(zip(("index", "ids", "weights", "rows"), joined, strict=True))
+
+
+def _media(
+    placed: Sequence[_Placed], preparer: Preparer, height: int, width: int, buckets: tuple[int, ...]
+) -> dict[str, Any]:
+    items = []
+    tensors: dict[str, list[Tensor]] = {}
+    for place in placed:
+        row, column = divmod(place.start, width)
+        for span, loaded in zip(place.row.plan.spans, place.row.loaded, strict=True):
+            if span.start >= place.row.shared:
+                items.append(loaded.item(row, span.moved(column - place.row.shared)))
+                if loaded.data is not None:
+                    name = "pixel_values" if items[-1].held == "pixels" else "tower_features"
+                    tensors.setdefault(name, []).append(loaded.data)
+    media = MediaBatch(tuple(items), height, preparer.pad_ids, preparer.dummy(), preparer.pixels, buckets)
+    return {"media": media, **{name: torch.cat(parts) for name, parts in tensors.items()}}

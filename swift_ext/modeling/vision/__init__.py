@@ -1,0 +1,1 @@
+"""Turns a batch's images and clips into the decoder's input."""

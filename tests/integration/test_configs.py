@@ -1,0 +1,121 @@
+"""Every shipped recipe and example dataset trains, with a reference checkpoint in place of the real model."""
+
+import json
+import math
+import os
+import subprocess
+
+import pytest
+import torch
+import yaml
+from PIL import Image
+
+from swift_ext import media
+from swift_ext.data.skipped import Ledger
+from swift_ext.families.nemotron.prepare import TilePreparer
+from swift_ext.families.registry import FAMILIES
+from tests import jobs
+from tests.support import ROOT, WIDE, chat, checkpoint, template_for
+from tests.training import Run, weights_in, write_rows
+
+# tests/test_demo.py runs the demo's.
+RECIPES = {
+    path.stem: yaml.safe_load(path.read_text()) for path in sorted(ROOT.glob("configs/*.yaml")) if not path.is_symlink()
+}
+DATASETS = {str(path.relative_to(ROOT)) for path in ROOT.glob("examples/data/*.jsonl")}
+
+
+def family_of(name):
+    return {family.hub_id: family.name for family in FAMILIES.values()}[RECIPES[name]["model"]]
+
+
+def run_recipe(name, folder, cwd=ROOT, **options):
+    """Only the model and where things are written differ from what a user runs."""
+    recipe = RECIPES[name]
+    cache = {key: folder / "features" for key in recipe["ENV"] if key == "SWIFT_EXT_FEATURE_CACHE"}
+    result = jobs.job(
+        "rlhf" if "rlhf_type" in recipe else "sft",
+        ROOT / "configs" / f"{name}.yaml",
+        folder=folder,
+        cwd=cwd,
+        env=cache,
+        ranks=2 if "deepspeed" in recipe else 1,
+        model=checkpoint(family_of(name)),
+        output_dir=folder / "out",
+        add_version=False,
+        check_model=False,
+        report_to="none",
+        logging_steps=1,
+        **options,
+    )
+    return Run(folder / "out", result)
+
+
+def assert_trained(run, name):
+    losses = run.logged("loss")
+    assert losses and all(0 < loss < math.inf for loss in losses)
+    assert not Ledger(run.output).counts()
+    start = weights_in(checkpoint(family_of(name)))
+    before = {key: start.get(key, torch.zeros(())).bfloat16() for key in run.weights if "lora_A" not in key}
+    assert any((weight != before[key]).any() for key, weight in run.weights.items() if key in before)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_recipe_trains_with_its_switches_in_force(name, tmp_path):
+    # The example data fills one step, and a lone step would be all warm-up.
+    run = run_recipe(name, tmp_path, num_train_epochs=2)
+    assert_trained(run, name)
+    switches = RECIPES[name]["ENV"]
+    assert "is set, but" not in run.log
+    if "SWIFT_EXT_FEATURE_CACHE" in switches:
+        assert run.logged("feature_cache_hit_share")[-1] > 0
+    saved = json.loads((run.last / "swift_ext.json").read_text())["limits"]
+    limits = {key.lower(): value for key, value in switches.items() if not key.startswith(("SWIFT_EXT", "INFONCE"))}
+    assert limits and limits.items() <= saved.items()
+
+
+@pytest.mark.parametrize("name", ["keye_vl_lora_video", "keye_vl_1_5_video", "nemotron_nano_vl"])
+def test_every_example_dataset_trains(name, tmp_path):
+    own_recipe = {RECIPES["keye_vl_dpo"]["dataset"], RECIPES["nemotron_embed_vl"]["dataset"]}
+    assert_trained(run_recipe(name, tmp_path, dataset=sorted(DATASETS - own_recipe), num_train_epochs=2), name)
+
+
+def test_a_users_own_dataset_drops_a_long_row_and_stops_at_a_broken_one(tmp_path):
+    Image.open(WIDE).save(tmp_path / "mine.png")
+    rows = [chat("<image>What?", "This.", images=["mine.png"]), chat("<image>And?", "x" * 5000, images=["mine.png"])]
+    write_rows(tmp_path / "mine.jsonl", rows)
+    run = run_recipe("keye_vl_lora_image", tmp_path, cwd=tmp_path, dataset="mine.jsonl", num_train_epochs=1)
+    assert Ledger(run.output).counts() == {"too_long": 1}
+
+    write_rows(tmp_path / "broken.jsonl", [*rows, chat("<image>Where?", "Gone.", images=["gone.png"])])
+    run = run_recipe("keye_vl_lora_image", tmp_path, cwd=tmp_path, dataset="broken.jsonl", check=False)
+    assert not run.result.ok and "gone.png" in run.log
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_max_length_holds_the_largest_media(name, tmp_path):
+    recipe = RECIPES[name]
+    preparer = template_for(family_of(name), env=recipe["ENV"]).preparer
+    if isinstance(preparer, TilePreparer):
+        preparer.tile, preparer.grid = 512, type(preparer.grid)(1, 32, 32)  # the real models' tile
+    Image.new("1", (4000, 3000)).save(tmp_path / "photo.png")
+    Image.new("1", (1280, 720)).save(tmp_path / "frame.png")
+    plans = [preparer.plan_image(media.resolve(str(tmp_path / "photo.png")))]
+    if "FPS_MAX_FRAMES" in recipe["ENV"]:
+        plans.append(preparer.plan_video((media.resolve(str(tmp_path / "frame.png")),) * 200))
+    assert sum(len(preparer.tokens(plan)[0]) for plan in plans) + 1500 <= recipe["max_length"]
+
+
+def test_multi_node_script_passes_on_the_launch(tmp_path):
+    stand_in = tmp_path / "swift-ext"
+    stand_in.write_text('#!/bin/sh\nprintf "%s\\n" "$NNODES $NODE_RANK $MASTER_PORT $NPROC_PER_NODE" "$@"\n')
+    stand_in.chmod(0o755)
+    command = [ROOT / "examples" / "multi_node.sh", "--dataset", "my rows.jsonl"]
+    env = {"PATH": f"{tmp_path}{os.pathsep}{os.defpath}", "NNODES": "2", "MASTER_ADDR": "127.0.0.1"}
+    unranked = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert unranked.returncode and "NODE_RANK" in unranked.stderr
+
+    printed = subprocess.check_output(command, env={**env, "NODE_RANK": "1"}, cwd=tmp_path, text=True)
+    launch, verb, config, *flags = printed.splitlines()
+    assert (launch, verb, flags) == ("2 1 29500 8", "sft", command[1:])
+    assert os.path.samefile(config, ROOT / "configs" / "keye_vl_zero3.yaml")

@@ -1,0 +1,193 @@
+import base64
+import hashlib
+import io
+import os
+import pickle
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from swift_ext.media import digest, download, files, image_header, limits, read_image, resolve, video_header
+from swift_ext.media.memo import Memo
+from tests.samples import picture, png_bytes, refused, write_image
+
+PNG = png_bytes(48, 32, 8, 2, [row.tobytes() for row in picture()])
+BASE64 = base64.b64encode(PNG).decode()
+TINY = png_bytes(1, 1, 8, 2, [b"abc"])
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        PNG,
+        bytearray(PNG),
+        io.BytesIO(PNG),
+        BASE64,
+        base64.encodebytes(PNG).decode(),
+        base64.urlsafe_b64encode(PNG).decode().rstrip("="),
+        "data:image/png;base64," + BASE64,
+        {"bytes": PNG, "path": "gone.png"},
+        {"bytes": PNG, "path": None},
+    ],
+    ids=range(9),
+)
+def test_media_held_in_the_row(value):
+    source = resolve(value)
+    assert source == resolve(PNG) == pickle.loads(pickle.dumps(source)) != resolve(TINY)
+    assert hash(source) == hash(resolve(PNG))
+    assert source.path is None and len(repr(source)) < 60
+    assert resolve(source) is source
+    np.testing.assert_array_equal(read_image(source), picture())
+
+
+def test_short_base64_is_media_only_if_it_decodes_to_media():
+    assert resolve(base64.b64encode(TINY).decode()).data == TINY
+    with refused("missing_file", "images/photo"):
+        resolve("images/photo")
+
+
+def test_spellings_of_a_path(tmp_path, monkeypatch):
+    path = write_image(tmp_path / "http é 1.png")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    for value in path, f" {path}\r", path.name, f"~/{path.name}", path.as_uri(), {"bytes": None, "path": path.name}:
+        source = resolve(value, root="/elsewhere")
+        assert source.path == source.name == str(path)
+
+
+def test_a_name_that_is_not_utf8_is_printable(tmp_path):
+    source = resolve(write_image(tmp_path / os.fsdecode(b"caf\xe9.png")))
+    assert source.name.isprintable() and image_header(source).width == 48
+
+
+def test_the_working_directory_comes_before_the_root(tmp_path, monkeypatch):
+    root = tmp_path / "root"
+    root.mkdir()
+    monkeypatch.chdir(tmp_path)
+    with refused("missing_file", tmp_path / "a.png", "ROOT_IMAGE_DIR", "not set"):
+        resolve("a.png")
+    with refused("missing_file", tmp_path / "a.png", root / "a.png"):
+        resolve("a.png", str(root))
+    for path in root / "a.png", tmp_path / "a.png":
+        write_image(path)
+        assert resolve("a.png", str(root)).path == str(path)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [None, 3, " ", ["a.png"], {"bytes": None, "path": None}, "data:image/png;base64,???", "no. " * 600],
+    ids=str,
+)
+def test_values_that_are_not_media(value):
+    with refused("bad_media_value"):
+        resolve(value)
+
+
+@pytest.mark.parametrize("read", [image_header, read_image, video_header, digest])
+def test_only_regular_files_are_opened(tmp_path, read):
+    os.mkfifo(tmp_path / "pipe")
+    for path in tmp_path / "pipe", tmp_path:
+        with refused("not_a_file", path):
+            read(resolve(path))
+    source = resolve(write_image(tmp_path / "a.png"))
+    os.remove(source.path)
+    with refused("missing_file", source.path):
+        read(source)
+
+
+def test_a_pil_source_does_not_follow_later_edits():
+    image = Image.fromarray(picture())
+    before = resolve(image)
+    assert before == resolve(image.copy())
+    image.paste(0, (0, 0, 4, 4))
+    assert before != resolve(image) and digest(before) != digest(resolve(image))
+    np.testing.assert_array_equal(read_image(before), picture())
+
+
+def test_digest_is_of_the_content_and_read_once(tmp_path, monkeypatch):
+    path = tmp_path / "a"
+    path.write_bytes(PNG)
+    source = resolve(path)
+    assert digest(source) == digest(resolve(PNG)) == hashlib.sha256(PNG).hexdigest()
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "open_source", lambda source: pytest.fail("read again"))
+        assert digest(source) == digest(resolve(PNG))
+    before = path.stat()
+    while path.stat().st_ctime_ns == before.st_ctime_ns:
+        path.write_bytes(PNG[::-1])
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert digest(source) == hashlib.sha256(PNG[::-1]).hexdigest()
+
+
+def test_the_memo_drops_what_was_used_longest_ago():
+    memo = Memo(4)
+    memo.put("a", 1, 2)
+    memo.put("b", 2, 2)
+    memo.get("a")
+    memo.put("c", 3)
+    assert [memo.get(key) for key in "abc"] == [1, None, 3]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append(self.path)
+        self.send_response(404 if self.path == "/missing" else 200)
+        if self.path != "/unsized":
+            self.send_header("Content-Length", str(len(PNG)))
+        self.end_headers()
+        self.wfile.write(PNG[:100] if self.path == "/cut" else PNG)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.requests, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_url_is_fetched_once(server):
+    source = resolve(f"{server.url}/a.png")
+    assert source.name == f"{server.url}/a.png" and image_header(source).width == 48
+    np.testing.assert_array_equal(read_image(source), picture())
+    assert server.requests == ["/a.png"]
+
+
+def test_a_password_stays_out_of_the_name(server):
+    assert resolve(server.url.replace("//", "//me:secret@") + "/a.png").name == f"{server.url}/a.png"
+
+
+@pytest.mark.parametrize(("route", "mention"), [("missing", "404"), ("cut", "IncompleteRead")])
+def test_failed_downloads(server, route, mention):
+    with refused("download_failed", f"{server.url}/{route}", mention):
+        resolve(f"{server.url}/{route}")
+
+
+@pytest.mark.parametrize("route", ["sized", "unsized"])
+def test_the_download_cap(server, monkeypatch, route):
+    monkeypatch.setattr(limits, "MAX_DOWNLOAD_BYTES", 1000)
+    with refused("too_large", route, "1,000 bytes"):
+        resolve(f"{server.url}/{route}")
+
+
+def test_a_body_that_takes_too_long(server, monkeypatch):
+    monkeypatch.setattr(download, "_TIMEOUTS_PER_BODY", 0)
+    with refused("download_failed", "took over"):
+        resolve(f"{server.url}/a.png")
+
+
+def test_a_silent_server_times_out(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("SWIFT_TIMEOUT", "0.05")
+    monkeypatch.setattr(download, "_RETRY", 0)
+    with socket.create_server(("127.0.0.1", 0)) as silent, refused("download_failed", "timed out", "SWIFT_TIMEOUT"):
+        resolve(f"http://127.0.0.1:{silent.getsockname()[1]}/a.png")

@@ -1,0 +1,108 @@
+"""The frozen tower's disk cache: what its key covers, and what it survives."""
+
+import errno
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from swift_ext import media
+from swift_ext.modeling.caches.features import FeatureCache, tower_fingerprint
+from tests.support import TALL, WIDE, assert_same, chat, collate, forward, load, mixed_rows, template_for
+
+ENTRY = torch.arange(1000.0).view(250, 4)
+
+
+def key(number):
+    return f"{number:064x}"
+
+
+def filled(folder, numbers, cap=10**9):
+    cache = FeatureCache(folder, "tower", cap)
+    cache.put({key(number): ENTRY + number for number in numbers})
+    cache.flush()
+    return cache
+
+
+def entries(folder):
+    return sorted(Path(folder).rglob("*.safetensors"))
+
+
+def test_a_hit_skips_decoding_and_the_tower(tmp_path, monkeypatch):
+    model, processor = load("keye_vl_1_5")
+    template = template_for(processor)
+    cache = template.features = model.vision_stage.store = FeatureCache(tmp_path, "tower", 10**9)
+    model.tower.requires_grad_(False)
+    model.projector.requires_grad_(False)
+    expected = forward(model, template, collate(template, mixed_rows())).logits
+    cache.flush()
+    for reader in ("read_image", "read_frames"):
+        monkeypatch.delattr(media, reader)
+    monkeypatch.setattr(model.tower, "forward", None)
+    assert_same(forward(model, template, collate(template, mixed_rows())).logits, expected, 0)
+
+
+def test_the_key_covers_content_preprocessing_weights_and_dtype(tmp_path):
+    model, processor = load("keye_vl")
+    image = shutil.copy(WIDE, tmp_path / "image.png")
+
+    def name(env=None, path=image):
+        template = template_for(processor, env)
+        template.features = FeatureCache(tmp_path, tower_fingerprint(model.tower, ""), 1)
+        return template.encode(chat("<image>", "A", images=[str(path)]))["loaded"][0].key
+
+    names = [name(), name({"MIN_PIXELS": 50000})]
+    assert name(path=WIDE) == names[0]
+    shutil.copy(TALL, image)
+    names.append(name())
+    model.tower.vision_model.post_layernorm.bias.data[3] += 1e-6
+    names.append(name())
+    model.bfloat16()
+    assert len({*names, name()}) == 5
+
+
+@pytest.mark.parametrize("damage", ["empty", "cut", "flipped", "swapped"])
+def test_a_damaged_entry_is_a_miss_and_is_replaced(tmp_path, caplog, damage):
+    cache = filled(tmp_path, [1, 2])
+    path, other = entries(tmp_path)
+    data = path.read_bytes()
+    flipped = data[:-50] + bytes([data[-50] ^ 1]) + data[-49:]
+    path.write_bytes({"empty": b"", "cut": data[:-9], "flipped": flipped, "swapped": other.read_bytes()}[damage])
+    assert cache.get(key(1)) is None
+    assert "damaged" in caplog.text
+    assert torch.equal(filled(tmp_path, [1]).get(key(1)), ENTRY + 1)
+
+
+def test_the_cap_holds_and_only_earlier_runs_entries_make_way(tmp_path, caplog):
+    filled(tmp_path, range(10), cap=13000)
+    assert [path.stem for path in entries(tmp_path)] == [key(0), key(1), key(2)]
+    assert "cap" in caplog.text
+    for path in entries(tmp_path):
+        os.utime(path, (0, 0))
+    later = FeatureCache(tmp_path, "tower", 13000)
+    assert later.get(key(1)) is not None
+    later.put({key(number): ENTRY for number in (5, 6, 7)})
+    later.flush()
+    assert [path.stem for path in entries(tmp_path)] == [key(1), key(5), key(6)]
+
+
+def test_a_full_disk_stops_only_the_writing(tmp_path, monkeypatch, caplog):
+    def half_written(path, data, write=Path.write_bytes):
+        write(path, data[:100])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    filled(tmp_path, [1])
+    monkeypatch.setattr(Path, "write_bytes", half_written)
+    cache = filled(tmp_path, [2, 3])
+    assert caplog.text.count("No space left") == 1
+    assert [path.stem for path in tmp_path.glob("v1/*/*")] == [key(1)]
+    assert cache.get(key(1)) is not None
+
+
+def test_an_overflow_is_not_stored(tmp_path):
+    cache = FeatureCache(tmp_path, "tower", 10**9)
+    cache.put({key(1): ENTRY / 0})
+    cache.flush()
+    assert not entries(tmp_path)

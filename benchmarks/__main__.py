@@ -19,8 +19,8 @@ from swift.model import get_model_processor
 from benchmarks import chat, models
 from benchmarks.training import DTYPE, SHARED_ROWS, Race, Variant, summary, template_of
 from benchmarks.workloads import Maker
-from swift_ext.bridge.templates.base import row_plan
-from swift_ext.families.spec import identity
+from swift_ext.bridge.templates.encoded import row_plan
+from swift_ext.families.spec import media_key
 from swift_ext.geometry import packing
 from swift_ext.modeling.speedups.allocator import keep_freed_memory
 
@@ -141,7 +141,7 @@ def scaling(folder: Path, scale: int, repeats: int) -> Figures:
     def prepare(count: int) -> None:
         plans = [row_plan(template.plan(row)) for row in rows[:count]]
         sizes = [*map(len, plans)]
-        signatures = [packing.Signature.of(plan, identity) for plan in plans]
+        signatures = [packing.Signature.of(plan, media_key) for plan in plans]
         packing.fill_packs(packing.find_groups(signatures, sizes, SHARED_ROWS, 4096, 0), sizes, 4096)
 
     model = get_model_processor(str(checkpoint), torch_dtype=DTYPE, device_map=DEVICE)[0].train()

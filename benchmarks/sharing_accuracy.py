@@ -14,8 +14,8 @@ from PIL import Image, ImageDraw, ImageOps
 
 from swift_ext.demo import digits, miniature
 from swift_ext.demo.workspace import FULL_TUNING, Row, Workspace, accuracy, chat, output_parser
+from swift_ext.json_files import read_json, write_json
 from swift_ext.launch import swift_command
-from swift_ext.settings import read_json, write_json
 
 CELL, CELLS = 28, 6
 """A card is 6 x 6 cells, and Keye makes one token of each."""

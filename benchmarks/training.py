@@ -17,7 +17,7 @@ from swift.template import get_template
 import swift_ext
 from benchmarks import models, workloads
 from benchmarks.workloads import Row
-from swift_ext.bridge.templates.base import row_plan
+from swift_ext.bridge.templates.encoded import row_plan
 from tests import jobs
 
 DTYPE = torch.bfloat16 if torch.cuda.is_available() else torch.float32

@@ -60,8 +60,8 @@ class Chat:
     def reset(self) -> None:
         """Start a new conversation, and free what was kept of this one."""
         self.messages, self.images, self.videos = [], [], []
-        if (history := self._session.template.history) is not None:
-            history.clear()
+        if (prefix_cache := self._session.template.prefix_cache) is not None:
+            prefix_cache.clear()
 
     def _find(self, value: Any) -> Any:
         """Once, so that a URL is not fetched at every turn and a picture may be drawn on afterwards."""

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from swift_ext import SetupError, plugin_path
-from swift_ext.settings import read_json
+from swift_ext.json_files import read_json
 
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 RESTORING_COMMANDS = ("infer", "deploy", "export")

@@ -1,150 +1,147 @@
-"""Media limits and switches, from flags, the environment and the checkpoint, resolved once."""
+"""The environment variables that swift_ext takes. No other module reads one."""
 
 from __future__ import annotations
 
-import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from swift_ext.errors import SetupError
 
-SAVED_FILE = "swift_ext.json"
-SAVED_FORMAT = 1
-SMALLEST_PIXELS = 4 * 28 * 28
-
-_RANGES = (
-    ("min_pixels", "max_pixels", SMALLEST_PIXELS),
-    ("video_min_pixels", "video_max_pixels", SMALLEST_PIXELS),
-    ("fps_min_frames", "fps_max_frames", 1),
-    ("min_num", "max_num", 1),
+LIMIT_VARIABLES = (
+    "MIN_PIXELS",
+    "MAX_PIXELS",
+    "VIDEO_MIN_PIXELS",
+    "VIDEO_MAX_PIXELS",
+    "VIDEO_TOTAL_PIXELS",
+    "FPS",
+    "FPS_MIN_FRAMES",
+    "FPS_MAX_FRAMES",
+    "MIN_NUM",
+    "MAX_NUM",
 )
-"""Lower limit, upper limit, and where the lower one goes when the user sets the upper one beneath it."""
+"""A family reads only those that it has a default for. `swift_ext.limits` resolves them."""
+VARIABLES = (
+    *LIMIT_VARIABLES,
+    "SWIFT_EXT_CHAT_REUSE",
+    "SWIFT_EXT_CHAT_REUSE_GB",
+    "SWIFT_EXT_DECODE_TIMEOUT",
+    "SWIFT_EXT_FEATURE_CACHE",
+    "SWIFT_EXT_FEATURE_CACHE_GB",
+    "SWIFT_EXT_LEAN_LAYERS",
+    "SWIFT_EXT_SHARE_PREFIX",
+    "SWIFT_EXT_VISION_BUCKETS",
+    "SWIFT_TIMEOUT",
+    "VLLM_MULTIMODAL_BUCKETS",
+    "XDG_CACHE_HOME",
+)
 
 
 @dataclass(frozen=True)
-class Limits:
-    """Each is set by the environment variable of its name in capitals. Those a family does not use are 0."""
+class Settings:
+    """A snapshot of the variables. A job takes one, with its template, and every part of the job reads that.
 
-    min_pixels: int = 0
-    max_pixels: int = 0
-    video_min_pixels: int = 0
-    video_max_pixels: int = 0
-    video_total_pixels: int = 0
-    fps: float = 0.0
-    fps_min_frames: int = 0
-    fps_max_frames: int = 0
-    min_num: int = 0
-    max_num: int = 0
-
-    def in_force(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value}
-
-    def __str__(self) -> str:
-        return ", ".join(f"{name.upper()}={value}" for name, value in self.in_force().items())
-
-
-def resolve_limits(defaults: Limits, saved: Mapping[str, Any], max_pixels: int | None = None) -> Limits:
-    """What the user sets now wins over what training saved, and that over the checkpoint's defaults.
-
-    `max_pixels` is the flag. Given with MAX_PIXELS, the smaller holds, as in ms-swift.
+    A value is checked when it is first used, so a variable that a job has no use for cannot stop it.
     """
-    names = defaults.in_force()
-    chosen = {
-        name: value for name in names if (value := number_from_env(name.upper(), whole=name != "fps")) is not None
-    }
-    if max_pixels is not None and "max_pixels" in names:
-        flag = _positive("--max_pixels", max_pixels, whole=True)
-        chosen["max_pixels"] = min(flag, chosen.get("max_pixels", flag))
-    values = {name: chosen.get(name, saved.get(name, default)) for name, default in names.items()}
-    for low, high, floor in _RANGES:
-        if values.get(low, 0) <= values.get(high, math.inf):
-            continue
-        if low in chosen:
-            raise SetupError(
-                f"{low.upper()} ({values[low]}) is above {high.upper()} ({values[high]}). "
-                "Lower the first or raise the second."
-            )
-        values[low] = min(floor, values[high])
-    return Limits(**values)
+
+    given: tuple[tuple[str, str], ...] = ()
+    """The name and text of each variable that the user has set."""
+
+    @classmethod
+    def read(cls) -> Settings:
+        """The settings in the environment now. A blank variable counts as unset."""
+        texts = ((name, os.environ.get(name, "").strip()) for name in VARIABLES)
+        return cls(tuple((name, text) for name, text in texts if text))
+
+    def text(self, name: str) -> str:
+        """What the user gave for one of `VARIABLES`, or "" if nothing."""
+        return {**dict.fromkeys(VARIABLES, ""), **dict(self.given)}[name]
+
+    @property
+    def share_prefix(self) -> int:
+        """How many rows may share one prefix. 1 when sharing is off."""
+        text = self.text("SWIFT_EXT_SHARE_PREFIX")
+        return 1 if text in ("", "0") else positive_integer("SWIFT_EXT_SHARE_PREFIX", text)
+
+    @property
+    def lean_layers(self) -> bool:
+        """Whether decoder layers get the speed-ups in `modeling.speedups.layers`."""
+        return self._is_on("SWIFT_EXT_LEAN_LAYERS")
+
+    @property
+    def feature_cache(self) -> str:
+        """The folder for a frozen tower's outputs. Empty when that cache is off."""
+        return self.text("SWIFT_EXT_FEATURE_CACHE")
+
+    @property
+    def feature_cache_bytes(self) -> int:
+        return self._gigabytes("SWIFT_EXT_FEATURE_CACHE_GB", 50)
+
+    @property
+    def prefix_cache_bytes(self) -> int | None:
+        """How much of earlier chat turns an engine keeps. None when it keeps nothing."""
+        capacity = self._gigabytes("SWIFT_EXT_CHAT_REUSE_GB", 4)
+        return capacity if self._is_on("SWIFT_EXT_CHAT_REUSE") else None
+
+    @property
+    def decode_timeout(self) -> float | None:
+        """Seconds to wait for the video decoder. None for no limit."""
+        return self._seconds("SWIFT_EXT_DECODE_TIMEOUT", 300)
+
+    @property
+    def network_timeout(self) -> float | None:
+        """Seconds to wait for a server. The variable and its default are ms-swift's."""
+        return self._seconds("SWIFT_TIMEOUT", 20)
+
+    @property
+    def cache_home(self) -> Path:
+        """The folder for what swift_ext keeps between runs without being asked."""
+        return Path(self.text("XDG_CACHE_HOME") or Path.home() / ".cache", "swift_ext")
+
+    def vision_buckets(self, automatic: Sequence[int]) -> tuple[int, ...]:
+        """The static sizes that the tower runs at. Empty when they are off, and `automatic` for "auto"."""
+        name = "SWIFT_EXT_VISION_BUCKETS" if self.text("SWIFT_EXT_VISION_BUCKETS") else "VLLM_MULTIMODAL_BUCKETS"
+        text = self.text(name)
+        if text.lower() in ("", "none"):
+            return ()
+        if text.lower() == "auto":
+            return tuple(automatic)
+        return tuple(sorted({positive_integer(f"Each bucket in {name}", part) for part in text.split(",")}))
+
+    def _is_on(self, name: str) -> bool:
+        text = self.text(name)
+        if text not in ("", "0", "1"):
+            raise SetupError(f"{name} must be 0 or 1, but is {text!r}.")
+        return text != "0"
+
+    def _gigabytes(self, name: str, default: float) -> int:
+        return int(positive(name, self.text(name) or default) * 1e9)
+
+    def _seconds(self, name: str, default: float) -> float | None:
+        seconds = _number(self.text(name) or default)
+        if math.isnan(seconds):
+            raise SetupError(f"{name} is {self.text(name)!r}. Set it to a number of seconds, or to 0 for no limit.")
+        return seconds if 0 < seconds < 1e9 else None
 
 
-def read_saved(folder: str | os.PathLike[str]) -> dict[str, Any]:
-    """The limits that a checkpoint or adapter was trained with. Empty if it has none."""
-    path = Path(folder, SAVED_FILE)
-    if not path.is_file():
-        return {}
-    saved = read_json(path)
-    if saved.get("format") != SAVED_FORMAT or not isinstance(saved.get("limits"), dict):
-        raise SetupError(
-            f"{path} is not in format {SAVED_FORMAT}, which this swift_ext reads. "
-            "Upgrade swift_ext, or delete the file and set the limits yourself."
-        )
-    return {name: _positive(f"{name} in {path}", value, name != "fps") for name, value in saved["limits"].items()}
+def positive(name: str, given: object) -> float:
+    """`given` as a number above 0, or a `SetupError` that calls it `name`."""
+    if not 0 < (value := _number(given)) < math.inf:
+        raise SetupError(f"{name} must be a number above 0, but is {given!r}.")
+    return value
 
 
-def write_saved(folder: str | os.PathLike[str], limits: Limits) -> None:
-    write_json(Path(folder, SAVED_FILE), {"format": SAVED_FORMAT, "limits": limits.in_force()})
+def positive_integer(name: str, given: object) -> int:
+    """`given` as a whole number above 0, or a `SetupError` that calls it `name`."""
+    if not ((value := _number(given)) > 0 and value.is_integer()):
+        raise SetupError(f"{name} must be a whole number above 0, but is {given!r}.")
+    return int(value)
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def _number(given: object) -> float:
     try:
-        content = json.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise SetupError(f"{path} cannot be read ({error}). Restore it from the original checkpoint.") from error
-    if not isinstance(content, dict):
-        raise SetupError(f"{path} holds no JSON object. Restore it from the original checkpoint.")
-    return content
-
-
-def optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.is_file() else {}
-
-
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-
-
-def vision_buckets(defaults: Sequence[int]) -> tuple[int, ...]:
-    """The static shapes that the tower runs at. Empty when they are off."""
-    name = "SWIFT_EXT_VISION_BUCKETS" if os.environ.get("SWIFT_EXT_VISION_BUCKETS") else "VLLM_MULTIMODAL_BUCKETS"
-    text = os.environ.get(name, "").strip()
-    if text.lower() in ("", "none"):
-        return ()
-    if text.lower() == "auto":
-        return tuple(defaults)
-    return tuple(sorted({_positive(f"Each bucket in {name}", part, whole=True) for part in text.split(",")}))
-
-
-def share_prefix() -> int:
-    """How many rows may share one prefix. 1 when sharing is off."""
-    if os.environ.get("SWIFT_EXT_SHARE_PREFIX", "").strip() == "0":
-        return 1
-    return number_from_env("SWIFT_EXT_SHARE_PREFIX", whole=True) or 1
-
-
-def is_on(name: str) -> bool:
-    """A switch that is on unless the environment sets it to 0."""
-    text = os.environ.get(name, "").strip()
-    if text not in ("", "0", "1"):
-        raise SetupError(f"{name} must be 0 or 1, but is {text!r}.")
-    return text != "0"
-
-
-def number_from_env(name: str, whole: bool) -> Any:
-    """The positive number in an environment variable, or None if it is unset."""
-    text = os.environ.get(name, "").strip()
-    return _positive(name, text, whole) if text else None
-
-
-def _positive(name: str, text: Any, whole: bool) -> Any:
-    try:
-        value = float(text)
-    except (TypeError, ValueError):
-        value = math.nan
-    if not 0 < value < math.inf or (whole and not value.is_integer()):
-        raise SetupError(f"{name} must be a {'whole ' if whole else ''}number above 0, but is {text!r}.")
-    return int(value) if whole else value
+        return float(str(given))
+    except ValueError:
+        return math.nan

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,10 @@ from swift.model import ModelLoader
 from swift.model.model_meta import get_matched_model_types
 from transformers import AutoTokenizer
 
-from swift_ext.bridge.patches import around
+from swift_ext.bridge.saving import export_notes
 from swift_ext.errors import SetupError
 from swift_ext.families.registry import FAMILIES, LOOK_ALIKES
-from swift_ext.settings import optional_json
+from swift_ext.json_files import optional_json
 
 LLAMA_PAD = "<|finetune_right_pad_id|>"
 
@@ -34,8 +34,7 @@ class FamilyLoader(ModelLoader):
         # ms-swift would pad with the end-of-turn token, and drop that token from replies as padding.
         if tokenizer.pad_token is None and LLAMA_PAD in tokenizer.get_added_vocab():
             tokenizer.pad_token = LLAMA_PAD
-        # Before any `--new_special_tokens`, so that saving can tell whether the original files still fit.
-        tokenizer.swift_ext_stored_tokens = len(tokenizer)
+        export_notes(tokenizer).stored_tokens = len(tokenizer)
         return tokenizer
 
     def get_model(self, model_dir: str, config: Any, processor: Any, model_kwargs: dict[str, Any]) -> Any:
@@ -52,8 +51,9 @@ class FamilyLoader(ModelLoader):
             model.set_output_embeddings(head)
 
 
-@around(importlib.import_module("swift.model.model_meta"), "_get_model_info")
-def _recognise_first(original: Any, model_dir: str, model_type: str | None, *arguments: Any, **keywords: Any) -> Any:
+def recognise_first(
+    original: Callable[..., Any], model_dir: str, model_type: str | None, *arguments: Any, **keywords: Any
+) -> Any:
     """ms-swift reads the configuration through AutoConfig, which runs the code of any that it does not know."""
     path = Path(model_dir, "config.json")
     try:

@@ -1,4 +1,4 @@
-"""The one way in which the plugin wraps ms-swift's internals. tests/test_contracts.py pins each of them."""
+"""The two ways to change what ms-swift does: give one of its objects a subclass, or wrap one of its functions."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
 from inspect import getattr_static
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from swift_ext.families.registry import FAMILIES
 from swift_ext.families.spec import Family
@@ -17,12 +17,16 @@ if TYPE_CHECKING:
 else:
     TrainerMixin = object
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Patch:
-    owner: Any
+    """Replaces `owner.name` with `wrapper`, which is called with the original and then the call's own arguments."""
+
+    owner: object
     name: str
-    wrapper: Callable[..., Any]
+    wrapper: Callable[..., object]
 
     def apply(self) -> None:
         stored = getattr_static(self.owner, self.name)
@@ -31,25 +35,22 @@ class Patch:
         wrapper = self.wrapper
 
         @wraps(original)
-        def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        def wrapped(*arguments: object, **keywords: object) -> object:
             return wrapper(original, *arguments, **keywords)
 
         setattr(self.owner, self.name, kind(wrapped) if kind else wrapped)
 
 
-PATCHES: list[Patch] = []
+def extend(instance: object, subclass: type[T]) -> T:
+    """Give an object that ms-swift has built the methods of `subclass`, which derives from one of its classes.
+
+    Where the object's own class is a further subclass, such as a user's, its overrides stay in front of ours.
+    """
+    own = type(instance)
+    instance.__class__ = subclass if issubclass(subclass, own) else type(own.__name__, (own, subclass), {})
+    return cast(T, instance)
 
 
-def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Declare a wrapper, which takes the original first. `register()` puts it in place."""
-
-    def declare(wrapper: Callable[..., Any]) -> Callable[..., Any]:
-        PATCHES.append(Patch(owner, name, wrapper))
-        return wrapper
-
-    return declare
-
-
-def family_of(holder: Any) -> Family | None:
+def family_of(holder: object) -> Family | None:
     """The family of anything that has a `model_meta`, such as arguments, a model or a template."""
     return FAMILIES.get(getattr(getattr(holder, "model_meta", None), "model_type", None) or "")

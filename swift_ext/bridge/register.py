@@ -12,14 +12,10 @@ from swift.template import TemplateMeta, register_template
 from swift.utils import is_local_master
 from transformers import AutoConfig
 
-from swift_ext.bridge import arguments, saving  # noqa: F401
-from swift_ext.bridge.datasets import loading, planned  # noqa: F401
 from swift_ext.bridge.loader import FamilyLoader
-from swift_ext.bridge.patches import PATCHES
-from swift_ext.bridge.serving import deploy, engine  # noqa: F401
 from swift_ext.bridge.templates import embedding
 from swift_ext.bridge.templates.chat import ChatTemplate
-from swift_ext.bridge.training import trainer  # noqa: F401
+from swift_ext.bridge.wrappers import PATCHES
 from swift_ext.families.registry import FAMILIES
 from swift_ext.families.spec import Family
 

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from swift_ext import settings
 from swift_ext.bridge.datasets.job import Job
 from swift_ext.bridge.datasets.skipping import FILTERED
-from swift_ext.check.measure import Row
+from swift_ext.check.measure import MeasuredRow
 from swift_ext.check.problems import Problem, Severity
 from swift_ext.data.records import FileError
 from swift_ext.errors import RowError
 from swift_ext.geometry import packing
+from swift_ext.settings import Settings
 
 SUGGESTED_SHARING = 8
 
@@ -57,7 +57,7 @@ class Findings:
         return {**vars(self), "problems": [asdict(problem) for problem in self.problems]}
 
 
-def gather(job: Job, rows: Sequence[Row], decoded: bool) -> Findings:
+def gather(job: Job, rows: Sequence[MeasuredRow], decoded: bool) -> Findings:
     usable = [row for row in rows if row.lengths]
     training = [row for row in usable if row.split == "training"]
     dropped = {Problem.of(error, "warning" if error.cause == FILTERED else "error") for error in job.dropped}
@@ -76,20 +76,20 @@ def gather(job: Job, rows: Sequence[Row], decoded: bool) -> Findings:
         tokens={key: sum(row[key] for row in per_row) for key in ("total", "text", "image", "video", "supervised")},
         lengths={name: lengths[round(share * (len(lengths) - 1))] for name, share in quantiles.items()},
         packing=_packing(job.args, training) if training else None,
-        sharing=_sharing(job.args, training) if training and training[0].signatures else None,
+        sharing=_sharing(job.args, job.template.settings, training) if training and training[0].signatures else None,
         serving=list(_serving(job, usable)),
         row_tokens=per_row,
     )
 
 
-def _row_tokens(row: Row) -> dict[str, Any]:
+def _row_tokens(row: MeasuredRow) -> dict[str, Any]:
     total = sum(row.lengths)
     where = {"file": row.origin.file, "line": row.origin.line, "split": row.split}
     counts = {"text": total - row.image_tokens - row.video_tokens, "image": row.image_tokens, "video": row.video_tokens}
     return {**where, "total": total, **counts, "supervised": row.supervised}
 
 
-def _leaks(rows: Sequence[Row]) -> Iterator[Problem]:
+def _leaks(rows: Sequence[MeasuredRow]) -> Iterator[Problem]:
     trained = {key: row.origin for row in reversed(rows) if row.split == "training" for key, _ in row.media}
     for row in (row for row in rows if row.split == "validation"):
         for key, name in [each for each in row.media if each[0] in trained][:1]:
@@ -98,7 +98,7 @@ def _leaks(rows: Sequence[Row]) -> Iterator[Problem]:
             yield Problem.of(RowError("shared_with_training", detail, remedy, row.origin), "warning")
 
 
-def _items(args: Any, rows: Sequence[Row]) -> list[tuple[int, ...]]:
+def _items(args: Any, rows: Sequence[MeasuredRow]) -> list[tuple[int, ...]]:
     """The lengths of what a batch counts as one. Each piece of a split row stands alone."""
     if args.truncation_strategy == "split":
         return [(length,) for row in rows for length in row.lengths]
@@ -109,7 +109,7 @@ def _capacity(args: Any, lengths: Sequence[int]) -> int:
     return int(args.packing_length or args.max_length or max(lengths))
 
 
-def _packing(args: Any, rows: Sequence[Row]) -> dict[str, Any]:
+def _packing(args: Any, rows: Sequence[MeasuredRow]) -> dict[str, Any]:
     """Padding is that of one random order of the rows."""
     items, size = _items(args, rows), args.per_device_train_batch_size
     lengths = [sum(item) for item in items]
@@ -126,11 +126,11 @@ def _packing(args: Any, rows: Sequence[Row]) -> dict[str, Any]:
     return {"enabled": args.packing, "batch_size": size, "padding": padding, "packs": packs, "summary": summary}
 
 
-def _sharing(args: Any, rows: Sequence[Row]) -> dict[str, Any]:
+def _sharing(args: Any, settings: Settings, rows: Sequence[MeasuredRow]) -> dict[str, Any]:
     signatures = [signature for row in rows for signature in row.signatures]
     lengths = [length for row in rows for length in row.lengths]
-    asked = settings.share_prefix() > 1
-    most = settings.share_prefix() if asked else SUGGESTED_SHARING
+    asked = settings.share_prefix > 1
+    most = settings.share_prefix if asked else SUGGESTED_SHARING
     groups = packing.find_groups(signatures, lengths, most, _capacity(args, lengths), args.data_seed or 0)
     saved = sum(group.saved for group in groups)
     summary = packing.sharing_summary(signatures, lengths, saved, most)
@@ -140,7 +140,7 @@ def _sharing(args: Any, rows: Sequence[Row]) -> dict[str, Any]:
     return {"enabled": enabled, "rows": most, "saved": saved, "more_with_media_first": more, "summary": summary}
 
 
-def _serving(job: Job, rows: Sequence[Row]) -> Iterator[str]:
+def _serving(job: Job, rows: Sequence[MeasuredRow]) -> Iterator[str]:
     """Where a server with its defaults would show the model something else than training does."""
     template, bare = job.template, sum(not row.has_system for row in rows)
     defaults = template.preparer.defaults.in_force()

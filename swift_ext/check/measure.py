@@ -20,7 +20,7 @@ from tqdm import tqdm
 
 from swift_ext import media
 from swift_ext.bridge.datasets.job import Job
-from swift_ext.bridge.templates.base import Encoded, row_plan
+from swift_ext.bridge.templates.encoded import Encoded, row_plan
 from swift_ext.check.problems import Problem, resizing
 from swift_ext.errors import Origin, RowError
 from swift_ext.geometry.packing import Signature
@@ -33,7 +33,7 @@ UNCOMPRESSED = (b"BM", b"II", b"MM", b"P5", b"P6")
 
 
 @dataclass(slots=True)
-class Row:
+class MeasuredRow:
     """What one row comes to. One that cannot be trained on has no `lengths`."""
 
     split: str
@@ -76,19 +76,19 @@ def fingerprint(source: media.Source) -> str:
     return hashlib.sha256(samples + b"%d" % size).hexdigest()
 
 
-def measure(job: Job, split: str, index: int, given: dict[str, Any], decode: bool) -> Row:
-    row = Row(split, index, Origin.of(given) or Origin(split, index + 1))
+def measure(job: Job, split: str, index: int, given: dict[str, Any], decode: bool) -> MeasuredRow:
+    row = MeasuredRow(split, index, Origin.of(given) or Origin(split, index + 1))
     warnings: list[RowError] = []
     try:
         with _video_warnings(warnings), job.template.naming(given):
             _count(job, row, given, decode, warnings)
     except RowError as error:
-        return Row(split, index, row.origin, problems=[Problem.of(error, "error", row.origin)])
+        return MeasuredRow(split, index, row.origin, problems=[Problem.of(error, "error", row.origin)])
     row.problems = [Problem.of(warning, "warning", row.origin) for warning in warnings]
     return row
 
 
-def _count(job: Job, row: Row, given: dict[str, Any], decode: bool, warnings: list[RowError]) -> None:
+def _count(job: Job, row: MeasuredRow, given: dict[str, Any], decode: bool, warnings: list[RowError]) -> None:
     template, strategy = job.template, job.args.truncation_strategy
     if template.mode == "kto" and given.get("label") is None:
         raise RowError("malformed_row", "The row has no label.", 'Add "label": true or false.')
@@ -136,7 +136,7 @@ def _video_warnings(warnings: list[RowError]) -> Iterator[None]:
         logger.removeFilter(note)
 
 
-def _measure_chunk(job: Job, decode: bool, chunk: tuple[str, range]) -> list[Row]:
+def _measure_chunk(job: Job, decode: bool, chunk: tuple[str, range]) -> list[MeasuredRow]:
     split, indices = chunk
     rows = job.splits[split].__getitems__(list(indices))
     return [measure(job, split, index, row, decode) for index, row in zip(indices, rows, strict=True)]
@@ -151,11 +151,11 @@ def _start_worker(job: Job) -> None:
     _inherited["job"] = job
 
 
-def _work(decode: bool, chunk: tuple[str, range]) -> list[Row]:
+def _work(decode: bool, chunk: tuple[str, range]) -> list[MeasuredRow]:
     return _measure_chunk(_inherited["job"], decode, chunk)
 
 
-def measure_all(job: Job, decode: bool, workers: int | None) -> list[Row]:
+def measure_all(job: Job, decode: bool, workers: int | None) -> list[MeasuredRow]:
     """The rows of each split, in order."""
     total = sum(map(len, job.splits.values()))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -166,12 +166,12 @@ def measure_all(job: Job, decode: bool, workers: int | None) -> list[Row]:
         for split, rows in job.splits.items()
         for start in range(0, len(rows), size)
     ]
-    measured: list[Row] = []
+    measured: list[MeasuredRow] = []
     with ExitStack() as stack:
         # Otherwise each full collection walks every imported module, and makes a worker copy their memory.
         gc.freeze()
         stack.callback(gc.unfreeze)
-        results: Iterator[list[Row]] = map(partial(_measure_chunk, job, decode), chunks)
+        results: Iterator[list[MeasuredRow]] = map(partial(_measure_chunk, job, decode), chunks)
         if workers > 1:
             pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (job,))
             stack.callback(pool.shutdown, cancel_futures=True)

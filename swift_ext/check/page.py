@@ -10,7 +10,7 @@ from pathlib import Path
 from swift_ext.bridge.datasets.job import Job
 from swift_ext.check import samples, terminal
 from swift_ext.check.findings import Findings
-from swift_ext.check.measure import Row
+from swift_ext.check.measure import MeasuredRow
 
 MOST_BARS = 40
 MOST_PROBLEMS = 500
@@ -19,7 +19,7 @@ POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 WEIGHTS = {"none": "no loss", "light": "weight below 1", "full": "weight 1", "heavy": "weight above 1"}
 
 
-def render(job: Job, rows: Sequence[Row], found: Findings) -> str:
+def render(job: Job, rows: Sequence[MeasuredRow], found: Findings) -> str:
     facts = "".join(f"<dt>{name}</dt><dd>{escape(text)}</dd>" for name, text in terminal.facts(found))
     legend = " ".join(f'<span class="loss {kind}">{name}</span>' for kind, name in WEIGHTS.items())
     return f"""<!doctype html>

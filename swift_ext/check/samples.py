@@ -8,8 +8,8 @@ from itertools import groupby
 from typing import Any
 
 from swift_ext.bridge.datasets.job import Job
-from swift_ext.bridge.templates.base import row_plan
-from swift_ext.check.measure import Row, sequences
+from swift_ext.bridge.templates.encoded import row_plan
+from swift_ext.check.measure import MeasuredRow, sequences
 from swift_ext.check.pictures import Box, figure
 from swift_ext.errors import RowError
 from swift_ext.geometry.plan import IGNORE, MediaPlan, RowPlan
@@ -19,7 +19,7 @@ MOST_FIGURES = 8
 MOST_CHARACTERS = 4000
 
 
-def choose(rows: Sequence[Row]) -> list[Row]:
+def choose(rows: Sequence[MeasuredRow]) -> list[MeasuredRow]:
     """The first row of each kind, then the longest, then the first few."""
     usable = sorted((row for row in rows if row.lengths), key=lambda row: (row.origin.file, row.origin.line))
     kinds = {(row.has_boxes, row.video_tokens > 0, row.image_tokens > 0): row for row in reversed(usable)}
@@ -28,7 +28,7 @@ def choose(rows: Sequence[Row]) -> list[Row]:
     return list({(row.split, row.index): row for row in wanted}.values())[:SAMPLES]
 
 
-def render(job: Job, row: Row) -> str:
+def render(job: Job, row: MeasuredRow) -> str:
     given = job.splits[row.split][row.index]
     try:
         parts = sequences(job.template.plan(given, return_length=True))

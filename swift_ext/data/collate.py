@@ -13,7 +13,7 @@ from torch import Tensor
 from swift_ext.families.spec import Preparer
 from swift_ext.geometry.plan import IGNORE, RowPlan, Span
 from swift_ext.geometry.segments import Segment
-from swift_ext.modeling.inputs import Layout, MediaBatch, MediaItem
+from swift_ext.modeling.inputs import BatchLayout, MediaBatch, MediaItem
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Loaded:
 
 
 @dataclass(frozen=True)
-class Row:
+class LoadedRow:
     plan: RowPlan
     loaded: Sequence[Loaded]
     """One for each span."""
@@ -42,7 +42,7 @@ class Row:
 class _Placed:
     """The row's tokens from `row.shared` on lie at `start` of the flattened batch, and those before at `prefix`."""
 
-    row: Row
+    row: LoadedRow
     start: int
     prefix: int = 0
 
@@ -52,7 +52,7 @@ class _Placed:
 
 
 def collate(
-    rows: Sequence[Row],
+    rows: Sequence[LoadedRow],
     preparer: Preparer,
     pad_id: int,
     *,
@@ -80,7 +80,7 @@ def collate(
     batch: dict[str, Any] = {
         "input_ids": fill([plan.ids for plan in plans], pad_id, np.int64),
         "position_ids": fill([preparer.positions(plan) for plan in plans], 0, np.int64).squeeze(0),
-        "layout": Layout(segments, last_segments, packed, tokens, 0 if packed else height * width - tokens),
+        "layout": BatchLayout(segments, last_segments, packed, tokens, 0 if packed else height * width - tokens),
     }
     if packed:
         batch["text_position_ids"] = fill([np.arange(len(plan)) for plan in plans], 0, np.int64)
@@ -94,7 +94,9 @@ def collate(
     return {**batch, **_media(placed, preparer, height, width, buckets)}
 
 
-def _pad(rows: Sequence[Row], width: int, left: bool) -> tuple[list[_Placed], tuple[Segment, ...], tuple[int, ...]]:
+def _pad(
+    rows: Sequence[LoadedRow], width: int, left: bool
+) -> tuple[list[_Placed], tuple[Segment, ...], tuple[int, ...]]:
     placed, last_segments = [], []
     segments: list[Segment] = []
     for index, row in enumerate(rows):
@@ -106,7 +108,7 @@ def _pad(rows: Sequence[Row], width: int, left: bool) -> tuple[list[_Placed], tu
     return placed, tuple(segments), tuple(last_segments)
 
 
-def _pack(rows: Sequence[Row]) -> tuple[list[_Placed], tuple[Segment, ...], tuple[int, ...]]:
+def _pack(rows: Sequence[LoadedRow]) -> tuple[list[_Placed], tuple[Segment, ...], tuple[int, ...]]:
     placed: list[_Placed] = []
     segments: list[Segment] = []
     last_segments = []
@@ -155,7 +157,7 @@ def _media(
             if span.start >= place.row.shared:
                 items.append(loaded.item(row, span.moved(column - place.row.shared)))
                 if loaded.data is not None:
-                    name = "pixel_values" if items[-1].held == "pixels" else "tower_features"
+                    name = "pixel_values" if items[-1].payload == "pixels" else "tower_features"
                     tensors.setdefault(name, []).append(loaded.data)
     media = MediaBatch(tuple(items), height, preparer.pad_ids, preparer.dummy(), preparer.pixels, buckets)
     return {"media": media, **{name: torch.cat(parts) for name, parts in tensors.items()}}

@@ -20,7 +20,7 @@ def is_fatal(error: RowError, strict: bool) -> bool:
     return strict and error.cause not in NOT_BROKEN
 
 
-class Ledger:
+class SkippedRows:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.path = Path(folder, FILE)
         self._logged = 0

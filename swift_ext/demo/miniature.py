@@ -12,7 +12,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, proce
 
 from swift_ext.errors import SetupError
 from swift_ext.families.registry import FAMILIES
-from swift_ext.settings import write_json
+from swift_ext.json_files import write_json
 
 Keys = dict[str, Any]
 

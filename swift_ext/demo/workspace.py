@@ -10,21 +10,21 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
 from swift_ext.errors import SetupError
+from swift_ext.json_files import write_json
 from swift_ext.launch import swift_command
-from swift_ext.settings import Limits, write_json
+from swift_ext.settings import LIMIT_VARIABLES
 
 Row = dict[str, Any]
 
 FULL_TUNING, LORA = (Path(__file__).with_name(name) for name in ("demo.yaml", "demo_lora.yaml"))
 MARKER = ".made-by-swift-ext"
-NOT_INHERITED = {"NPROC_PER_NODE", "NNODES", "ROOT_IMAGE_DIR", *(field.name.upper() for field in fields(Limits))}
+NOT_INHERITED = {"NPROC_PER_NODE", "NNODES", "ROOT_IMAGE_DIR", *LIMIT_VARIABLES}
 """What a shell set up for real training may hold, and a miniature's run must not see."""
 
 

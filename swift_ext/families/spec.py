@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -17,9 +17,10 @@ from swift_ext import media
 from swift_ext.errors import SetupError
 from swift_ext.geometry.plan import MediaPlan, RowPlan
 from swift_ext.geometry.positions import flat_positions
-from swift_ext.settings import Limits
+from swift_ext.limits import Limits, chosen_limits
+from swift_ext.settings import Settings
 
-Clip = media.Source | tuple[media.Source, ...]
+VideoInput = media.Source | tuple[media.Source, ...]
 """A video file, or a list of frames."""
 
 
@@ -66,7 +67,7 @@ class Preparer(ABC):
     def plan_image(self, source: media.Source) -> MediaPlan: ...
 
     @abstractmethod
-    def plan_video(self, clip: Clip) -> MediaPlan: ...
+    def plan_video(self, clip: VideoInput) -> MediaPlan: ...
 
     @abstractmethod
     def tokens(self, plan: MediaPlan) -> tuple[list[int], tuple[int, ...]]:
@@ -95,7 +96,12 @@ class Preparer(ABC):
         """`[axes, length]`."""
         return flat_positions(row)
 
+    def chosen_limits(self, settings: Settings, max_pixels: int | None) -> dict[str, float]:
+        """The limits that the user sets now, by the names of `Limits`. `max_pixels` is the flag."""
+        return chosen_limits(self.defaults, settings, max_pixels)
+
     def with_limits(self, limits: Limits) -> Preparer:
+        """A copy that plans under `limits`."""
         other = copy.copy(self)
         other.limits = limits
         return other
@@ -116,10 +122,10 @@ class Family:
     """The system prompt that servers add to a conversation that has none."""
 
 
-def identity(plan: MediaPlan) -> str:
+def media_key(plan: MediaPlan, digest: Callable[[media.Source], str] = media.digest) -> str:
     """A hex hash of the media's content and its preprocessing: equal only where the tower's input is."""
-    described = replace(plan, sources=tuple(media.digest(source) for source in plan.sources))
-    return hashlib.sha256(repr(described).encode()).hexdigest()
+    described = replace(plan, sources=tuple(map(digest, plan.sources)))
+    return hashlib.sha256(described.describe().encode()).hexdigest()
 
 
 def token_id(tokenizer: Any, token: str) -> int:

@@ -55,6 +55,15 @@ class MediaPlan:
     """Each frame's timestamp in seconds, where the prompt shows one."""
     seconds_per_frame: float = 0.0
 
+    def describe(self) -> str:
+        """The text that cache keys hash. It is a stored format: a new field may add to it only when it is set."""
+        return (
+            f"MediaPlan(kind={self.kind!r}, sources={self.sources}, original={self.original}, sizes={self.sizes}, "
+            f"grids={self.grids}, merge={self.merge}, frames={self.frames}, listed={self.listed}, "
+            f"first_size={self.first_size}, fast={self.fast}, times={self.times}, "
+            f"seconds_per_frame={self.seconds_per_frame})"
+        )
+
     @cached_property
     def patches(self) -> int:
         return sum(grid.patches for grid in self.grids)

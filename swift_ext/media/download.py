@@ -12,7 +12,7 @@ from requests.adapters import HTTPAdapter, Retry
 from swift_ext.errors import RowError
 from swift_ext.media import limits
 from swift_ext.media.source import Source
-from swift_ext.media.timeouts import network_timeout
+from swift_ext.settings import Settings
 
 # The same retries as ms-swift.
 _RETRY = Retry(total=3, backoff_factor=1, allowed_methods=["GET"])
@@ -25,7 +25,7 @@ def download(url: str) -> Source:
     # Names reach logs and reports, and passwords must not.
     name = re.sub(r"//[^/?#]*@", "//", url, count=1)
     name = name if len(name) <= 300 else name[:297] + "..."
-    timeout = network_timeout()
+    timeout = Settings.read().network_timeout
     try:
         with requests.Session() as session:
             for scheme in "http://", "https://":

@@ -19,7 +19,7 @@ from typing import Any
 from swift_ext.errors import RowError, SetupError
 from swift_ext.media import wire
 from swift_ext.media.source import Source
-from swift_ext.media.timeouts import decode_timeout
+from swift_ext.settings import Settings
 
 _MAX_IDLE = 8
 _START_SECONDS = 120
@@ -71,7 +71,7 @@ _idle: deque[_Child] = deque()
 
 def run(job: str, source: Source, arguments: tuple[object, ...], replies: int) -> Iterator[Any]:
     """The job's `replies` results. Time that the caller spends between them does not count towards the deadline."""
-    limit = left = decode_timeout()
+    limit = left = Settings.read().decode_timeout
     child = _take()
     finished = False
     try:

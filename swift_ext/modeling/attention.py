@@ -24,7 +24,7 @@ from swift_ext.modeling.precision import computed_in
 ROUTE = "swift_ext_segments"
 
 
-class Borders:
+class CuSeqLens:
     """The segments of one forward pass, with what the kernels derive from them kept for every layer."""
 
     def __init__(self, segments: Sequence[Segment], causal: bool, device: torch.device) -> None:
@@ -62,17 +62,17 @@ class Borders:
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, borders: Borders | Tensor, kernel: str, scale: float, dropout: float
+    query: Tensor, key: Tensor, value: Tensor, cu_seqlens: CuSeqLens | Tensor, kernel: str, scale: float, dropout: float
 ) -> Tensor:
-    """`borders` may be a tensor of segment lengths, which keeps their values out of a compiled graph."""
-    if isinstance(borders, Tensor):
+    """`cu_seqlens` may be a tensor of segment lengths, which keeps their values out of a compiled graph."""
+    if isinstance(cu_seqlens, Tensor):
         if dropout:
             raise ValueError("A compiled tower cannot train with attention dropout. Set attention_dropout to 0.")
-        return _attend_opaque(query, key, value, borders, kernel, scale)
+        return _attend_opaque(query, key, value, cu_seqlens, kernel, scale)
     batch, heads, length, size = query.shape
     query, key, value = (each.transpose(1, 2).flatten(0, 1) for each in (query, key, value))
     run = _flash if "flash" in kernel else _by_segment
-    return run(query, key, value, borders, kernel, scale, dropout).reshape(batch, length, heads, size)
+    return run(query, key, value, cu_seqlens, kernel, scale, dropout).reshape(batch, length, heads, size)
 
 
 def attend_rows(query: Tensor, key: Tensor, value: Tensor, kernel: str) -> Tensor:
@@ -85,11 +85,11 @@ def attend_rows(query: Tensor, key: Tensor, value: Tensor, kernel: str) -> Tenso
 
 
 def _by_segment(
-    query: Tensor, key: Tensor, value: Tensor, borders: Borders, kernel: str, scale: float, dropout: float
+    query: Tensor, key: Tensor, value: Tensor, cu_seqlens: CuSeqLens, kernel: str, scale: float, dropout: float
 ) -> Tensor:
     # One split and one cat: a slice for each segment would fill a whole gradient with zeros each time.
-    sizes = [segment.length * count for segment, _, count in borders.runs]
-    parts = zip(borders.runs, query.split(sizes), key.split(sizes), value.split(sizes), strict=True)
+    sizes = [segment.length * count for segment, _, count in cu_seqlens.runs]
+    parts = zip(cu_seqlens.runs, query.split(sizes), key.split(sizes), value.split(sizes), strict=True)
     parents: dict[int, tuple[Tensor, Tensor]] = {}
     outputs = []
     for (segment, index, count), *own in parts:
@@ -99,7 +99,7 @@ def _by_segment(
         else:
             pairs = zip(parents[segment.parent], (k, v), strict=True)
             k, v = (torch.cat([parent.expand(count, -1, -1, -1), child], dim=2) for parent, child in pairs)
-        outputs.append(_dense(q, k, v, borders.causal, kernel, scale, dropout).transpose(1, 2).flatten(0, 1))
+        outputs.append(_dense(q, k, v, cu_seqlens.causal, kernel, scale, dropout).transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 
@@ -121,13 +121,15 @@ def _dense(query: Tensor, key: Tensor, value: Tensor, causal: bool, kernel: str,
 
 
 def _flash(
-    query: Tensor, key: Tensor, value: Tensor, borders: Borders, kernel: str, scale: float, dropout: float
+    query: Tensor, key: Tensor, value: Tensor, cu_seqlens: CuSeqLens, kernel: str, scale: float, dropout: float
 ) -> Tensor:
     # flash-attn aligns a causal mask with the last key, which is what a child after its parent needs.
-    arguments, index = borders.varlen
+    arguments, index = cu_seqlens.varlen
     if index is not None:
         key, value = key[index], value[index]
-    return _call_flash(query[None], key[None], value[None], None, borders.causal, kernel, scale, dropout, **arguments)
+    return _call_flash(
+        query[None], key[None], value[None], None, cu_seqlens.causal, kernel, scale, dropout, **arguments
+    )
 
 
 def _call_flash(
@@ -158,8 +160,8 @@ def _call_flash(
 
 @torch.library.custom_op("swift_ext::attend", mutates_args=())
 def _attend_opaque(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor, kernel: str, scale: float) -> Tensor:
-    borders = Borders(separate(lengths.tolist()), causal=False, device=query.device)
-    return attend(query, key, value, borders, kernel, scale, 0.0).contiguous()
+    cu_seqlens = CuSeqLens(separate(lengths.tolist()), causal=False, device=query.device)
+    return attend(query, key, value, cu_seqlens, kernel, scale, 0.0).contiguous()
 
 
 @_attend_opaque.register_fake
@@ -171,11 +173,11 @@ def _(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor, kernel: str, s
 def _attend_backward(
     gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, lengths: Tensor, kernel: str, scale: float
 ) -> list[Tensor]:
-    borders = Borders(separate(lengths.tolist()), causal=False, device=query.device)
+    cu_seqlens = CuSeqLens(separate(lengths.tolist()), causal=False, device=query.device)
     # An operator's body runs with autograd switched off in the dispatcher; recomputing needs it back.
     with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False), torch.enable_grad():
         inputs = [each.detach().requires_grad_() for each in (query, key, value)]
-        output = attend(inputs[0], inputs[1], inputs[2], borders, kernel, scale, 0.0)
+        output = attend(inputs[0], inputs[1], inputs[2], cu_seqlens, kernel, scale, 0.0)
         return [each.contiguous() for each in torch.autograd.grad(output, inputs, gradient)]
 
 
@@ -208,7 +210,7 @@ class _Routed:
 
 
 def route_attention(decoder: Any) -> None:
-    """Let a transformers decoder take `borders=`. Without them it attends as it always does."""
+    """Let a transformers decoder take `cu_seqlens=`. Without them it attends as it always does."""
     for name, module in decoder.named_modules():
         if name.endswith("self_attn"):
             module.config = _Routed(module.config)
@@ -223,12 +225,12 @@ def _decoder_attention(
     *,
     scaling: float,
     dropout: float = 0.0,
-    borders: Borders | None = None,
+    cu_seqlens: CuSeqLens | None = None,
     **_: Any,
 ) -> tuple[Tensor, Tensor | None]:
     kernel = module.config.real._attn_implementation
-    if borders is not None:
-        return attend(query, key, value, borders, kernel, scaling, dropout), None
+    if cu_seqlens is not None:
+        return attend(query, key, value, cu_seqlens, kernel, scaling, dropout), None
     if "flash" in kernel:
         query, key, value = (each.transpose(1, 2) for each in (query, key, value))
         return _call_flash(query, key, value, mask, True, kernel, scaling, dropout), None

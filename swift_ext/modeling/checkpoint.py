@@ -12,7 +12,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from swift_ext.errors import SetupError
-from swift_ext.settings import read_json, write_json
+from swift_ext.json_files import read_json, write_json
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -19,7 +19,7 @@ class MediaItem:
     row: int
     span: Span
     """Counted in the batch's columns."""
-    held: Literal["pixels", "features", "nothing"]
+    payload: Literal["pixels", "features", "nothing"]
     """Whether it is next in `pixel_values`, next in `tower_features`, or still to be found or decoded."""
     key: str | None = None
     """Its name in the feature store, if there is one."""
@@ -43,7 +43,7 @@ class MediaBatch:
 
 
 @dataclass(frozen=True)
-class Layout:
+class BatchLayout:
     """How rows lie in a batch."""
 
     segments: tuple[Segment, ...]

@@ -16,8 +16,8 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from swift_ext.geometry.plan import IGNORE
 from swift_ext.modeling import checkpoint
-from swift_ext.modeling.attention import Borders
-from swift_ext.modeling.inputs import Layout, MediaBatch
+from swift_ext.modeling.attention import CuSeqLens
+from swift_ext.modeling.inputs import BatchLayout, MediaBatch
 from swift_ext.modeling.loss import ChunkedHead, supervised_loss
 from swift_ext.modeling.vision.stage import VisionStage
 
@@ -44,7 +44,7 @@ class VisionLanguageModel(PreTrainedModel):
     """Modules that the publisher stores and never runs. They are kept, and stay frozen."""
     renames: ClassVar[dict[str, str]] = {}
     """Other prefixes under which tensors may be stored, each with the official one."""
-    by_columns = False
+    column_major = False
     """Whether merge windows are read column by column."""
 
     supports_gradient_checkpointing = True
@@ -84,11 +84,13 @@ class VisionLanguageModel(PreTrainedModel):
             if name.startswith(self.unused_names):
                 parameter.requires_grad_(False)
 
-    def decode(self, embeds: Tensor, attention_mask: Tensor | None, borders: Borders | None, **keywords: Any) -> Any:
-        if borders is not None:
+    def decode(
+        self, embeds: Tensor, attention_mask: Tensor | None, cu_seqlens: CuSeqLens | None, **keywords: Any
+    ) -> Any:
+        if cu_seqlens is not None:
             # transformers passes a 4-D mask on as it is, so an empty one keeps it from building a dense one.
             attention_mask = embeds.new_empty(0, 0, 0, 0)
-            keywords.update(borders=borders, use_cache=False)
+            keywords.update(cu_seqlens=cu_seqlens, use_cache=False)
         elif attention_mask is None:
             # Without a mask it would look for packed rows in the positions, which repeat within an image.
             past = keywords.get("past_key_values")
@@ -162,7 +164,7 @@ class GenerativeModel(VisionLanguageModel, GenerationMixin):
         media: MediaBatch | None = None,
         pixel_values: Tensor | None = None,
         tower_features: Tensor | None = None,
-        layout: Layout | None = None,
+        layout: BatchLayout | None = None,
         targets: dict[str, Tensor] | None = None,
         supervised_only: bool = False,
         output_hidden_states: bool | None = None,
@@ -181,7 +183,7 @@ class GenerativeModel(VisionLanguageModel, GenerationMixin):
         decoded = self.decode(
             inputs_embeds,
             attention_mask,
-            Borders(layout.segments, True, inputs_embeds.device) if layout and layout.packed else None,
+            CuSeqLens(layout.segments, True, inputs_embeds.device) if layout and layout.packed else None,
             position_ids=position_ids,
             past_key_values=past_key_values,
             use_cache=False if supervised_only else use_cache,

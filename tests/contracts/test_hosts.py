@@ -15,10 +15,10 @@ import pytest
 from swift.trainers import EmbeddingTrainer, Seq2SeqTrainer
 
 import swift_ext.bridge
-from swift_ext.bridge.patches import PATCHES
 from swift_ext.bridge.training.guards import Guards
+from swift_ext.bridge.training.loss import SupervisedLoss
 from swift_ext.bridge.training.speed import Speed
-from swift_ext.bridge.training.trainer import SupervisedLoss
+from swift_ext.bridge.wrappers import PATCHES
 from tests import support  # noqa: F401  (registers)
 
 RECORD = Path(__file__).with_name("fingerprints.json")

@@ -7,7 +7,7 @@ import pytest
 import swift_ext
 from swift_ext.data.arrow_column import Verbatim
 from swift_ext.errors import ORIGIN_KEY
-from swift_ext.families.spec import identity
+from swift_ext.families.spec import media_key
 from tests.support import CLIP, FRAMES, WIDE, chat, template_for
 
 ROWS = {"image": {"images": [WIDE]}, "file": {"videos": [CLIP]}, "frames": {"videos": [FRAMES]}}
@@ -28,7 +28,7 @@ RELEASED_KEYS = {
 @pytest.mark.parametrize(("family", "kind"), RELEASED_KEYS)
 def test_cache_keys_are_those_of_the_first_release(family, kind):
     (span,) = template_for(family, mode="transformers").plan(chat("What?", **ROWS[kind]))["spans"]
-    assert identity(span.media) == RELEASED_KEYS[family, kind]
+    assert media_key(span.media) == RELEASED_KEYS[family, kind]
 
 
 def test_stored_names():

@@ -12,7 +12,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 import swift_ext
 from swift_ext import SetupError
-from swift_ext.bridge.patches import PATCHES
+from swift_ext.bridge.wrappers import PATCHES
 from tests.support import (
     EMBED,
     FAMILIES,

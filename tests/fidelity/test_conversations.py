@@ -48,7 +48,7 @@ class Conversation:
             self.turns.append(question)
 
 
-class Ledger:
+class SkippedRows:
     """What should be known, worked out apart from the history. A prompt is a list of tokens and whole spans."""
 
     def __init__(self, template):
@@ -89,8 +89,8 @@ def test_random_conversations_match_fresh_requests(family, tmp_path):
         each.steer(lambda length: end_of_turn if length % 13 == 0 else None)
         for adapter in adapters:
             each.ask(chat("Load."), adapter, max_tokens=1)
-    rig.template.history.clear()
-    ledger, happened = Ledger(fresh.template), Counter()
+    rig.template.prefix_cache.clear()
+    ledger, happened = SkippedRows(fresh.template), Counter()
 
     for _ in range(3):
         conversations, adapter = [Conversation(), Conversation()], None

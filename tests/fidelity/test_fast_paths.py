@@ -17,11 +17,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import modeling_flash_attention_utils
 
 from swift_ext import SetupError
-from swift_ext.bridge.templates.base import row_plan
-from swift_ext.families.spec import identity
+from swift_ext.bridge.templates.encoded import row_plan
+from swift_ext.families.spec import media_key
 from swift_ext.geometry.packing import Signature, find_groups
 from swift_ext.modeling import loss as chunked
-from swift_ext.modeling.speedups.layers import make_lean
+from swift_ext.modeling.speedups.layers import speed_up_layers
 from tests.support import (
     CLIP,
     EMBED,
@@ -88,7 +88,7 @@ def shared_batch(template, rows, most=4):
     """The rows grouped as training groups them, and their order in the batch."""
     planned = [template.plan(row) for row in rows]
     plans = [row_plan(each) for each in planned]
-    groups = find_groups([Signature.of(plan, identity) for plan in plans], [*map(len, plans)], most, 10**6, seed=0)
+    groups = find_groups([Signature.of(plan, media_key) for plan in plans], [*map(len, plans)], most, 10**6, seed=0)
     for group in groups:
         for place, index in enumerate(group.rows):
             planned[index]["shared"] = group.prefix if place else 0
@@ -218,7 +218,7 @@ def test_lean_layers_give_the_same_gradients_with_less_work(family, tuning, reen
             return loss, gradients(model, loss), counter.get_total_flops()
 
     *expected, plain_flops = step()
-    make_lean(decoder)
+    speed_up_layers(decoder)
     *found, lean_flops = step()
     assert_same(found, expected)
     skipped = 2 * batch["input_ids"].numel() * 96 * 64 * len(decoder.layers)

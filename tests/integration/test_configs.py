@@ -11,7 +11,7 @@ import yaml
 from PIL import Image
 
 from swift_ext import media
-from swift_ext.data.skipped import Ledger
+from swift_ext.data.skipped import SkippedRows
 from swift_ext.families.nemotron.prepare import TilePreparer
 from swift_ext.families.registry import FAMILIES
 from tests import jobs
@@ -54,7 +54,7 @@ def run_recipe(name, folder, cwd=ROOT, **options):
 def assert_trained(run, name):
     losses = run.logged("loss")
     assert losses and all(0 < loss < math.inf for loss in losses)
-    assert not Ledger(run.output).counts()
+    assert not SkippedRows(run.output).counts()
     start = weights_in(checkpoint(family_of(name)))
     before = {key: start.get(key, torch.zeros(())).bfloat16() for key in run.weights if "lora_A" not in key}
     assert any((weight != before[key]).any() for key, weight in run.weights.items() if key in before)
@@ -85,7 +85,7 @@ def test_a_users_own_dataset_drops_a_long_row_and_stops_at_a_broken_one(tmp_path
     rows = [chat("<image>What?", "This.", images=["mine.png"]), chat("<image>And?", "x" * 5000, images=["mine.png"])]
     write_rows(tmp_path / "mine.jsonl", rows)
     run = run_recipe("keye_vl_lora_image", tmp_path, cwd=tmp_path, dataset="mine.jsonl", num_train_epochs=1)
-    assert Ledger(run.output).counts() == {"too_long": 1}
+    assert SkippedRows(run.output).counts() == {"too_long": 1}
 
     write_rows(tmp_path / "broken.jsonl", [*rows, chat("<image>Where?", "Gone.", images=["gone.png"])])
     run = run_recipe("keye_vl_lora_image", tmp_path, cwd=tmp_path, dataset="broken.jsonl", check=False)

@@ -39,7 +39,7 @@ def start_tower(trainer, original=Speed.start_tower):
     def embed(model, input_ids, media, *arguments, original=model.vision_stage.embed, **keywords):
         calls.clear()
         embeds = original(model, input_ids, media, *arguments, **keywords)
-        kinds, held = sorted({i.span.media.kind for i in media.items}), [i.held for i in media.items]
+        kinds, held = sorted({i.span.media.kind for i in media.items}), [i.payload for i in media.items]
         write(event="pass", training=model.training, kinds=kinds, held=held, calls=calls, tokens=input_ids.numel())
         fault, step, rank = os.environ.get("PROBE_FAULT", "none 0 0").split()
         if model.training and int(rank) == RANK and step in ("always", str(trainer.state.global_step + 1)):

@@ -18,7 +18,7 @@ from yaml import YAMLError
 from swift_ext import register
 from swift_ext.bridge.datasets.skipping import reading
 from swift_ext.bridge.patches import family_of
-from swift_ext.bridge.templates.base import MediaTemplate
+from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.data import records
 from swift_ext.data.records import FileError
 from swift_ext.errors import RowError, SetupError

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,14 +11,11 @@ from typing import Any
 from datasets import Dataset, Features, IterableDataset, Value
 from modelscope.hub.utils.utils import get_cache_dir
 from swift.arguments import SftArguments
-from swift.dataset import DatasetLoader, RowPreprocessor, loader
-from swift.pipelines.infer.infer import SwiftInfer
-from swift.pipelines.train.sft import SwiftSft
-from swift.utils import JsonlWriter, safe_ddp_context
+from swift.dataset import RowPreprocessor
+from swift.utils import safe_ddp_context
 
-from swift_ext.bridge.datasets import preprocessing, streaming  # noqa: F401  (they declare patches)
-from swift_ext.bridge.datasets.skipping import SKIP, Skip, Skips, reading
-from swift_ext.bridge.patches import around, family_of
+from swift_ext.bridge.datasets.skipping import SKIP, Skip
+from swift_ext.bridge.patches import family_of
 from swift_ext.data import arrow_column, records
 from swift_ext.data.records import FileError, Record
 from swift_ext.errors import ORIGIN_KEY, Origin, RowError
@@ -28,17 +24,7 @@ CACHE_FORMAT = 1
 """Raise it when a file's stored rows would differ."""
 
 
-@around(SwiftSft, "_prepare_dataset")
-@around(SwiftInfer, "_prepare_val_dataset")
-def _read_with_origins(original: Any, self: Any) -> Any:
-    if not family_of(self.args):
-        return original(self)
-    with reading(Skips(self.args)):
-        return original(self)
-
-
-@around(DatasetLoader, "_load_dataset_path")
-def _load_file(original: Any, self: Any, dataset_path: str, dataset_meta: Any) -> Any:
+def load_file(original: Callable[..., Any], self: Any, dataset_path: str, dataset_meta: Any) -> Any:
     skip = SKIP.get()
     if skip is None:
         return original(self, dataset_path, dataset_meta)
@@ -82,8 +68,7 @@ def _sound_records(path: str, version: tuple[Any, ...]) -> Iterator[Record]:
     return (outcome for outcome in records.read(path) if not isinstance(outcome, RowError))
 
 
-@around(DatasetLoader, "_load_repo_dataset")
-def _load_repository(original: Any, self: Any, dataset_id: str, subset: Any, **options: Any) -> Any:
+def load_repository(original: Callable[..., Any], self: Any, dataset_id: str, subset: Any, **options: Any) -> Any:
     if SKIP.get() is None:
         return original(self, dataset_id, subset, **options)
     parts = []
@@ -110,8 +95,7 @@ def _numbered(dataset: Any, name: str) -> Any:
     return dataset.add_column(ORIGIN_KEY, origins, feature=features[ORIGIN_KEY])
 
 
-@around(loader, "_inject_dataset_routing_tag")
-def _tag_without_inference(original: Any, dataset: Any, ds_name: str) -> Any:
+def tag_without_inference(original: Callable[..., Any], dataset: Any, ds_name: str) -> Any:
     """ms-swift's tag makes a stream forget its column types, and Arrow would then guess them."""
     if not isinstance(dataset, IterableDataset) or ORIGIN_KEY not in (dataset.features or ()):
         return original(dataset, ds_name)
@@ -123,14 +107,12 @@ def _tagged(rows: Any, name: str) -> Iterator[Record]:
     return ({**row, "dataset": name} for row in rows)
 
 
-@around(importlib.import_module("swift.pipelines.utils"), "_select_dataset")
-def _keep_long_rows(original: Any, args: Any, dataset: Any) -> Any:
+def keep_long_rows(original: Callable[..., Any], args: Any, dataset: Any) -> Any:
     """ms-swift drops a cached dataset's long rows unnamed. Training plans each row again, and names them."""
     return dataset if family_of(args) and isinstance(args, SftArguments) else original(args, dataset)
 
 
-@around(JsonlWriter, "_append")
-def _write_without_origins(original: Any, self: Any, obj: Any, *arguments: Any, **keywords: Any) -> Any:
+def write_without_origins(original: Callable[..., Any], self: Any, obj: Any, *arguments: Any, **keywords: Any) -> Any:
     """For `swift infer`'s results, and for the validation rows that training splits off and saves."""
 
     def public(row: Any) -> Any:

@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 import torch.distributed as dist
 from swift.arguments import SftArguments
-from swift.dataset import AddLengthPreprocessor
-from swift.pipelines.train.sft import SwiftSft
 from swift.utils import is_local_master, is_master
 from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
-from swift_ext import settings
-from swift_ext.bridge.patches import around, family_of
-from swift_ext.bridge.templates.base import Encoded, MediaTemplate, row_plan
-from swift_ext.bridge.training.trainer import needs_full_logits
-from swift_ext.data.skipped import Ledger, is_fatal
+from swift_ext.bridge.templates.encoded import Encoded, row_plan
+from swift_ext.bridge.templates.rows import MediaTemplate
+from swift_ext.bridge.training.loss import needs_full_logits
+from swift_ext.data.skipped import SkippedRows, is_fatal
 from swift_ext.errors import RowError, SetupError
-from swift_ext.families.spec import identity
+from swift_ext.families.spec import media_key
 from swift_ext.geometry import packing
 from swift_ext.geometry.packing import Group, Signature
+from swift_ext.settings import Settings
 
 logger = logging.getLogger("swift_ext")
 
@@ -62,7 +60,7 @@ class _Planning(Dataset[list[Entry | RowError]]):
         try:
             for piece, planned in enumerate(_pieces(self.template, row)):
                 with self.template.naming(row):
-                    signature = Signature.of(row_plan(planned), identity) if self.signatures else None
+                    signature = Signature.of(row_plan(planned), media_key) if self.signatures else None
                 cut = self.template.truncation_strategy != "split" and any(key.endswith("cut_from") for key in planned)
                 yield Entry(index, piece, tuple(planned["lengths"]), signature, cut)
         except RowError as error:
@@ -74,7 +72,9 @@ def _pieces(template: MediaTemplate, row: dict[str, Any]) -> list[Encoded]:
     return planned if isinstance(planned, list) else [planned]
 
 
-def plan_rows(template: MediaTemplate, rows: Any, args: Any, ledger: Ledger, signatures: bool) -> list[Entry]:
+def plan_rows(
+    template: MediaTemplate, rows: Any, args: SftArguments, skipped: SkippedRows, signatures: bool
+) -> list[Entry]:
     """Every rank plans a share and learns the whole, so all drop the same rows or stop at the same one."""
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     share = range(len(rows) * rank // ranks, len(rows) * (rank + 1) // ranks)
@@ -93,7 +93,7 @@ def plan_rows(template: MediaTemplate, rows: Any, args: Any, ledger: Ledger, sig
         if is_fatal(error, args.strict):
             raise error
         if is_master():
-            ledger.record(error)
+            skipped.record(error)
     entries = [each for each in outcomes if isinstance(each, Entry)]
     if cut := sum(entry.cut for entry in entries):
         logger.info("Rows cut to max_length by --truncation_strategy %s: %d.", args.truncation_strategy, cut)
@@ -103,8 +103,10 @@ def plan_rows(template: MediaTemplate, rows: Any, args: Any, ledger: Ledger, sig
 class Rows(Dataset[Any]):
     """Encodes entries on demand. One that fails stops the run under `--strict`; otherwise another stands in."""
 
-    def __init__(self, template: MediaTemplate, rows: Any, entries: list[Entry], strict: bool, ledger: Ledger) -> None:
-        self.template, self.rows, self.entries, self.strict, self.ledger = template, rows, entries, strict, ledger
+    def __init__(
+        self, template: MediaTemplate, rows: Any, entries: list[Entry], strict: bool, skipped: SkippedRows
+    ) -> None:
+        self.template, self.rows, self.entries, self.strict, self.skipped = template, rows, entries, strict, skipped
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -117,7 +119,7 @@ class Rows(Dataset[Any]):
         for tried in range(min(len(self), MOST_REPLACEMENTS)):
             if encoded := self.fetch((index + tried) % len(self)):
                 return encoded
-        raise SetupError(f"{tried + 1} rows in a row cannot be trained on. {self.ledger.path} says why.")
+        raise SetupError(f"{tried + 1} rows in a row cannot be trained on. {self.skipped.path} says why.")
 
     @property
     def packed_length(self) -> list[int]:
@@ -138,7 +140,7 @@ class Rows(Dataset[Any]):
         except RowError as error:
             if is_fatal(error, self.strict):
                 raise
-            self.ledger.record(error, action)
+            self.skipped.record(error, action)
             return None
         return encoded
 
@@ -146,7 +148,7 @@ class Rows(Dataset[Any]):
 class Packs(Rows):
     """Each item is a pack of rows. A row that fails is left out of its pack."""
 
-    def pack(self, args: Any, most_shared: int, ranks: int) -> Packs:
+    def pack(self, args: SftArguments, most_shared: int, ranks: int) -> Packs:
         self.template.packing = self.template.padding_free = True
         capacity = args.packing_length or self.template.max_length
         self.lengths = lengths = [sum(entry.lengths) for entry in self.entries]
@@ -181,13 +183,9 @@ class Packs(Rows):
         return pack
 
 
-def _ours(args: Any) -> bool:
-    return family_of(args) is not None and isinstance(args, SftArguments) and not args.streaming
-
-
-def most_shared(args: Any) -> int:
+def most_shared(args: SftArguments, settings: Settings) -> int:
     """How many rows may share a prefix in this run, with a message if sharing was asked for in vain."""
-    most = settings.share_prefix()
+    most = settings.share_prefix
     obstacles = {
         "--packing is off": not args.packing,
         "--streaming never sees the whole dataset": args.streaming,
@@ -202,52 +200,19 @@ def most_shared(args: Any) -> int:
     return most
 
 
-@around(SwiftSft, "_prepare_dataset")
-def _begin_ledger(original: Any, self: Any) -> Any:
-    if family_of(self.args) and isinstance(self.args, SftArguments) and is_local_master():
-        Ledger(self.args.output_dir).clear()
-    return original(self)
-
-
-@around(SwiftSft, "train")
-def _end_ledger(original: Any, self: Any, trainer: Any) -> Any:
-    try:
-        return original(self, trainer)
-    finally:
-        if family_of(self.args) and is_local_master():
-            Ledger(self.args.output_dir).summarise()
-
-
-@around(SwiftSft, "_encode_dataset")
-def _encode_later(original: Any, self: Any, train_dataset: Any, val_dataset: Any, pre_process: bool = True) -> Any:
-    return original(self, train_dataset, val_dataset, pre_process=pre_process and not _ours(self.args))
-
-
-@around(SwiftSft, "_post_process_datasets")
-def _plan_and_pack(original: Any, self: Any, datasets: list[Any]) -> list[Any]:
-    args = self.args
-    shared = most_shared(args) if family_of(args) else 1
-    if not _ours(args):
-        return list(original(self, datasets))
-    train, validation = datasets
-    if validation is not None and len(validation) and not getattr(args, "predict_with_generate", False):
-        # Metrics over full logits need every row's own tokens, so validation never shares.
-        validation = _prepare(self.template, validation, args, 1, "validation")
-    return [_prepare(self.template, train, args, shared, "training"), validation]
-
-
-def _prepare(template: MediaTemplate, rows: Any, args: Any, shared: int, name: str) -> Rows:
-    ledger = Ledger(args.output_dir)
+def prepare(template: MediaTemplate, rows: Any, args: SftArguments, shared: int, name: str) -> Rows:
+    """The "training" or "validation" set, as `name` says, with up to `shared` rows to a prefix."""
+    skipped = SkippedRows(args.output_dir)
     if args.lazy_tokenize and args.truncation_strategy != "split":
         entries = [Entry(index) for index in range(len(rows))]
     else:
-        entries = plan_rows(template, rows, args, ledger, signatures=shared > 1)
+        entries = plan_rows(template, rows, args, skipped, signatures=shared > 1)
     if not entries:
-        raise SetupError(f"No {name} row can be trained on. {ledger.path} says why.")
+        raise SetupError(f"No {name} row can be trained on. {skipped.path} says why.")
     ranks = dist.get_world_size() if dist.is_initialized() and name == "training" else 1
-    dataset = Rows(template, rows, entries, args.strict, ledger)
+    dataset = Rows(template, rows, entries, args.strict, skipped)
     if args.packing:
-        dataset = Packs(template, rows, entries, args.strict, ledger).pack(args, shared, ranks)
+        dataset = Packs(template, rows, entries, args.strict, skipped).pack(args, shared, ranks)
     if len(dataset) < ranks:
         raise SetupError(f"There are {len(dataset)} training rows for {ranks} ranks. Add rows or use fewer ranks.")
     if spare := len(dataset) % ranks:
@@ -255,8 +220,7 @@ def _prepare(template: MediaTemplate, rows: Any, args: Any, shared: int, name: s
     return dataset
 
 
-@around(AddLengthPreprocessor, "preprocess")
-def _lengths_from_headers(original: Any, self: Any, row: dict[str, Any]) -> Any:
+def lengths_from_headers(original: Callable[..., Any], self: Any, row: dict[str, Any]) -> Any:
     """For `swift export --to_cached_dataset`."""
     if not isinstance(self.template, MediaTemplate):
         return original(self, row)

@@ -1,6 +1,6 @@
 """Takes rows through ms-swift's preprocessors with their origins, and names each one that does not come out.
 
-A preprocessor's `map` writes one sealed record for each outcome, failures included. So Arrow never sees a row's
+A preprocessor's `map` writes one serialised record for each outcome, failures included. So Arrow never sees a row's
 shape, and a warm cache names the same rows as a cold one.
 """
 
@@ -10,7 +10,7 @@ import ast
 import copy
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
@@ -21,7 +21,6 @@ from swift.dataset import MessagesPreprocessor, RowPreprocessor
 from swift.utils import get_logger, is_master, safe_ddp_context
 
 from swift_ext.bridge.datasets.skipping import FILTERED, SKIP, Skip
-from swift_ext.bridge.patches import around
 from swift_ext.data import arrow_column
 from swift_ext.data.records import FileError, Record
 from swift_ext.errors import ORIGIN_KEY, Origin, RowError, SetupError
@@ -35,47 +34,48 @@ ROLES = "system, user, assistant, tool_call and tool_response"
 REMEDY = "Compare it with the row shapes in docs/data.md, or map your columns with --columns."
 
 
-@around(RowPreprocessor, "__call__")
-def _unseal_rows(original: Any, self: Any, dataset: Any, **options: Any) -> Any:
+def unseal_rows(original: Callable[..., Any], self: Any, dataset: Any, **options: Any) -> Any:
     skip = SKIP.get()
     if skip is None or ORIGIN_KEY not in (dataset.features or ()):
         return original(self, dataset, **options)
     if options.get("num_proc", 1) == 1:
         # For 1, `datasets` starts a pool of one process, and replaces `os.environ` with a copy.
         options["num_proc"] = None
-    sealing = copy.copy(self)
-    sealing.batched_preprocess = partial(_seal, self)
-    sealed = original(sealing, dataset, **options)
-    if isinstance(sealed, IterableDataset):
+    serialising = copy.copy(self)
+    serialising.batched_preprocess = partial(_serialise, self)
+    serialised = original(serialising, dataset, **options)
+    if isinstance(serialised, IterableDataset):
         # A stream's columns must be declared before any row is seen.
         columns = list(dict.fromkeys([*RowPreprocessor.standard_keys, *dataset.features]))
-        given = {"sealed": sealed, "columns": tuple(columns), "skip": skip}
+        given = {"serialised": serialised, "columns": tuple(columns), "skip": skip}
         return IterableDataset.from_generator(_stream, arrow_column.features(columns), given)
-    for fault in filter(None, sealed.unique(FAULT) if len(sealed) else ()):
+    for fault in filter(None, serialised.unique(FAULT) if len(serialised) else ()):
         skip(_error(fault))
-    columns = list(dict.fromkeys(chain.from_iterable(map(json.loads, sealed.unique(COLUMNS) if len(sealed) else ()))))
+    columns = list(
+        dict.fromkeys(chain.from_iterable(map(json.loads, serialised.unique(COLUMNS) if len(serialised) else ())))
+    )
     if not columns and len(dataset):
         origin = Origin.of(dataset.select_columns(ORIGIN_KEY)[0])
         raise FileError("no_rows", "No row of the dataset is usable.", REMEDY, origin)
     with safe_ddp_context(None, True):
-        return sealed.map(
-            _unseal,
+        return serialised.map(
+            _deserialise,
             fn_kwargs={"columns": columns},
             batched=True,
-            remove_columns=sealed.column_names,
+            remove_columns=serialised.column_names,
             features=arrow_column.features(columns),
             load_from_cache_file=options.get("load_from_cache_file", True) or not is_master(),
             desc="Storing rows",
         )
 
 
-def _unseal(batch: Batch, columns: list[str]) -> Batch:
+def _deserialise(batch: Batch, columns: list[str]) -> Batch:
     rows = [arrow_column.decode(row) for row in batch[ROW] if row]
     return {name: [arrow_column.encode(row.get(name)) for row in rows] for name in columns}
 
 
-def _stream(sealed: Any, columns: tuple[str, ...], skip: Skip) -> Iterator[Record]:
-    for each in sealed:
+def _stream(serialised: Any, columns: tuple[str, ...], skip: Skip) -> Iterator[Record]:
+    for each in serialised:
         if each[FAULT]:
             skip(_error(each[FAULT]))
         else:
@@ -88,7 +88,7 @@ def _error(fault: str) -> RowError:
     return RowError(cause, detail, remedy, Origin.of({ORIGIN_KEY: origin}))
 
 
-def _seal(preprocessor: Any, batched_row: Batch, **options: Any) -> Batch:
+def _serialise(preprocessor: Any, batched_row: Batch, **options: Any) -> Batch:
     batch = {name.removeprefix("__@"): values for name, values in dict(batched_row).items()}
     outcomes: list[tuple[str, str, str]] = []
 
@@ -173,8 +173,7 @@ def _without_advice() -> Iterator[None]:
         get_logger().removeFilter(wanted)
 
 
-@around(RowPreprocessor, "remove_useless_columns")
-def _keep_origin(original: Any, dataset: Any) -> Any:
+def keep_origin(original: Callable[..., Any], dataset: Any) -> Any:
     if ORIGIN_KEY not in (dataset.features or ()):
         return original(dataset)
     kept = [name for name in (*RowPreprocessor.standard_keys, ORIGIN_KEY) if name in dataset.features]

@@ -11,7 +11,7 @@ from typing import Any
 
 from swift.utils import is_master
 
-from swift_ext.data.skipped import Ledger, is_fatal
+from swift_ext.data.skipped import SkippedRows, is_fatal
 from swift_ext.errors import Origin, RowError
 
 logger = logging.getLogger("swift_ext")
@@ -27,7 +27,7 @@ class Skips:
 
     def __init__(self, args: Any) -> None:
         folder = getattr(args, "output_dir", None)
-        self.ledger, self.strict = Ledger(folder) if folder else None, args.strict
+        self.skipped, self.strict = SkippedRows(folder) if folder else None, args.strict
         self._named: set[tuple[Origin | None, str]] = set()
         self._read = 0
 
@@ -41,14 +41,14 @@ class Skips:
         if error.origin and (error.origin, error.cause) in self._named:
             return
         self._named.add((error.origin, error.cause))
-        if self.ledger:
-            self.ledger.record(error)
+        if self.skipped:
+            self.skipped.record(error)
         else:
             logger.warning("Row skipped: %s", error)
 
     def _learn_from_other_processes(self) -> None:
-        if self.ledger and self.ledger.path.is_file():
-            with self.ledger.path.open("rb") as file:
+        if self.skipped and self.skipped.path.is_file():
+            with self.skipped.path.open("rb") as file:
                 file.seek(self._read)
                 for line in (line for line in file if line.endswith(b"\n")):
                     entry = json.loads(line)

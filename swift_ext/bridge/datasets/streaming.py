@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from swift.dataset import EncodePreprocessor, IterablePackingDataset
 from torch.utils.data import IterableDataset
 
 from swift_ext.bridge.datasets.skipping import SKIP, Skip
-from swift_ext.bridge.patches import around
-from swift_ext.bridge.templates.base import Encoded, MediaTemplate
+from swift_ext.bridge.templates.encoded import Encoded
+from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.errors import RowError
 
 
@@ -41,16 +41,14 @@ class _EncodedStream(IterableDataset[Encoded]):
         self.rows.set_epoch(epoch)
 
 
-@around(EncodePreprocessor, "__call__")
-def _encode_stream(original: Any, self: Any, dataset: Any, **options: Any) -> Any:
+def encode_stream(original: Callable[..., Any], self: Any, dataset: Any, **options: Any) -> Any:
     skip = SKIP.get()
     if skip is None or not isinstance(dataset, IterableDataset):
         return original(self, dataset, **options)
     return _EncodedStream(dataset, _Encoder(self.template, skip))
 
 
-@around(IterablePackingDataset, "_worker_jobs")
-def _name_rows_in_workers(original: Any, self: Any) -> Any:
+def name_rows_in_workers(original: Callable[..., Any], self: Any) -> Any:
     skip = SKIP.get()
     if skip is None:
         return original(self)

@@ -10,26 +10,25 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from swift.infer_engine import TransformersEngine
-
-from swift_ext.bridge.patches import around, family_of
+from peft import PeftModel
+from swift.infer_engine import AdapterRequest, TransformersEngine
+from torch import nn
 
 BASE = "__base__"
 """Stands for no adapter at all. None stands for the model as it is."""
 
-_locks: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+_locks: WeakKeyDictionary[nn.Module, threading.RLock] = WeakKeyDictionary()
 
 
-def exclusive(base_model: Any) -> Any:
+def exclusive(base_model: nn.Module) -> threading.RLock:
     """The lock to hold while a model answers, because the active adapter is the whole model's."""
     return _locks.setdefault(base_model, threading.RLock())
 
 
-def load_adapter(engine: Any, request: Any) -> str | None:
+def load_adapter(engine: TransformersEngine, request: AdapterRequest | None) -> str | None:
     """The name to give `switched` for an `AdapterRequest`. The engine loads an adapter when it is first asked for."""
     with exclusive(engine.template.get_base_model(engine.model)):
         engine._get_adapter_names(request)
@@ -40,7 +39,8 @@ def load_adapter(engine: Any, request: Any) -> str | None:
 
 
 @contextmanager
-def switched(model: Any, name: str | None) -> Iterator[None]:
+def switched(model: PeftModel, name: str | None) -> Iterator[None]:
+    """Make the adapter `name` the active one within the block."""
     if name is None:
         yield
         return
@@ -55,24 +55,7 @@ def switched(model: Any, name: str | None) -> Iterator[None]:
         yield
 
 
-def _set_trainable(flags: list[tuple[Any, bool]]) -> None:
+def _set_trainable(flags: list[tuple[nn.Parameter, bool]]) -> None:
     """peft changes what is trainable whenever it switches."""
     for parameter, flag in flags:
         parameter.requires_grad = flag
-
-
-@around(TransformersEngine, "_get_adapter_names")
-def _load_without_naming(original: Any, self: Any, adapter_request: Any) -> Any:
-    names = original(self, adapter_request)
-    return None if family_of(self) else names
-
-
-@around(TransformersEngine, "_infer_forward")
-def _embed_under_adapter(
-    original: Any, self: Any, inputs: Any, adapter_request: Any, *arguments: Any, **keywords: Any
-) -> Any:
-    if not family_of(self):
-        return original(self, inputs, adapter_request, *arguments, **keywords)
-    name = load_adapter(self, adapter_request)
-    with exclusive(self.template.get_base_model(self.model)), switched(self.model, name):
-        return original(self, inputs, adapter_request, *arguments, **keywords)

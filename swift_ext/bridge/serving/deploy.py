@@ -4,40 +4,41 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import AsyncIterator
-from functools import wraps
+from collections.abc import AsyncIterable, AsyncIterator
 from http import HTTPStatus
 from typing import Any
 
+from fastapi import Request
 from fastapi.responses import StreamingResponse
+from swift.infer_engine.protocol import ChatCompletionRequest
 from swift.pipelines.infer.deploy import SwiftDeploy
 
-from swift_ext.bridge.patches import around, family_of
 from swift_ext.errors import RowError
 
 logger = logging.getLogger("swift_ext")
 
 
-@around(SwiftDeploy, "_register_app")
-def _report_errors(original: Any, self: Any) -> None:
-    if family_of(self.args):
-        complete = self.create_chat_completion
+class DeployPipeline(SwiftDeploy):
+    """Answers a bad request with status 400, and ends a stream that fails with an error event."""
 
-        @wraps(complete)
-        async def reporting(*arguments: Any, **keywords: Any) -> Any:
-            response = await complete(*arguments, **keywords)
-            if isinstance(response, StreamingResponse):
-                response.body_iterator = _ending_with_error(response.body_iterator)
-            return response
-
-        self.create_chat_completion = reporting
+    def _register_app(self) -> None:
         self.app.add_exception_handler(
             RowError, lambda _, error: self.create_error_response(HTTPStatus.BAD_REQUEST, str(error))
         )
-    original(self)
+        super()._register_app()
+
+    async def create_chat_completion(
+        self, request: ChatCompletionRequest, raw_request: Request, *, return_cmpl_response: bool = False
+    ) -> Any:
+        response = await super().create_chat_completion(request, raw_request, return_cmpl_response=return_cmpl_response)
+        if isinstance(response, StreamingResponse):
+            response.body_iterator = _ending_with_error(response.body_iterator)
+        return response
 
 
-async def _ending_with_error(events: Any) -> AsyncIterator[str]:
+async def _ending_with_error(
+    events: AsyncIterable[str | bytes | memoryview],
+) -> AsyncIterator[str | bytes | memoryview]:
     """The status line has been sent by now. OpenAI's client reads `error`, and ms-swift's the other two keys."""
     try:
         async for event in events:

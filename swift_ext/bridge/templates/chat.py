@@ -12,11 +12,11 @@ from torch import Tensor
 from transformers import StoppingCriteria, StoppingCriteriaList
 
 from swift_ext.bridge.serving import adapters
-from swift_ext.bridge.templates.base import MediaTemplate
+from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.data.collate import Loaded
-from swift_ext.families.spec import identity
+from swift_ext.families.spec import media_key
 from swift_ext.geometry.plan import MediaPlan
-from swift_ext.modeling.caches.prefix import History, Mark, Tokens
+from swift_ext.modeling.caches.prefix import MediaSpan, PrefixCache, Tokens
 
 
 @dataclass(frozen=True)
@@ -31,20 +31,20 @@ class Turn(StoppingCriteria):
 
 
 class ChatTemplate(MediaTemplate):
-    history: History | None = None
+    prefix_cache: PrefixCache | None = None
     """The engine sets it. None where nothing is reused."""
 
     def set_mode(self, mode: str) -> None:
         super().set_mode(mode)
-        if self.is_training and self.history is not None:
-            self.history.clear()
+        if self.is_training and self.prefix_cache is not None:
+            self.prefix_cache.clear()
 
     def _load(self, plan: MediaPlan) -> Loaded:
         """New media is decoded here, where a bad file fails only its own request."""
-        if self.history is None or self.is_training:
+        if self.prefix_cache is None or self.is_training:
             return super()._load(plan)
-        key = identity(plan)
-        return Loaded(None if self.history.knows(key) else self.preparer.pixels(plan), key)
+        key = media_key(plan)
+        return Loaded(None if self.prefix_cache.knows(key) else self.preparer.pixels(plan), key)
 
     def generate(self, model: Any, *arguments: Any, turn: Turn | None = None, **keywords: Any) -> Any:
         if turn is None:
@@ -64,34 +64,34 @@ class ChatTemplate(MediaTemplate):
             streamer.end()
 
     def _answer(self, model: Any, turn: Turn, keywords: dict[str, Any]) -> Any:
-        base, history = self.get_base_model(model), self.history
+        base, prefix_cache = self.get_base_model(model), self.prefix_cache
         with adapters.exclusive(base):
-            if history is not None:
-                history.follow(base)
+            if prefix_cache is not None:
+                prefix_cache.follow(base)
             try:
                 with adapters.switched(model, turn.adapter):
-                    if history is not None and _can_resume(model, base, keywords):
-                        return self._resume(model, history, turn.adapter, keywords)
+                    if prefix_cache is not None and _can_resume(model, base, keywords):
+                        return self._resume(model, prefix_cache, turn.adapter, keywords)
                     return super().generate(model, **keywords)
             except torch.OutOfMemoryError:
-                if history is not None:
-                    history.clear()
+                if prefix_cache is not None:
+                    prefix_cache.clear()
                 raise
 
-    def _resume(self, model: Any, history: History, adapter: str | None, keywords: dict[str, Any]) -> Any:
+    def _resume(self, model: Any, prefix_cache: PrefixCache, adapter: str | None, keywords: dict[str, Any]) -> Any:
         """transformers gets the whole prompt, for penalties and counts, and feeds only what the cache lacks."""
-        marks = tuple(Mark(item.span.start, item.span.end, item.key) for item in keywords["media"].items)
-        prompt = Tokens(keywords["input_ids"][0].cpu().numpy(), marks)
-        if (cache := history.resume(adapter, prompt)) is not None:
+        spans = tuple(MediaSpan(item.span.start, item.span.end, item.key) for item in keywords["media"].items)
+        prompt = Tokens(keywords["input_ids"][0].cpu().numpy(), spans)
+        if (cache := prefix_cache.resume(adapter, prompt)) is not None:
             keywords = {**keywords, "past_key_values": cache}
         stage = self.get_base_model(model).vision_stage
-        store, stage.store = stage.store, history.features(adapter)
+        store, stage.store = stage.store, prefix_cache.features(adapter)
         try:
             output = super().generate(model, **keywords)
         finally:
             stage.store = store
         if output.past_key_values is not None:
-            history.keep(adapter, prompt, output.sequences[0], output.past_key_values)
+            prefix_cache.keep(adapter, prompt, output.sequences[0], output.past_key_values)
         return output
 
 

@@ -20,7 +20,7 @@ MOST_SKIPPED_IN_A_ROW = 40
 """float16's loss scale takes up to 16 skipped steps to come down, twice that with DeepSpeed's hysteresis."""
 
 
-class _Agreed:
+class SynchronisedLoader:
     """Batches that every rank has, or else one error that every rank raises.
 
     torchrun ends only the ranks of the node on which one failed; those on other nodes would wait for it.
@@ -95,15 +95,15 @@ class Guards(TrainerMixin):
             )
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *arguments: Any) -> Any:
-        return super().get_batch_samples(iter(self._agreed(epoch_iterator)), *arguments)
+        return super().get_batch_samples(iter(self._synchronised(epoch_iterator)), *arguments)
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **keywords: Any) -> Any:
-        return super().evaluation_loop(self._agreed(dataloader), *arguments, **keywords)
+        return super().evaluation_loop(self._synchronised(dataloader), *arguments, **keywords)
 
-    def _agreed(self, batches: Any) -> Any:
+    def _synchronised(self, batches: Any) -> Any:
         # A stream is read by the first rank alone, while the others already wait in a collective.
         streaming = not hasattr(self.train_dataset, "__len__")
-        return batches if self.args.world_size == 1 or streaming else _Agreed(batches, self.args.device)
+        return batches if self.args.world_size == 1 or streaming else SynchronisedLoader(batches, self.args.device)
 
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **keywords: Any) -> Any:
         """A loss that is not finite makes every gradient so, which the step then notices on all ranks."""

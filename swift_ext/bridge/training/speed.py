@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import time
 from collections import Counter
 from typing import Any
@@ -11,14 +10,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.utils.checkpoint
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainingArguments
 
-from swift_ext import settings
 from swift_ext.bridge.patches import TrainerMixin
-from swift_ext.modeling.caches.features import DEFAULT_CAP_GB, FeatureCache, tower_fingerprint
-from swift_ext.modeling.inputs import Layout, MediaBatch
+from swift_ext.bridge.templates.rows import MediaTemplate
+from swift_ext.modeling.caches.features import FeatureCache, tower_fingerprint
+from swift_ext.modeling.inputs import BatchLayout, MediaBatch
 from swift_ext.modeling.speedups.allocator import keep_freed_memory
-from swift_ext.modeling.speedups.layers import make_lean
+from swift_ext.modeling.speedups.layers import speed_up_layers
 
 logger = logging.getLogger("swift_ext")
 
@@ -29,24 +28,31 @@ class _Events(TrainerCallback):
     def __init__(self, trainer: Speed) -> None:
         self.trainer = trainer
 
-    def on_train_begin(self, *arguments: Any, **keywords: Any) -> None:
+    def on_train_begin(self, *arguments: object, **keywords: object) -> None:
         """By now a resumed run has its weights, and no loader worker has started."""
         self.trainer.start_decoder()
         self.trainer.start_tower()
 
-    def on_step_end(self, *arguments: Any, **keywords: Any) -> None:
+    def on_step_end(self, *arguments: object, **keywords: object) -> None:
         self.trainer.end_step()
 
-    def on_train_end(self, *arguments: Any, **keywords: Any) -> None:
-        if self.trainer.template.features is not None:
-            self.trainer.template.features.flush()
+    def on_train_end(self, *arguments: object, **keywords: object) -> None:
+        if self.trainer.template.feature_cache is not None:
+            self.trainer.template.feature_cache.flush()
 
 
 class Speed(TrainerMixin):
-    compile_tower: dict[str, Any] | None = None
+    """Switches the speed-ups on, and adds throughput figures to the log."""
 
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
+    def __init__(
+        self, *arguments: object, args: TrainingArguments, template: MediaTemplate, **keywords: object
+    ) -> None:
+        self.compile_tower: dict[str, str | None] | None = None
+        if args.torch_compile and template.buckets:
+            # With buckets the tower's shapes are static. The decoder's never are, so the trainer compiles nothing.
+            self.compile_tower = {"backend": args.torch_compile_backend, "mode": args.torch_compile_mode}
+            args.torch_compile, args.torch_compile_backend, args.torch_compile_mode = False, None, None
+        super().__init__(*arguments, args=args, template=template, **keywords)
         self._base = self.template.get_base_model(self.model)
         self._tally: Counter[str] = Counter()
         self._step_began = 0.0
@@ -59,8 +65,8 @@ class Speed(TrainerMixin):
             keep_freed_memory()
         # Other tuners may read what the lean layers leave out, and FSDP checkpoints and shards in its own way.
         known = self.args.tuner_type in ("lora", "full") and not self.is_fsdp_enabled and not self.args.torch_compile
-        if settings.is_on("SWIFT_EXT_LEAN_LAYERS") and known:
-            make_lean(self._base.get_decoder())
+        if self.template.settings.lean_layers and known:
+            speed_up_layers(self._base.get_decoder())
 
     def start_tower(self) -> None:
         tower = self._base.tower
@@ -71,7 +77,7 @@ class Speed(TrainerMixin):
         if self.compile_tower:
             tower.compile(dynamic=False, **self.compile_tower)
             logger.info("The tower is compiled, once for each bucket: %s.", list(self.template.buckets))
-        folder = os.environ.get("SWIFT_EXT_FEATURE_CACHE", "").strip()
+        folder = self.template.settings.feature_cache
         if not folder:
             return
         obstacles = {
@@ -85,22 +91,22 @@ class Speed(TrainerMixin):
         if reason := next((reason for reason, holds in obstacles.items() if holds), None):
             logger.warning("SWIFT_EXT_FEATURE_CACHE is set, but the feature cache is off: %s.", reason)
             return
-        cap = settings.number_from_env("SWIFT_EXT_FEATURE_CACHE_GB", whole=False) or DEFAULT_CAP_GB
+        cap = self.template.settings.feature_cache_bytes
         described = f"{type(tower).__name__} {tower.config.to_json_string(use_diff=False)}"
-        cache = FeatureCache(folder, tower_fingerprint(tower, described), int(cap * 1e9))
-        self.template.features = self._base.vision_stage.store = cache
-        logger.info("The tower's outputs are kept in %s, up to %g GB.", cache.folder, cap)
+        cache = FeatureCache(folder, tower_fingerprint(tower, described), cap)
+        self.template.feature_cache = self._base.vision_stage.store = cache
+        logger.info("The tower's outputs are kept in %s, up to %g GB.", cache.folder, cap / 1e9)
 
-    def get_batch_samples(self, *arguments: Any) -> Any:
+    def get_batch_samples(self, *arguments: object) -> Any:
         self._step_began = time.perf_counter()
         batches, items = super().get_batch_samples(*arguments)
         self._stage_counts = self._base.vision_stage.patches, self._base.vision_stage.padding
         self._count(waited=time.perf_counter() - self._step_began)
         for value in (value for batch in batches for value in batch.values()):
-            if isinstance(value, Layout):
+            if isinstance(value, BatchLayout):
                 self._count(tokens=value.tokens, slots=value.slots, padding=value.padding)
             elif isinstance(value, MediaBatch):
-                self._count(media=len(value.items), hits=sum(item.held == "features" for item in value.items))
+                self._count(media=len(value.items), hits=sum(item.payload == "features" for item in value.items))
         return batches, items
 
     def end_step(self) -> None:
@@ -111,7 +117,7 @@ class Speed(TrainerMixin):
     def _count(self, **amounts: Any) -> None:
         self._tally.update(amounts)
 
-    def log(self, logs: dict[str, float], *arguments: Any, **keywords: Any) -> None:
+    def log(self, logs: dict[str, float], *arguments: object, **keywords: object) -> None:
         """Adds figures for the steps since the last line, over all ranks. Evaluation and saving do not count."""
         if "loss" in logs and self._tally:
             totals = torch.tensor([self._tally[name] for name in TALLIES], dtype=torch.float32, device=self.args.device)
@@ -126,6 +132,6 @@ class Speed(TrainerMixin):
                 logs["bucket_padding_share"] = total["bucket_padding"] / max(
                     total["bucket_padding"] + total["patches"], 1
                 )
-            if self.template.features is not None:
+            if self.template.feature_cache is not None:
                 logs["feature_cache_hit_share"] = total["hits"] / max(total["media"], 1)
         super().log(logs, *arguments, **keywords)

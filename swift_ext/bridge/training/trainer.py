@@ -1,78 +1,23 @@
-"""Our additions to ms-swift's trainers, and the loss over supervised tokens alone."""
+"""Puts our mixins in front of whichever trainer ms-swift chooses."""
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Any
+from collections.abc import Callable
 
-import torch
-from swift.trainers import Seq2SeqTrainer, TrainerFactory
+from swift.arguments import SftArguments
+from swift.trainers import Seq2SeqTrainer
 
-from swift_ext.bridge.patches import TrainerMixin, around, family_of
+from swift_ext.bridge.patches import family_of
 from swift_ext.bridge.training.guards import Guards
+from swift_ext.bridge.training.loss import SupervisedLoss
 from swift_ext.bridge.training.speed import Speed
 
 
-def needs_full_logits(args: Any) -> bool:
-    """These options are left to ms-swift's own loss. `--use_logits_to_keep false` asks for it outright."""
-    options = ("loss_type", "label_smoothing_factor", "enable_dft_loss", "enable_channel_loss")
-    return any(getattr(args, option, None) for option in options) or getattr(args, "use_logits_to_keep", None) is False
-
-
-class SupervisedLoss(TrainerMixin):
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
-        self._full_logits = needs_full_logits(self.args)
-        if self.label_smoother is not None:  # type: ignore[has-type]
-            # ms-swift shifts the labels only for models that transformers lists as causal.
-            self.label_smoother = partial(self.label_smoother, shift_labels=True)  # type: ignore[has-type]
-
-    def _chunked(self, inputs: dict[str, Any]) -> bool:
-        metrics_need_logits = not self.model.training and self.compute_metrics is not None
-        return "targets" in inputs and not self._full_logits and not metrics_need_logits
-
-    def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Any:
-        """`labels` holds a shared prefix once, and `targets` once for each of its rows."""
-        counted = [{**b, "shift_labels": b["targets"]["ids"]} if "targets" in b else b for b in batch_samples]
-        return super()._get_num_items_in_batch(counted, device)
-
-    def _prepare_inputs(self, inputs: dict[str, Any]) -> Any:
-        # Under DeepSpeed the trainer would round the loss weights to the model's dtype.
-        targets = inputs.get("targets")
-        prepared = super()._prepare_inputs(inputs)
-        if targets is not None:
-            prepared["targets"] = {name: each.to(self.args.device) for name, each in targets.items()}
-        return prepared
-
-    def prepare_logits_to_keep(self, inputs: dict[str, Any]) -> None:
-        if not self._chunked(inputs):
-            super().prepare_logits_to_keep(inputs)
-
-    def compute_loss(
-        self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Any:
-        if not self._chunked(inputs):
-            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        outputs = model(**{**inputs, "labels": None, "supervised_only": True})
-        correct, rows = outputs.correct, inputs["targets"]["rows"]
-        if num_items_in_batch is None:
-            loss = outputs.loss / len(rows)
-        else:
-            # Ranks average their gradients, and the count of items is over all of them.
-            ranks = self.accelerator.num_processes if self.args.average_tokens_across_devices else 1
-            loss = outputs.loss.to(self.args.device) / num_items_in_batch * ranks
-        if self.args.acc_strategy == "seq":
-            wrong = torch.zeros(len(inputs["layout"].last_segments), dtype=torch.long, device=correct.device)
-            correct = wrong.index_add_(0, rows.to(correct.device), (~correct).long()) == 0
-        self.custom_metrics["train" if self.model.training else "eval"][f"{self.args.acc_strategy}_acc"].update(correct)
-        return (loss, {"loss": loss}) if return_outputs else loss
-
-
-@around(TrainerFactory, "get_trainer_cls")
-def _extend_trainer(original: Any, factory: Any, args: Any) -> Any:
+def extend_trainer(original: Callable[..., type], factory: type, args: SftArguments) -> type:
+    """The trainer's class for a run."""
     trainer = original(factory, args)
     if not family_of(args):
         return trainer
     loss = (SupervisedLoss,) if issubclass(trainer, Seq2SeqTrainer) else ()
     # ms-swift tells some trainers apart by their class's name.
-    return type(trainer.__name__, (Speed, Guards, *loss, trainer), {"compile_tower": args.compile_tower})
+    return type(trainer.__name__, (Speed, Guards, *loss, trainer), {})

@@ -13,11 +13,11 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
 from swift_ext.families.keye.config import KeyeConfig, KeyeVL1_5Config
 from swift_ext.families.keye.tower import KeyeTower
+from swift_ext.json_files import optional_json
 from swift_ext.modeling.attention import route_attention
 from swift_ext.modeling.checkpoint import Shapes
 from swift_ext.modeling.loss import ChunkedHead
 from swift_ext.modeling.model import Float32Frequencies, GenerativeModel
-from swift_ext.settings import optional_json
 
 HEAD = "visual.vision_model.head."
 PACKING_TABLE = "visual.vision_model.embeddings.packing_position_embedding."

@@ -18,11 +18,12 @@ from torchvision.transforms.functional import resize
 
 from swift_ext import media
 from swift_ext.families.frames import LISTED_FPS, bicubic, channels_first, evenly, first_header, read
-from swift_ext.families.spec import Clip, Preparer, ServerMedia, token_id
+from swift_ext.families.spec import Preparer, ServerMedia, VideoInput, token_id
 from swift_ext.geometry import sizes
 from swift_ext.geometry.plan import Grid, MediaPlan, RowPlan, Size
 from swift_ext.geometry.positions import spatial_positions
-from swift_ext.settings import Limits, optional_json
+from swift_ext.json_files import optional_json
+from swift_ext.limits import Limits
 
 TOKEN_AREA = 28 * 28
 
@@ -69,7 +70,7 @@ class KeyePreparer(Preparer):
         size = sizes.fit(original, self.unit, self.limits.min_pixels, self.limits.max_pixels)
         return MediaPlan("image", (source,), original, (size,), (self.grid(size),), self.merge)
 
-    def plan_video(self, clip: Clip) -> MediaPlan:
+    def plan_video(self, clip: VideoInput) -> MediaPlan:
         if isinstance(clip, tuple):
             return self._plan_listed(clip)
         limits, header = self.limits, media.video_header(clip)

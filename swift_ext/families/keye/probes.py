@@ -7,20 +7,20 @@ and a checksum. The folder may be deleted at any time.
 from __future__ import annotations
 
 import logging
-import os
 import uuid
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
+
+from swift_ext.settings import Settings
 
 _unwritten: dict[str, tuple[bool, ...]] = {}
 """What the disk refused. A row is planned again at every epoch, and must not be decoded twice for it."""
 
 
 def remembered(key: str, frames: int, compute: Callable[[], tuple[bool, ...]]) -> tuple[bool, ...]:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    path = cache / "swift_ext" / "probes-v1" / key[:2] / key
+    """The stored flags for `key`, or else those that `compute` finds, which are then stored."""
+    path = Settings.read().cache_home / "probes-v1" / key[:2] / key
     with suppress(OSError, ValueError):
         text = path.read_text(encoding="ascii")
         if text == _line(text[:frames]):

@@ -20,10 +20,10 @@ from swift_ext import media
 from swift_ext.families.frames import bicubic, channels_first, evenly, first_header, read
 from swift_ext.families.keye import probes
 from swift_ext.families.keye.prepare import TOKEN_AREA, KeyePreparer
-from swift_ext.families.spec import Clip, identity, token_id
+from swift_ext.families.spec import VideoInput, media_key, token_id
 from swift_ext.geometry import sizes
 from swift_ext.geometry.plan import MediaPlan, Size
-from swift_ext.settings import Limits
+from swift_ext.limits import Limits
 
 PROBE_PIXELS = 256 * TOKEN_AREA
 
@@ -48,18 +48,18 @@ class SlowFastPreparer(KeyePreparer):
         # Keye's tokenizer never joins digits, so timestamps need no tokenizer, which would travel with each batch.
         self.digits = {character: token_id(tokenizer, character) for character in "0123456789."}
 
-    def plan_video(self, clip: Clip) -> MediaPlan:
+    def plan_video(self, clip: VideoInput) -> MediaPlan:
         limits = self.limits
         least, most, total = limits.video_min_pixels, limits.video_max_pixels, limits.video_total_pixels
         sampled = self._sample(clip, min(limits.fps_max_frames, total // least))
         size = sampled.first_size or sampled.original
         probe = replace(sampled, sizes=(sizes.fit(size, 28, least, PROBE_PIXELS),) * len(sampled.frames))
-        fast = probes.remembered(identity(probe), len(probe.frames), lambda: self._find_fast(probe))
+        fast = probes.remembered(media_key(probe), len(probe.frames), lambda: self._find_fast(probe))
         slow_and_fast = sizes.slow_and_fast_sizes(size, fast.count(False), sum(fast), self.unit, least, most, total)
         frame_sizes = tuple(slow_and_fast[is_fast] for is_fast in fast)
         return replace(sampled, sizes=frame_sizes, grids=tuple(map(self.grid, frame_sizes)), fast=fast)
 
-    def _sample(self, clip: Clip, most: int) -> MediaPlan:
+    def _sample(self, clip: VideoInput, most: int) -> MediaPlan:
         """Which frames to take. Their sizes wait for the probe."""
         limits = self.limits
         if isinstance(clip, tuple):

@@ -21,7 +21,7 @@ from transformers.models.siglip.modeling_siglip import (
 from swift_ext.geometry.buckets import smallest_fit
 from swift_ext.geometry.plan import Grid
 from swift_ext.geometry.segments import separate
-from swift_ext.modeling.attention import Borders, attend
+from swift_ext.modeling.attention import CuSeqLens, attend
 from swift_ext.modeling.vision.tower import Tower, TowerCall, normalise
 
 PACKING_TABLE_ROWS = 32768
@@ -29,7 +29,7 @@ PACKING_TABLE_ROWS = 32768
 
 class RotaryAttention(SiglipAttention):
     def forward(
-        self, hidden_states: Tensor, rotation: tuple[Tensor, Tensor], borders: Borders | Tensor, **_: Any
+        self, hidden_states: Tensor, rotation: tuple[Tensor, Tensor], cu_seqlens: CuSeqLens | Tensor, **_: Any
     ) -> tuple[Tensor, None]:
         query, key, value = (
             project(hidden_states).unflatten(-1, (self.num_heads, -1))
@@ -39,7 +39,7 @@ class RotaryAttention(SiglipAttention):
         query, key = ((x * cos + rotate_half(x) * sin).to(value.dtype) for x in (query.float(), key.float()))
         query, key, value = (each.transpose(1, 2) for each in (query, key, value))
         dropout = self.dropout if self.training else 0.0
-        output = attend(query, key, value, borders, self.config._attn_implementation or "sdpa", self.scale, dropout)
+        output = attend(query, key, value, cu_seqlens, self.config._attn_implementation or "sdpa", self.scale, dropout)
         return self.out_proj(output.flatten(2)), None
 
 
@@ -111,9 +111,9 @@ class KeyeTower(Tower):
         steps = torch.arange(0, half, 2, dtype=torch.float32, device=places.device)
         angles = (places[:, :, None] * (1.0 / config.rope_theta ** (steps / half))).flatten(1).repeat(1, 2)[:, None]
         compiling = torch.compiler.is_compiling()
-        borders = lengths if compiling else Borders(separate(lengths.tolist()), causal=False, device=hidden.device)
+        cu_seqlens = lengths if compiling else CuSeqLens(separate(lengths.tolist()), causal=False, device=hidden.device)
         rotation = angles.cos(), angles.sin()
-        hidden = self.run_layers(parts.encoder.layers, hidden[None], None, rotation=rotation, borders=borders)
+        hidden = self.run_layers(parts.encoder.layers, hidden[None], None, rotation=rotation, cu_seqlens=cu_seqlens)
         return parts.post_layernorm(hidden[0])
 
 

@@ -14,11 +14,11 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from swift_ext.families.nemotron.config import NemotronEmbedVLConfig, NemotronNanoVLConfig, unsupported
 from swift_ext.families.nemotron.towers import IMAGENET, SIGLIP, RadioTower, SiglipTower
-from swift_ext.modeling.attention import Borders, route_attention
+from swift_ext.json_files import optional_json
+from swift_ext.modeling.attention import CuSeqLens, route_attention
 from swift_ext.modeling.checkpoint import Shapes
-from swift_ext.modeling.inputs import Layout, MediaBatch
+from swift_ext.modeling.inputs import BatchLayout, MediaBatch
 from swift_ext.modeling.model import Float32Frequencies, GenerativeModel, VisionLanguageModel
-from swift_ext.settings import optional_json
 
 
 class ExactRotaryEmbedding(Float32Frequencies, LlamaRotaryEmbedding):
@@ -28,7 +28,7 @@ class ExactRotaryEmbedding(Float32Frequencies, LlamaRotaryEmbedding):
 def _assemble(model: Any, tower: Any, language_model: nn.Module, inner: int) -> None:
     config = model.config
     joined = tower.width * config.merge**2
-    model.by_columns = config.ps_version == "v1"
+    model.column_major = config.ps_version == "v1"
     model.vision_model = tower
     model.mlp1 = nn.Sequential(
         nn.LayerNorm(joined), nn.Linear(joined, inner), nn.GELU(), nn.Linear(inner, config.llm_config.hidden_size)
@@ -102,7 +102,7 @@ class LlamaNemotronVLModel(VisionLanguageModel):
         media: MediaBatch | None = None,
         pixel_values: Tensor | None = None,
         tower_features: Tensor | None = None,
-        layout: Layout | None = None,
+        layout: BatchLayout | None = None,
         output_hidden_states: bool | None = None,
         **_: Any,
     ) -> BaseModelOutput:
@@ -111,9 +111,9 @@ class LlamaNemotronVLModel(VisionLanguageModel):
             inputs_embeds = self.vision_stage.embed(self, input_ids, media, pixel_values, tower_features)
         if inputs_embeds is None or layout is None:
             raise ValueError("The embedder needs `media` and `layout`. Pass it the template's data_collator output.")
-        borders = Borders(layout.segments, causal=False, device=inputs_embeds.device)
+        cu_seqlens = CuSeqLens(layout.segments, causal=False, device=inputs_embeds.device)
         decoded = self.decode(
-            inputs_embeds, None, borders, position_ids=position_ids, output_hidden_states=output_hidden_states
+            inputs_embeds, None, cu_seqlens, position_ids=position_ids, output_hidden_states=output_hidden_states
         )
         parts = decoded.last_hidden_state.flatten(0, 1).split([segment.length for segment in layout.segments])
         pooled = torch.stack([parts[index].mean(0, dtype=torch.float32) for index in layout.last_segments])

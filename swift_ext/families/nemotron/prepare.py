@@ -13,10 +13,11 @@ from torch import Tensor
 from swift_ext import media
 from swift_ext.errors import RowError
 from swift_ext.families.frames import bicubic, channels_first, evenly, first_header, read
-from swift_ext.families.spec import Clip, Preparer, ServerMedia, token_id
+from swift_ext.families.spec import Preparer, ServerMedia, VideoInput, token_id
 from swift_ext.geometry import sizes
 from swift_ext.geometry.plan import Grid, MediaPlan
-from swift_ext.settings import Limits, optional_json
+from swift_ext.json_files import optional_json
+from swift_ext.limits import Limits
 
 
 class TilePreparer(Preparer):
@@ -82,7 +83,7 @@ class NanoPreparer(TilePreparer):
         context = token_id(tokenizer, "<image>")
         self.set_up(config, tokenizer, context, stored.get("use_thumbnail", True), defaults)
 
-    def plan_video(self, clip: Clip) -> MediaPlan:
+    def plan_video(self, clip: VideoInput) -> MediaPlan:
         """Evenly spaced frames, a tile each, in one image block."""
         limits, listed = self.limits, isinstance(clip, tuple)
         header: media.ImageHeader | media.VideoHeader
@@ -111,7 +112,7 @@ class EmbedPreparer(TilePreparer):
         self.prefixes = {side: stored.get(f"{side}_prefix", f"{side}:") for side in ("query", "passage")}
         self.max_lengths = {"query": stored.get("q_max_length", 512), "passage": stored.get("p_max_length", 4096)}
 
-    def plan_video(self, clip: Clip) -> MediaPlan:
+    def plan_video(self, clip: VideoInput) -> MediaPlan:
         raise RowError("unsupported_media", "Nemotron Embed VL takes no video.", "Give a frame of it as an image.")
 
     def server_settings(self) -> tuple[str, dict[str, int]]:

@@ -26,7 +26,6 @@ from safetensors.torch import load, save
 from torch import Tensor, nn
 
 FORMAT = 1
-DEFAULT_CAP_GB = 50
 PENDING_BATCHES = 4
 
 logger = logging.getLogger("swift_ext")

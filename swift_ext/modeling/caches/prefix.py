@@ -24,7 +24,7 @@ ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters", "
 """What decides the output of a peft layer besides its weights."""
 
 
-class Mark(NamedTuple):
+class MediaSpan(NamedTuple):
     """The tokens of one image or clip, and the hash of what the tower saw."""
 
     start: int
@@ -37,21 +37,21 @@ class Tokens:
     """Ids and the media that they stand for. Positions follow from these two, so they need no comparing."""
 
     ids: np.ndarray
-    marks: tuple[Mark, ...] = ()
+    spans: tuple[MediaSpan, ...] = ()
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def first(self, most: int) -> Tokens:
         """The longest start of at most `most` tokens that cuts no span."""
-        end = min((mark.start for mark in self.marks if mark.start < most < mark.end), default=most)
-        return Tokens(self.ids[:end], tuple(mark for mark in self.marks if mark.end <= end))
+        end = min((span.start for span in self.spans if span.start < most < span.end), default=most)
+        return Tokens(self.ids[:end], tuple(span for span in self.spans if span.end <= end))
 
     def common(self, other: Tokens) -> int:
         """How many tokens both begin with. Equal pad tokens count only if they stand for the same media."""
         length = min(len(self), len(other))
         differing = np.flatnonzero(self.ids[:length] != other.ids[:length])[:1].tolist()
-        unmatched = [mark.start for mark in set(self.marks) ^ set(other.marks)]
+        unmatched = [span.start for span in set(self.spans) ^ set(other.spans)]
         return len(self.first(min([length, *differing, *unmatched])))
 
 
@@ -70,7 +70,7 @@ class _Seen:
     identity: str
 
 
-class History:
+class PrefixCache:
     """Holds at most `capacity` bytes, and drops what was used longest ago. Threads may share it."""
 
     def __init__(self, capacity: int) -> None:
@@ -106,7 +106,7 @@ class History:
             return any(
                 key.identity == identity
                 if isinstance(key, _Seen)
-                else any(mark.identity == identity for mark in key.tokens.marks)
+                else any(span.identity == identity for span in key.tokens.spans)
                 for key in self._entries
             )
 
@@ -128,7 +128,7 @@ class History:
             return
         length = cache.get_seq_length()
         per_token = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers) // length
-        tokens = Tokens(sequence.cpu().numpy().copy(), prompt.marks).first(min(length, self.capacity // per_token))
+        tokens = Tokens(sequence.cpu().numpy().copy(), prompt.spans).first(min(length, self.capacity // per_token))
         if not len(tokens):
             return
         if len(tokens) < length:
@@ -167,17 +167,17 @@ class History:
 class TowerOutputs:
     """The vision stage's store under one adapter. It spares the tower when the text before an image changes."""
 
-    history: History
+    prefix_cache: PrefixCache
     adapter: Hashable
 
     def get(self, key: str) -> Tensor | None:
-        return self.history._get(_Seen(self.adapter, key))
+        return self.prefix_cache._get(_Seen(self.adapter, key))
 
     def put(self, features: dict[str, Tensor]) -> None:
         for key, output in features.items():
-            if output.nbytes <= self.history.capacity:
+            if output.nbytes <= self.prefix_cache.capacity:
                 # A view would keep the whole batch's output alive.
-                self.history._put(_Seen(self.adapter, key), output.clone(), output.nbytes)
+                self.prefix_cache._put(_Seen(self.adapter, key), output.clone(), output.nbytes)
 
 
 def _cropped(cache: Any, length: int) -> Any:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from swift_ext.modeling.precision import computed_in
 
 
-def make_lean(decoder: Any) -> None:
+def speed_up_layers(decoder: Any) -> None:
     """For full tuning and plain LoRA. Anything that reads `down_proj`'s output, such as DoRA, is left alone."""
     for layer in decoder.layers:
         for module in layer.modules():

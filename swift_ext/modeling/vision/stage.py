@@ -48,23 +48,23 @@ class VisionStage:
         tower_features: Tensor | None = None,
         *,
         start: int = 0,
-        in_step: bool = False,
+        all_ranks_calling: bool = False,
     ) -> Tensor:
         """Embed `input_ids`, which begin at column `start` of the batch, with features in place of pad tokens.
 
-        `in_step` says that every rank is making this same call, as in training and evaluation.
+        `all_ranks_calling` says that every rank is making this same call, as in training and evaluation.
         """
         end = start + input_ids.shape[1]
         if any(item.span.start < border < item.span.end for item in media.items for border in (start, end)):
             raise ValueError(f"Tokens {start} to {end} hold only part of an image or clip. Pass its span whole.")
-        held = _unpack(model.tower, media, pixel_values, tower_features)
-        wanted = [(item, data) for item, data in held if start <= item.span.start < end]
+        payload = _unpack(model.tower, media, pixel_values, tower_features)
+        wanted = [(item, data) for item, data in payload if start <= item.span.start < end]
         embeds = model.get_input_embeddings()(input_ids)
-        if not wanted and (start or not self.needs_dummy(model, in_step)):
+        if not wanted and (start or not self.needs_dummy(model, all_ranks_calling)):
             self._dummy_in_graph = False
             return embeds
 
-        features = self._project(model, media, wanted, in_step).to(embeds.device, embeds.dtype)
+        features = self._project(model, media, wanted, all_ranks_calling).to(embeds.device, embeds.dtype)
         mask = torch.zeros(media.rows, end - start, dtype=torch.bool)
         for item, _ in wanted:
             for first, last, _ in item.span.runs():
@@ -73,19 +73,19 @@ class VisionStage:
             features = torch.cat([part.repeat(copies, 1) for part in features.split(mask.sum(1).tolist())])
             mask = mask.repeat_interleave(copies, dim=0)
         mask = mask.to(embeds.device, non_blocking=True)
-        _check_counts(input_ids.to(mask.device), mask, len(features), media.pad_ids, exact=in_step)
+        _check_counts(input_ids.to(mask.device), mask, len(features), media.pad_ids, exact=all_ranks_calling)
         return embeds.masked_scatter(mask[..., None], features)
 
-    def needs_dummy(self, model: Any, in_step: bool) -> bool:
+    def needs_dummy(self, model: Any, all_ranks_calling: bool) -> bool:
         """Whether a batch without media must still run the tower and the projector.
 
         A process on its own may skip them, unless they learn: an optimiser treats no gradient and a zero
         gradient differently, and would part from what several ranks compute.
         """
-        return in_step and (_ranks() > 1 or _learns(model.tower) or _learns(model.projector))
+        return all_ranks_calling and (_ranks() > 1 or _learns(model.tower) or _learns(model.projector))
 
     def _project(
-        self, model: Any, media: MediaBatch, wanted: list[tuple[MediaItem, Tensor | None]], in_step: bool
+        self, model: Any, media: MediaBatch, wanted: list[tuple[MediaItem, Tensor | None]], all_ranks_calling: bool
     ) -> Tensor:
         """`[tokens, hidden]` for `wanted`. With none wanted it is empty, but tied to the dummy's graph."""
         device = next(model.tower.parameters()).device
@@ -95,33 +95,37 @@ class VisionStage:
         if fresh:
             given = zip((wanted[index][1] for index in fresh), plans, strict=True)
             pixels = torch.cat([media.decode(plan).to(device) if data is None else data for data, plan in given])
-            output = self._see(model, pixels, [grid for plan in plans for grid in plan.grids], media, in_step)
+            output = self._run_tower(
+                model, pixels, [grid for plan in plans for grid in plan.grids], media, all_ranks_calling
+            )
             for index, features in zip(fresh, output.split([plan.patches for plan in plans]), strict=True):
                 found[index] = features
             if self.store is not None:
                 self.store.put({key: found[i] for i in fresh if (key := wanted[i][0].key)})  # type: ignore[misc]
-        elif not wanted or self.needs_dummy(model, in_step):
+        elif not wanted or self.needs_dummy(model, all_ranks_calling):
             blank = media.decode(media.dummy).to(device, non_blocking=True)
-            output = self._see(model, blank, media.dummy.grids, media, in_step)
+            output = self._run_tower(model, blank, media.dummy.grids, media, all_ranks_calling)
             found = found or [output]
         self._guard_gradients(model, dummy=not wanted)
 
         plans = [item.span.media for item, _ in wanted] or [media.dummy]
         patches = torch.cat([each.to(device, non_blocking=True) for each in found if each is not None])
-        windows = _window_index([grid for plan in plans for grid in plan.grids], plans[0].merge, model.by_columns)
+        windows = _window_index([grid for plan in plans for grid in plan.grids], plans[0].merge, model.column_major)
         grouped = patches.index_select(0, windows.to(patches.device, non_blocking=True))
         tokens = model.projector(grouped.view(-1, plans[0].merge ** 2 * patches.shape[1]).to(model.projector_dtype))
         return tokens if wanted else tokens[:0]
 
     def _stored(self, item: MediaItem, data: Tensor | None) -> Tensor | None:
-        if item.held == "nothing" and item.key and self.store is not None:
+        if item.payload == "nothing" and item.key and self.store is not None:
             return self.store.get(item.key)
-        return data if item.held == "features" else None
+        return data if item.payload == "features" else None
 
-    def _see(self, model: Any, pixels: Tensor, grids: Sequence[Grid], media: MediaBatch, in_step: bool) -> Tensor:
+    def _run_tower(
+        self, model: Any, pixels: Tensor, grids: Sequence[Grid], media: MediaBatch, all_ranks_calling: bool
+    ) -> Tensor:
         tower = model.tower
         calls = tower.calls(pixels, grids, media.buckets)
-        if in_step and _ranks() > 1 and media.buckets and not tower.one_call:
+        if all_ranks_calling and _ranks() > 1 and media.buckets and not tower.one_call:
             count = torch.tensor(len(calls), device=model.get_input_embeddings().weight.device)
             dist.all_reduce(count, dist.ReduceOp.MAX)
             calls = tower.calls(pixels, grids, media.buckets, least=int(count))
@@ -165,21 +169,21 @@ def _unpack(
 ) -> list[tuple[MediaItem, Tensor | None]]:
     """Each item with its own part of the batch's pixels or stored features."""
     parts = {}
-    for held, tensor in (("pixels", pixel_values), ("features", tower_features)):
-        plans = [item.span.media for item in media.items if item.held == held]
-        sizes = [tower.pixel_count(plan.grids) if held == "pixels" else plan.patches for plan in plans]
+    for payload, tensor in (("pixels", pixel_values), ("features", tower_features)):
+        plans = [item.span.media for item in media.items if item.payload == payload]
+        sizes = [tower.pixel_count(plan.grids) if payload == "pixels" else plan.patches for plan in plans]
         if sum(sizes) != (count := 0 if tensor is None else len(tensor)):
             raise ValueError(
-                f"The batch's pad tokens stand for {sum(sizes)} entries of {held}, but it holds {count}. "
+                f"The batch's pad tokens stand for {sum(sizes)} entries of {payload}, but it holds {count}. "
                 "Pass the collator's output on unchanged."
             )
-        parts[held] = iter(() if tensor is None else tensor.split(sizes))
-    return [(item, None if item.held == "nothing" else next(parts[item.held])) for item in media.items]
+        parts[payload] = iter(() if tensor is None else tensor.split(sizes))
+    return [(item, None if item.payload == "nothing" else next(parts[item.payload])) for item in media.items]
 
 
-def _window_index(grids: Sequence[Grid], merge: int, by_columns: bool) -> Tensor:
+def _window_index(grids: Sequence[Grid], merge: int, column_major: bool) -> Tensor:
     """The patches of each merge window, one window after another."""
-    order = (0, 3, 1, 2, 4) if by_columns else (0, 1, 3, 2, 4)
+    order = (0, 3, 1, 2, 4) if column_major else (0, 1, 3, 2, 4)
     parts, done = [], 0
     for grid in grids:
         patches = torch.arange(done, done + grid.patches)

@@ -87,7 +87,7 @@ def test_training_keeps_no_history():
     rig = Rig(FAMILY)
     rig.ask(ROW)
     rig.template.set_mode("train")
-    assert rig.template.history.size == 0
+    assert rig.template.prefix_cache.size == 0
     # As the trainer does for --predict_with_generate.
     rig.engine = TransformersEngine(rig.model, template=rig.template)
     with rig.template.generate_context():
@@ -108,7 +108,7 @@ def test_the_cap_holds_and_answers_stay():
         row = chat("Look. <image>" + "What is it? " * 20, images=[image])
         found = rig.ask(row)
         assert_same_answer(found, fresh.ask(row))
-        assert 0 < rig.template.history.size <= 20_000
+        assert 0 < rig.template.prefix_cache.size <= 20_000
     assert 0 < rig.reused(found) < found.usage.prompt_tokens - 1
 
 
@@ -206,7 +206,7 @@ def test_running_out_of_memory_frees_the_history():
     rig.steer(fail)
     with pytest.raises(torch.OutOfMemoryError):
         rig.ask(ROW)
-    assert rig.template.history.size == 0
+    assert rig.template.prefix_cache.size == 0
 
 
 def close_iterator(rig):

@@ -14,7 +14,7 @@ from swift.loss_scale import loss_scale_map
 from swift.template import MaxLengthError, Template, TemplateInputs
 
 from swift_ext import RowError, SetupError, media
-from swift_ext.bridge.templates.base import row_plan
+from swift_ext.bridge.templates.encoded import row_plan
 from tests.samples import exif, numbered_frames, write_video
 from tests.support import (
     CLIP,

@@ -7,10 +7,10 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from swift_ext.modeling.caches.prefix import History, Mark, Tokens
+from swift_ext.modeling.caches.prefix import MediaSpan, PrefixCache, Tokens
 
 PER_TOKEN = 8
-CAT, DOG = Mark(2, 5, "cat"), Mark(2, 5, "dog")
+CAT, DOG = MediaSpan(2, 5, "cat"), MediaSpan(2, 5, "dog")
 IDS = [1, 2, 9, 9, 9, 3, 4]
 
 
@@ -41,26 +41,26 @@ def resumed(history, prompt, adapter=None):
         pytest.param(tokens(IDS, DOG), 2, id="another image of the same size"),
         pytest.param(tokens(IDS), 2, id="pad tokens as text"),
         pytest.param(tokens(IDS[:5], CAT), 2, id="the token to leave is in a span"),
-        pytest.param(tokens([*IDS, 5, 6, 7], CAT, Mark(7, 9, "dog")), 7, id="media where the reply had its ids"),
+        pytest.param(tokens([*IDS, 5, 6, 7], CAT, MediaSpan(7, 9, "dog")), 7, id="media where the reply had its ids"),
         pytest.param(tokens([0, *IDS[1:]], CAT), 0, id="nothing in common"),
     ],
 )
 def test_longest_valid_prefix(prompt, length):
-    history = History(1000)
+    history = PrefixCache(1000)
     keep(history, tokens(IDS, CAT), [5, 6, 7])
     assert resumed(history, prompt) == prompt.ids[:length].tolist()
     assert resumed(history, prompt, "other adapter") == []
 
 
 def test_using_a_cache_leaves_the_kept_one_whole():
-    history = History(1000)
+    history = PrefixCache(1000)
     keep(history, tokens([1, 2, 3]), [4, 5])
     history.resume(None, tokens([1, 2, 7])).update(torch.zeros(1, 1, 1, 1), torch.zeros(1, 1, 1, 1), 0)
     assert resumed(history, tokens([1, 2, 3, 4, 5])) == [1, 2, 3, 4]
 
 
 def test_a_turn_replaces_the_last_of_its_own_conversation_only():
-    history = History(1000)
+    history = PrefixCache(1000)
     keep(history, tokens([1, 2]), [3, 4])
     keep(history, tokens([1, 7]), [8, 9])
     keep(history, tokens([1, 2, 0, 5]), [6])
@@ -68,7 +68,7 @@ def test_a_turn_replaces_the_last_of_its_own_conversation_only():
 
 
 def test_the_cap_drops_what_was_used_longest_ago():
-    history = History(8 * PER_TOKEN)
+    history = PrefixCache(8 * PER_TOKEN)
     keep(history, tokens([1, 1, 1]), [0])
     keep(history, tokens([2, 2, 2]), [0])
     resumed(history, tokens([1, 1, 1, 0]))
@@ -78,7 +78,7 @@ def test_the_cap_drops_what_was_used_longest_ago():
 
 @pytest.mark.parametrize(("room", "length"), [(6, 6), (4, 2), (0, 0)])
 def test_a_conversation_above_the_cap_keeps_its_start(room, length):
-    history = History(room * PER_TOKEN)
+    history = PrefixCache(room * PER_TOKEN)
     keep(history, tokens(IDS, CAT), [5, 6])
     assert resumed(history, tokens(IDS, CAT)) == IDS[:length]
     if length:
@@ -86,7 +86,7 @@ def test_a_conversation_above_the_cap_keeps_its_start(room, length):
 
 
 def test_tower_outputs_count_against_the_cap():
-    history = History(100)
+    history = PrefixCache(100)
     store = history.features(None)
     store.put({"cat": torch.zeros(15), "huge": torch.zeros(26)})
     assert history.knows("cat") and not history.knows("huge")
@@ -96,6 +96,6 @@ def test_tower_outputs_count_against_the_cap():
 
 
 def test_a_copy_starts_empty():
-    history = History(1000)
+    history = PrefixCache(1000)
     keep(history, tokens(IDS), [5])
     assert (copy.deepcopy(history).size, copy.deepcopy(history).capacity) == (0, 1000)

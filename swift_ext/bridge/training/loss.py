@@ -1,0 +1,76 @@
+"""Makes ms-swift's supervised trainer take the loss over supervised tokens alone, with no full logits."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from swift.arguments import SftArguments
+from torch import Tensor, nn
+
+from swift_ext.bridge.patches import TrainerMixin
+
+
+def needs_full_logits(args: SftArguments) -> bool:
+    """Whether the run's loss needs every logit.
+
+    These options are left to ms-swift's own loss. `--use_logits_to_keep false` asks for it outright.
+    """
+    options = ("loss_type", "label_smoothing_factor", "enable_dft_loss", "enable_channel_loss")
+    return any(getattr(args, option, None) for option in options) or getattr(args, "use_logits_to_keep", None) is False
+
+
+class SupervisedLoss(TrainerMixin):
+    """Computes the chunked loss wherever it gives what ms-swift's own would."""
+
+    def __init__(self, *arguments: object, **keywords: object) -> None:
+        super().__init__(*arguments, **keywords)
+        self._full_logits = needs_full_logits(self.args)
+        if self.label_smoother is not None:  # type: ignore[has-type]
+            # ms-swift shifts the labels only for models that transformers lists as causal.
+            self.label_smoother = partial(self.label_smoother, shift_labels=True)  # type: ignore[has-type]
+
+    def _chunked(self, inputs: dict[str, Any]) -> bool:
+        metrics_need_logits = not self.model.training and self.compute_metrics is not None
+        return "targets" in inputs and not self._full_logits and not metrics_need_logits
+
+    def _get_num_items_in_batch(self, batch_samples: list[dict[str, Any]], device: torch.device) -> Tensor | None:
+        """`labels` holds a shared prefix once, and `targets` once for each of its rows."""
+        counted = [{**b, "shift_labels": b["targets"]["ids"]} if "targets" in b else b for b in batch_samples]
+        return super()._get_num_items_in_batch(counted, device)
+
+    def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        # Under DeepSpeed the trainer would round the loss weights to the model's dtype.
+        targets = inputs.get("targets")
+        prepared = super()._prepare_inputs(inputs)
+        if targets is not None:
+            prepared["targets"] = {name: each.to(self.args.device) for name, each in targets.items()}
+        return prepared
+
+    def prepare_logits_to_keep(self, inputs: dict[str, Any]) -> None:
+        if not self._chunked(inputs):
+            super().prepare_logits_to_keep(inputs)
+
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | None = None,
+    ) -> Tensor | tuple[Tensor, object]:
+        if not self._chunked(inputs):
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        outputs = model(**{**inputs, "labels": None, "supervised_only": True})
+        correct, rows = outputs.correct, inputs["targets"]["rows"]
+        if num_items_in_batch is None:
+            loss = outputs.loss / len(rows)
+        else:
+            # Ranks average their gradients, and the count of items is over all of them.
+            ranks = self.accelerator.num_processes if self.args.average_tokens_across_devices else 1
+            loss = outputs.loss.to(self.args.device) / num_items_in_batch * ranks
+        if self.args.acc_strategy == "seq":
+            wrong = torch.zeros(len(inputs["layout"].last_segments), dtype=torch.long, device=correct.device)
+            correct = wrong.index_add_(0, rows.to(correct.device), (~correct).long()) == 0
+        self.custom_metrics["train" if self.model.training else "eval"][f"{self.args.acc_strategy}_acc"].update(correct)
+        return (loss, {"loss": loss}) if return_outputs else loss

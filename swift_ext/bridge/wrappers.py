@@ -1,0 +1,71 @@
+"""Every function of ms-swift that `register()` wraps. Each wrapper leaves other models as they are.
+
+A wrapper is the last resort, for a function that no subclass can reach. tests/contracts pins each original.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from importlib import import_module
+
+from swift.arguments import BaseArguments, SftArguments
+from swift.arguments.base_args.model_args import ModelArguments
+from swift.arguments.base_args.template_args import TemplateArguments
+from swift.dataset import (
+    AddLengthPreprocessor,
+    DatasetLoader,
+    EncodePreprocessor,
+    IterablePackingDataset,
+    RowPreprocessor,
+)
+from swift.infer_engine import TransformersEngine
+from swift.infer_engine.utils import StreamerMixin
+from swift.pipelines.base import SwiftPipeline
+from swift.trainers import TrainerFactory
+from swift.utils import JsonlWriter
+
+from swift_ext.bridge import arguments, loader, saving
+from swift_ext.bridge.datasets import loading, planned, preprocessing, streaming
+from swift_ext.bridge.patches import Patch, extend, family_of
+from swift_ext.bridge.serving import engine
+from swift_ext.bridge.serving.deploy import DeployPipeline
+from swift_ext.bridge.serving.infer import InferPipeline
+from swift_ext.bridge.training import trainer
+from swift_ext.bridge.training.pipeline import TrainingPipeline
+
+PIPELINES = (DeployPipeline, InferPipeline, TrainingPipeline)
+"""Each replaces the pipeline that it derives from. The most specific comes first."""
+
+
+def extend_pipeline(original: Callable[[SwiftPipeline], None], pipeline: SwiftPipeline) -> None:
+    """Give a pipeline our subclass. Seeding is its first step after parsing the flags, which imports the plugin."""
+    original(pipeline)
+    ours = next((each for each in PIPELINES if isinstance(pipeline, each.__bases__)), None)
+    if ours and family_of(pipeline.args):
+        extend(pipeline, ours)
+
+
+PATCHES = (
+    Patch(SwiftPipeline, "_set_seed", extend_pipeline),
+    Patch(TransformersEngine, "__init__", engine.extend_engine),
+    Patch(StreamerMixin, "__next__", engine.raise_to_reader),
+    Patch(BaseArguments, "_import_external_plugins", arguments.follow_moved_plugin),
+    Patch(TemplateArguments, "__post_init__", arguments.start_up),
+    Patch(ModelArguments, "_init_mixed_precision", arguments.float32_on_cpu),
+    Patch(SftArguments, "_check_padding_free", arguments.pack_on_any_kernel),
+    Patch(BaseArguments, "get_template", arguments.get_template),
+    Patch(DatasetLoader, "_load_dataset_path", loading.load_file),
+    Patch(DatasetLoader, "_load_repo_dataset", loading.load_repository),
+    Patch(import_module("swift.dataset.loader"), "_inject_dataset_routing_tag", loading.tag_without_inference),
+    Patch(import_module("swift.pipelines.utils"), "_select_dataset", loading.keep_long_rows),
+    Patch(JsonlWriter, "_append", loading.write_without_origins),
+    Patch(AddLengthPreprocessor, "preprocess", planned.lengths_from_headers),
+    Patch(RowPreprocessor, "__call__", preprocessing.unseal_rows),
+    Patch(RowPreprocessor, "remove_useless_columns", preprocessing.keep_origin),
+    Patch(EncodePreprocessor, "__call__", streaming.encode_stream),
+    Patch(IterablePackingDataset, "_worker_jobs", streaming.name_rows_in_workers),
+    Patch(import_module("swift.model.model_meta"), "_get_model_info", loader.recognise_first),
+    Patch(import_module("swift.pipelines.export.merge_lora"), "save_checkpoint", saving.complete_export),
+    Patch(import_module("swift.pipelines.export.quant"), "save_checkpoint", saving.complete_export),
+    Patch(TrainerFactory, "get_trainer_cls", trainer.extend_trainer),
+)

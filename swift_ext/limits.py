@@ -1,0 +1,99 @@
+"""Media limits: how large an image may be, and how a clip is sampled. A checkpoint remembers those it trained with."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from swift_ext.errors import SetupError
+from swift_ext.json_files import read_json, write_json
+from swift_ext.settings import Settings, positive, positive_integer
+
+SAVED_FILE = "swift_ext.json"
+SAVED_FORMAT = 1
+SMALLEST_PIXELS = 4 * 28 * 28
+
+_RANGES = (
+    ("min_pixels", "max_pixels", SMALLEST_PIXELS),
+    ("video_min_pixels", "video_max_pixels", SMALLEST_PIXELS),
+    ("fps_min_frames", "fps_max_frames", 1),
+    ("min_num", "max_num", 1),
+)
+"""Lower limit, upper limit, and where the lower one goes when the user sets the upper one beneath it."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The value of each limit variable, under its name in lower case. Those that a family does not use are 0."""
+
+    min_pixels: int = 0
+    max_pixels: int = 0
+    video_min_pixels: int = 0
+    video_max_pixels: int = 0
+    video_total_pixels: int = 0
+    fps: float = 0.0
+    fps_min_frames: int = 0
+    fps_max_frames: int = 0
+    min_num: int = 0
+    max_num: int = 0
+
+    def in_force(self) -> dict[str, float]:
+        """The limits that the family uses, by name."""
+        return {name: value for name, value in vars(self).items() if value}
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name.upper()}={value}" for name, value in self.in_force().items())
+
+
+def chosen_limits(defaults: Limits, settings: Settings, max_pixels: int | None) -> dict[str, float]:
+    """The limits that the user sets now, of those that `defaults` has.
+
+    `max_pixels` is the flag. Given with MAX_PIXELS, the smaller holds, as in ms-swift.
+    """
+    texts = {name: settings.text(name.upper()) for name in defaults.in_force()}
+    chosen = {name: _parse(name, name.upper(), text) for name, text in texts.items() if text}
+    if max_pixels is not None and defaults.max_pixels:
+        flag = positive_integer("--max_pixels", max_pixels)
+        chosen["max_pixels"] = min(flag, chosen.get("max_pixels", flag))
+    return chosen
+
+
+def resolve_limits(defaults: Limits, saved: Mapping[str, float], chosen: Mapping[str, float]) -> Limits:
+    """The limits in force: what the user has chosen, else what training saved, else the checkpoint's defaults."""
+    values = {name: chosen.get(name, saved.get(name, default)) for name, default in defaults.in_force().items()}
+    for low, high, floor in _RANGES:
+        if values.get(low, 0) <= values.get(high, math.inf):
+            continue
+        if low in chosen:
+            raise SetupError(
+                f"{low.upper()} ({values[low]}) is above {high.upper()} ({values[high]}). "
+                "Lower the first or raise the second."
+            )
+        values[low] = min(floor, values[high])
+    return Limits(**values)  # type: ignore[arg-type]
+
+
+def read_saved(folder: str | os.PathLike[str]) -> dict[str, float]:
+    """The limits that a checkpoint or adapter was trained with. Empty if it has none."""
+    path = Path(folder, SAVED_FILE)
+    if not path.is_file():
+        return {}
+    saved = read_json(path)
+    if saved.get("format") != SAVED_FORMAT or not isinstance(saved.get("limits"), dict):
+        raise SetupError(
+            f"{path} is not in format {SAVED_FORMAT}, which this swift_ext reads. "
+            "Upgrade swift_ext, or delete the file and set the limits yourself."
+        )
+    return {name: _parse(name, f"{name} in {path}", value) for name, value in saved["limits"].items()}
+
+
+def write_saved(folder: str | os.PathLike[str], limits: Limits) -> None:
+    """Record `limits` beside a checkpoint's weights."""
+    write_json(Path(folder, SAVED_FILE), {"format": SAVED_FORMAT, "limits": limits.in_force()})
+
+
+def _parse(name: str, label: str, value: object) -> float:
+    return positive(label, value) if name == "fps" else positive_integer(label, value)

@@ -22,6 +22,7 @@ from swift_ext.families.spec import Family
 
 @cache
 def register_all() -> None:
+    """Register every family and apply the wrappers, once in a process."""
     _log_like_swift()
     for family in FAMILIES.values():
         _register(family)
@@ -37,7 +38,7 @@ def _register(family: Family) -> None:
     parts = MultiModelKeys(
         f"swift_ext_{family.name}",
         language_model=language_model,
-        aligner=model.projector_name,
+        aligner=list(model.projector_names),
         vision_tower=model.tower_name,
     )
     register_model_arch(parts, exist_ok=True)

@@ -48,12 +48,10 @@ def complete(folder: str, processor: PreTrainedTokenizerBase) -> None:
     # transformers 5 writes tokenizer files that version 4, on which the publishers' code runs, cannot read.
     if len(processor) == notes.stored_tokens:
         checkpoint.copy_files(source, target, checkpoint.TOKENIZER_FILES)
-    name, limits = notes.preparer.server_settings()
-    stored = optional_json(target / name)
-    if any(stored.get(key) != value for key, value in limits.items()):
-        if "shortest_edge" in (stored.get("size") or {}) and "max_pixels" in limits:
-            stored["size"] = {"shortest_edge": limits["min_pixels"], "longest_edge": limits["max_pixels"]}
-        write_json(target / name, {**stored, **limits})
+    for name, limits in notes.preparer.server_settings().items():
+        stored = optional_json(target / name)
+        if any(stored.get(key) != value for key, value in limits.items()):
+            write_json(target / name, {**stored, **limits})
 
 
 def complete_export(

@@ -152,8 +152,4 @@ def _serving(job: Job, rows: Sequence[MeasuredRow]) -> Iterator[str]:
         ours, theirs = (repr(each[:200]) if each else "none" for each in (trained, served))
         remedy = "Send the trained one with each request." if trained else f"Train with --system {theirs}."
         yield f"Rows without a system prompt ({bare:,}) train with {ours}, and a server adds {theirs}. {remedy}"
-    if template.family.name == "keye_vl" and any(row.video_tokens for row in rows):
-        yield (
-            "vLLM 0.33.0 positions each frame of a Keye-VL Preview video like an image, unlike the publisher's code "
-            "and training. For the trained behaviour, serve with --infer_backend transformers."
-        )
+    yield from template.preparer.serving_notes(has_video=any(row.video_tokens for row in rows))

@@ -159,5 +159,5 @@ def _media(
                 if loaded.data is not None:
                     name = "pixel_values" if items[-1].payload == "pixels" else "tower_features"
                     tensors.setdefault(name, []).append(loaded.data)
-    media = MediaBatch(tuple(items), height, preparer.pad_ids, preparer.dummy(), preparer.pixels, buckets)
+    media = MediaBatch(tuple(items), height, preparer.pad_ids, preparer.dummy(), buckets)
     return {"media": media, **{name: torch.cat(parts) for name, parts in tensors.items()}}

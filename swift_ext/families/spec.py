@@ -5,36 +5,43 @@ from __future__ import annotations
 import copy
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import numpy as np
+from tokenizers import Tokenizer
 from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from swift_ext import media
 from swift_ext.errors import SetupError
 from swift_ext.geometry.plan import MediaPlan, RowPlan
 from swift_ext.geometry.positions import flat_positions
 from swift_ext.limits import Limits, chosen_limits
+from swift_ext.modeling.model import VisionLanguageModel
 from swift_ext.settings import Settings
 
+Keys = dict[str, Any]
+"""The content of a JSON file."""
 VideoInput = media.Source | tuple[media.Source, ...]
 """A video file, or a list of frames."""
+Pieces = list[str]
+"""Text with `{{QUERY}}` and `{{SYSTEM}}` where the turns go."""
 
 
 @dataclass(frozen=True)
 class Prompt:
     """A chat format, in ms-swift's notation."""
 
-    prefix: list[Any]
-    prompt: list[Any]
-    chat_sep: list[Any] | None
-    suffix: list[Any]
-    system_prefix: list[Any] | None = None
+    prefix: Pieces
+    prompt: Pieces
+    chat_sep: Pieces | None
+    suffix: Pieces
+    system_prefix: Pieces | None = None
     default_system: str | None = None
-    stop_words: list[Any] = field(default_factory=list)
+    stop_words: Pieces = field(default_factory=list)
     agent_template: str | None = None
 
 
@@ -43,7 +50,7 @@ class ServerMedia:
     """One image or clip as an inference server takes it: a placeholder that the server expands itself."""
 
     placeholder: list[int]
-    data: Any
+    data: object
     options: dict[str, Any] = field(default_factory=dict)
     """For vLLM's `mm_processor_kwargs`. Lists have one entry for each clip, and are joined."""
 
@@ -61,13 +68,15 @@ class Preparer(ABC):
     """What goes in front of a row for media that has no tag."""
 
     @abstractmethod
-    def __init__(self, folder: Path, config: Any, tokenizer: Any) -> None: ...
+    def __init__(self, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None: ...
 
     @abstractmethod
-    def plan_image(self, source: media.Source) -> MediaPlan: ...
+    def plan_image(self, source: media.Source) -> MediaPlan:
+        """What the image becomes under the limits, from its header alone."""
 
     @abstractmethod
-    def plan_video(self, clip: VideoInput) -> MediaPlan: ...
+    def plan_video(self, clip: VideoInput) -> MediaPlan:
+        """Which frames the clip gives, and at what size. Raises a `RowError` if the model takes no video."""
 
     @abstractmethod
     def tokens(self, plan: MediaPlan) -> tuple[list[int], tuple[int, ...]]:
@@ -86,14 +95,19 @@ class Preparer(ABC):
         """The smallest image that the tower and projector accept."""
 
     @abstractmethod
-    def for_server(self, plan: MediaPlan, engine: str) -> ServerMedia: ...
+    def for_server(self, plan: MediaPlan, engine: str) -> ServerMedia:
+        """The media as `engine`, such as "vllm", must get it to see what training saw."""
 
     @abstractmethod
-    def server_settings(self) -> tuple[str, dict[str, int]]:
-        """The checkpoint file from which servers read image limits, and the limits in force under its keys."""
+    def server_settings(self) -> dict[str, Keys]:
+        """For each file from which servers read media limits, the limits in force under that file's keys."""
+
+    def serving_notes(self, has_video: bool) -> list[str]:
+        """Where a server differs from training whatever its settings, a sentence for each."""
+        return []
 
     def positions(self, row: RowPlan) -> np.ndarray:
-        """`[axes, length]`."""
+        """The row's rotary positions, `[axes, length]`."""
         return flat_positions(row)
 
     def chosen_limits(self, settings: Settings, max_pixels: int | None) -> dict[str, float]:
@@ -109,17 +123,26 @@ class Preparer(ABC):
 
 @dataclass(frozen=True)
 class Family:
+    """Everything that the rest of the package knows about one model type."""
+
     name: str
     """ms-swift's model type and template name."""
     hub_id: str
-    model: Any
+    model: type[VisionLanguageModel]
     preparer: type[Preparer]
     prompt: Prompt
+    miniature: Callable[[Tokenizer, Keys, Keys], dict[str, Keys]]
+    """Adds the special tokens to a tokenizer, and gives the JSON files of a checkpoint with these decoder and tower
+    sizes."""
     task: Literal["causal_lm", "embedding"] = "causal_lm"
     trims_turns: bool = False
     """Whether the publisher's chat template strips the space around each turn."""
     server_system: str | None = None
     """The system prompt that servers add to a conversation that has none."""
+    pad_token: str | None = None
+    """The token to pad with where the tokenizer names none."""
+    look_alikes: Mapping[str, str] = field(default_factory=dict)
+    """Other models that users take for this one, by architecture. They are refused by name."""
 
 
 def media_key(plan: MediaPlan, digest: Callable[[media.Source], str] = media.digest) -> str:
@@ -128,7 +151,8 @@ def media_key(plan: MediaPlan, digest: Callable[[media.Source], str] = media.dig
     return hashlib.sha256(described.describe().encode()).hexdigest()
 
 
-def token_id(tokenizer: Any, token: str) -> int:
+def token_id(tokenizer: PreTrainedTokenizerBase, token: str) -> int:
+    """The id of `token`, or a `SetupError` if the tokenizer lacks it."""
     ids = tokenizer.encode(token, add_special_tokens=False)
     if len(ids) != 1:
         raise SetupError(

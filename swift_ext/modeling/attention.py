@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate, groupby
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
-from transformers import AttentionInterface, modeling_flash_attention_utils
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedConfig, modeling_flash_attention_utils
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 from transformers.models.llama.modeling_llama import eager_attention_forward
 
@@ -25,7 +25,10 @@ ROUTE = "swift_ext_segments"
 
 
 class CuSeqLens:
-    """The segments of one forward pass, with what the kernels derive from them kept for every layer."""
+    """The segments of one packed forward pass: flash-attn's `cu_seqlens`, extended to shared prefixes.
+
+    What the kernels derive from them is computed once, for every layer.
+    """
 
     def __init__(self, segments: Sequence[Segment], causal: bool, device: torch.device) -> None:
         self.segments = segments
@@ -64,7 +67,10 @@ class CuSeqLens:
 def attend(
     query: Tensor, key: Tensor, value: Tensor, cu_seqlens: CuSeqLens | Tensor, kernel: str, scale: float, dropout: float
 ) -> Tensor:
-    """`cu_seqlens` may be a tensor of segment lengths, which keeps their values out of a compiled graph."""
+    """Attend within each segment, and from a continuation to its prefix.
+
+    `cu_seqlens` may be a tensor of segment lengths, which keeps their values out of a compiled graph.
+    """
     if isinstance(cu_seqlens, Tensor):
         if dropout:
             raise ValueError("A compiled tower cannot train with attention dropout. Set attention_dropout to 0.")
@@ -201,15 +207,19 @@ _attend_opaque.register_autograd(_backward, setup_context=_save_inputs)
 
 
 class _Routed:
-    """Stands in for the configuration of an attention module, which reads only the kernel's name from it."""
+    """Stands in for the configuration of an attention module, and names our function as its kernel.
+
+    `set_attn_implementation` would rename the kernel for the whole model, but masks, generation and ms-swift's checks
+    must go on seeing the one that the user chose.
+    """
 
     _attn_implementation = ROUTE
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: PreTrainedConfig) -> None:
         self.real = config
 
 
-def route_attention(decoder: Any) -> None:
+def route_attention(decoder: nn.Module) -> None:
     """Let a transformers decoder take `cu_seqlens=`. Without them it attends as it always does."""
     for name, module in decoder.named_modules():
         if name.endswith("self_attn"):
@@ -217,7 +227,7 @@ def route_attention(decoder: Any) -> None:
 
 
 def _decoder_attention(
-    module: Any,
+    module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -226,9 +236,9 @@ def _decoder_attention(
     scaling: float,
     dropout: float = 0.0,
     cu_seqlens: CuSeqLens | None = None,
-    **_: Any,
+    **_: object,
 ) -> tuple[Tensor, Tensor | None]:
-    kernel = module.config.real._attn_implementation
+    kernel = cast(_Routed, module.config).real._attn_implementation
     if cu_seqlens is not None:
         return attend(query, key, value, cu_seqlens, kernel, scaling, dropout), None
     if "flash" in kernel:

@@ -84,7 +84,7 @@ def stored_shapes(folder: Path) -> Shapes:
 
 
 def check_tensors(folder: Path, stored: Shapes, expected: Shapes, tied: Iterable[str]) -> None:
-    """transformers would start a missing tensor at random and ignore an unknown one."""
+    """Refuse tensors that do not fit. transformers would start a missing tensor at random and ignore an unknown one."""
     faults = [f"{name} is missing" for name in expected if name not in stored and name not in tied]
     for name, shape in stored.items():
         if name in expected and shape != expected[name]:
@@ -95,6 +95,7 @@ def check_tensors(folder: Path, stored: Shapes, expected: Shapes, tied: Iterable
 
 
 def refuse(folder: Path, faults: list[str]) -> None:
+    """Raise a `SetupError` that lists `faults`, if there are any."""
     if faults:
         more = f"; and {len(faults) - 8} more" if len(faults) > 8 else ""
         raise SetupError(
@@ -103,7 +104,14 @@ def refuse(folder: Path, faults: list[str]) -> None:
         )
 
 
+def copy_companions(source: str, target: str | os.PathLike[str]) -> None:
+    """Copy the files that belong beside the weights from the folder that a model was loaded from, if any."""
+    if source:
+        copy_files(Path(source), Path(target), COMPANIONS)
+
+
 def copy_files(source: Path, target: Path, patterns: Iterable[str]) -> None:
+    """Copy each file of `source` that matches one of the glob `patterns`."""
     if source.resolve() == target.resolve():
         return
     for pattern in patterns:

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
-
-from torch import Tensor
 
 from swift_ext.geometry.plan import MediaPlan, Span
 from swift_ext.geometry.segments import Segment
@@ -20,7 +17,7 @@ class MediaItem:
     span: Span
     """Counted in the batch's columns."""
     payload: Literal["pixels", "features", "nothing"]
-    """Whether it is next in `pixel_values`, next in `tower_features`, or still to be found or decoded."""
+    """Whether it is next in `pixel_values`, next in `tower_features`, or left out because a cache has it."""
     key: str | None = None
     """Its name in the feature store, if there is one."""
 
@@ -34,7 +31,7 @@ class MediaBatch:
     """The batch's rows before generation repeats them for beams or samples."""
     pad_ids: tuple[int, ...]
     dummy: MediaPlan
-    decode: Callable[[MediaPlan], Tensor]
+    """The image that a rank without media runs instead, to keep its module calls equal to the others'."""
     buckets: tuple[int, ...] = ()
 
     def reaches(self, column: int) -> bool:

@@ -298,7 +298,7 @@ def test_a_compiled_tower_makes_one_graph_for_each_bucket(family, buckets):
     torch.compiler.reset()
     (model, processor), reference = load(family), loaded(family)[0]
     graphs = []
-    model.tower.compile(backend=lambda graph, _: graphs.append(graph) or graph.forward, dynamic=False, fullgraph=True)
+    model.vision_stage.compile(backend=lambda graph, _: graphs.append(graph) or graph.forward, fullgraph=True)
     template = template_for(processor, {"SWIFT_EXT_VISION_BUCKETS": buckets}, "transformers")
     plain = template_for(processor, {}, "transformers")
     rng, patches = np.random.default_rng(0), []
@@ -337,7 +337,7 @@ def test_a_dummy_that_overflows_changes_nothing(family, checkpointing):
         if "mlp.fc" in name:
             parameter.data.fill_(6e4)
     seen = []
-    model.projector.register_forward_hook(lambda _, __, output: seen.append(output.isfinite().all().item()))
+    model.projectors[0].register_forward_hook(lambda _, __, output: seen.append(output.isfinite().all().item()))
     found = forward(model, template, batch).loss
     assert seen == [False]
     assert found == expected
@@ -347,13 +347,13 @@ def test_a_dummy_that_overflows_changes_nothing(family, checkpointing):
     assert all(p.grad is not None for p in model.parameters() if p.requires_grad)
     # A real image that overflows must still show.
     real = gradients(model, forward(model, template, collate(template, mixed_rows()[1:2])).loss)
-    assert not all(g.isfinite().all() for name, g in real.items() if name.startswith(model.projector_name))
+    assert not all(g.isfinite().all() for name, g in real.items() if name.startswith(model.projector_names))
 
 
 def test_a_frozen_tower_on_one_process_skips_the_dummy_and_keeps_no_graph():
     model, processor = load("keye_vl")
     model.tower.requires_grad_(False)
-    model.projector.requires_grad_(False)
+    model.projectors[0].requires_grad_(False)
     template, seen = template_for(processor), []
     model.tower.register_forward_hook(lambda _, __, output: seen.append(output.requires_grad))
     forward(model, template, collate(template, [chat("Hi", "There.")]))

@@ -7,6 +7,8 @@ import torch
 from swift.infer_engine import InferRequest, RequestConfig, TransformersEngine
 from swift.loss import loss_map
 
+from swift_ext.families.keye.slow_fast import slow_and_fast_sizes
+from swift_ext.families.nemotron.tiling import tile_grid
 from swift_ext.geometry import sizes
 from tests.support import (
     EMBED,
@@ -145,11 +147,11 @@ def test_slow_and_fast_counts_and_budgets():
     for total, rate, count in geometry("keye_vl_1_5")["videos"]:
         assert sizes.frame_count(total, rate, limits.fps, limits.fps_min_frames, budget // least) == max(count, 1)
     for width, height, slow, fast, *expected in geometry("keye_vl_1_5")["budgets"]:
-        slow_size, fast_size = sizes.slow_and_fast_sizes((width, height), slow, fast, 28, least, most, budget)
+        slow_size, fast_size = slow_and_fast_sizes((width, height), slow, fast, 28, least, most, budget)
         assert [*slow_size, *fast_size] == expected
 
 
 def test_tile_grids():
     table = json.loads((REFERENCE / "nemotron-vl" / "tiling.json").read_text())
     for width, height, most, _, columns, rows, *_ in table["rows"]:
-        assert sizes.tile_grid((width, height), table["tile_size"], table["min_tiles"], most) == (columns, rows)
+        assert tile_grid((width, height), table["tile_size"], table["min_tiles"], most) == (columns, rows)

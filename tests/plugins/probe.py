@@ -33,23 +33,23 @@ def start_tower(trainer, original=Speed.start_tower):
     original(trainer)
     calls = []
     for name, module in model.named_modules():
-        if name.startswith((model.tower_name, model.projector_name)):
+        if name.startswith((model.tower_name, *model.projector_names)):
             module.register_forward_pre_hook(lambda *_, name=name: calls.append(name))
 
-    def embed(model, input_ids, media, *arguments, original=model.vision_stage.embed, **keywords):
+    def embed(input_ids, media, *arguments, original=model.embed, **keywords):
         calls.clear()
-        embeds = original(model, input_ids, media, *arguments, **keywords)
+        embeds, others = original(input_ids, media, *arguments, **keywords)
         kinds, held = sorted({i.span.media.kind for i in media.items}), [i.payload for i in media.items]
         write(event="pass", training=model.training, kinds=kinds, held=held, calls=calls, tokens=input_ids.numel())
         fault, step, rank = os.environ.get("PROBE_FAULT", "none 0 0").split()
         if model.training and int(rank) == RANK and step in ("always", str(trainer.state.global_step + 1)):
             if fault == "loss":
-                return embeds * math.nan
+                return embeds * math.nan, others
             if fault == "gradient":
                 embeds.register_hook(lambda gradient: gradient + math.inf)
-        return embeds
+        return embeds, others
 
-    model.vision_stage.embed = embed
+    model.embed = embed
 
 
 def own_memory():

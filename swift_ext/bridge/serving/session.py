@@ -12,6 +12,7 @@ from swift.pipelines.utils import prepare_model_template
 from swift_ext.bridge.patches import family_of
 from swift_ext.bridge.register import register_all
 from swift_ext.errors import SetupError
+from swift_ext.families.registry import FAMILIES
 
 
 class Session:
@@ -22,7 +23,8 @@ class Session:
         args = InferArguments(**flags, infer_backend="transformers", stream=False)
         family = family_of(args)
         if family is None or family.task != "causal_lm":
-            raise SetupError(f"{args.model} is a {args.model_type} model. Chat takes Keye-VL or Nemotron Nano VL.")
+            names = ", ".join(name for name, each in FAMILIES.items() if each.task == "causal_lm")
+            raise SetupError(f"{args.model} is a {args.model_type} model. Chat takes {names}.")
         model, self.template = prepare_model_template(args)
         self.engine = TransformersEngine(model, template=self.template)
         self.defaults = args.get_request_config()

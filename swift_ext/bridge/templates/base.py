@@ -96,10 +96,8 @@ class FamilyTemplate(Template):
         if not self.is_training or "media" not in kept:
             return kept
         given = [kept.pop(name, None) for name in MEDIA_KEYS]
-        return {
-            **kept,
-            "inputs_embeds": base.vision_stage.embed(base, kept["input_ids"], *given, all_ranks_calling=True),
-        }
+        embeds, decoder_inputs = base.embed(kept["input_ids"], *given, all_ranks_calling=True)
+        return {**kept, "inputs_embeds": embeds, "decoder_inputs": decoder_inputs}
 
 
 @cache

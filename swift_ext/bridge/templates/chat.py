@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import StoppingCriteria, StoppingCriteriaList
+from transformers.generation import GenerateDecoderOnlyOutput
 
 from swift_ext.bridge.serving import adapters
 from swift_ext.bridge.templates.rows import MediaTemplate
@@ -17,6 +18,8 @@ from swift_ext.data.collate import Loaded
 from swift_ext.families.spec import media_key
 from swift_ext.geometry.plan import MediaPlan
 from swift_ext.modeling.caches.prefix import MediaSpan, PrefixCache, Tokens
+from swift_ext.modeling.inputs import MediaItem
+from swift_ext.modeling.model import GenerativeModel
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Turn(StoppingCriteria):
     adapter: str | None
     abandoned: Callable[[], bool]
 
-    def __call__(self, input_ids: Tensor, scores: Any, **_: Any) -> Tensor:
+    def __call__(self, input_ids: Tensor, scores: Tensor | None, **_: object) -> Tensor:
         return input_ids.new_full((len(input_ids),), self.abandoned(), dtype=torch.bool)
 
 
@@ -46,9 +49,9 @@ class ChatTemplate(MediaTemplate):
         key = media_key(plan)
         return Loaded(None if self.prefix_cache.knows(key) else self.preparer.pixels(plan), key)
 
-    def generate(self, model: Any, *arguments: Any, turn: Turn | None = None, **keywords: Any) -> Any:
+    def generate(self, model: nn.Module, *arguments: Any, turn: Turn | None = None, **keywords: Any) -> Any:
         if turn is None:
-            return super().generate(model, *arguments, **keywords)
+            return super().generate(model, *arguments, **self._with_pixels(model, keywords))
         keywords["stopping_criteria"] = StoppingCriteriaList([*keywords.get("stopping_criteria", ()), turn])
         streamer = keywords.get("streamer")
         if streamer is None:
@@ -63,7 +66,7 @@ class ChatTemplate(MediaTemplate):
         finally:
             streamer.end()
 
-    def _answer(self, model: Any, turn: Turn, keywords: dict[str, Any]) -> Any:
+    def _answer(self, model: nn.Module, turn: Turn, keywords: dict[str, Any]) -> GenerateDecoderOnlyOutput:
         base, prefix_cache = self.get_base_model(model), self.prefix_cache
         with adapters.exclusive(base):
             if prefix_cache is not None:
@@ -72,20 +75,24 @@ class ChatTemplate(MediaTemplate):
                 with adapters.switched(model, turn.adapter):
                     if prefix_cache is not None and _can_resume(model, base, keywords):
                         return self._resume(model, prefix_cache, turn.adapter, keywords)
-                    return super().generate(model, **keywords)
+                    return super().generate(model, **self._with_pixels(model, keywords))
             except torch.OutOfMemoryError:
                 if prefix_cache is not None:
                     prefix_cache.clear()
                 raise
 
-    def _resume(self, model: Any, prefix_cache: PrefixCache, adapter: str | None, keywords: dict[str, Any]) -> Any:
+    def _resume(
+        self, model: nn.Module, prefix_cache: PrefixCache, adapter: str | None, keywords: dict[str, Any]
+    ) -> GenerateDecoderOnlyOutput:
         """transformers gets the whole prompt, for penalties and counts, and feeds only what the cache lacks."""
         spans = tuple(MediaSpan(item.span.start, item.span.end, item.key) for item in keywords["media"].items)
         prompt = Tokens(keywords["input_ids"][0].cpu().numpy(), spans)
         if (cache := prefix_cache.resume(adapter, prompt)) is not None:
             keywords = {**keywords, "past_key_values": cache}
         stage = self.get_base_model(model).vision_stage
-        store, stage.store = stage.store, prefix_cache.features(adapter)
+        outputs, start = prefix_cache.features(adapter), 0 if cache is None else cache.get_seq_length()
+        keywords = self._with_pixels(model, keywords, lambda item: item.span.end <= start or outputs.has(item.key))
+        store, stage.store = stage.store, outputs
         try:
             output = super().generate(model, **keywords)
         finally:
@@ -94,8 +101,28 @@ class ChatTemplate(MediaTemplate):
             prefix_cache.keep(adapter, prompt, output.sequences[0], output.past_key_values)
         return output
 
+    def _with_pixels(
+        self, model: nn.Module, keywords: dict[str, Any], cached: Callable[[MediaItem], bool] = lambda _: False
+    ) -> dict[str, Any]:
+        """Decode the media that `_load` left out as known, unless a cache still has it for this request."""
+        media, items, parts = keywords.get("media"), [], []
+        if media is None or all(item.payload != "nothing" or cached(item) for item in media.items):
+            return keywords
+        encoder = self.get_base_model(model).vision_encoder()
+        sizes = [encoder.pixel_count(item.span.media.grids) for item in media.items if item.payload == "pixels"]
+        decoded = iter(keywords["pixel_values"].cpu().split(sizes) if sizes else ())
+        for item in media.items:
+            if item.payload == "pixels":
+                parts.append(next(decoded))
+            elif not cached(item):
+                parts.append(self.preparer.pixels(item.span.media))
+                item = replace(item, payload="pixels")
+            items.append(item)
+        pixels = torch.cat(parts).to(keywords["input_ids"].device)
+        return {**keywords, "media": replace(media, items=tuple(items)), "pixel_values": pixels}
 
-def _can_resume(model: Any, base: Any, keywords: dict[str, Any]) -> bool:
+
+def _can_resume(model: nn.Module, base: GenerativeModel, keywords: dict[str, Any]) -> bool:
     """Whether this is one plain sequence, in which no token's keys and values depend on what follows it."""
     config = keywords["generation_config"]
     one_sequence = len(keywords["input_ids"]) == (config.num_beams or 1) == (config.num_return_sequences or 1) == 1

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TypeAlias
+
 from datasets import Dataset, IterableDataset
 from swift.arguments import SftArguments
 from swift.pipelines.train.sft import SwiftSft
@@ -12,7 +14,7 @@ from swift_ext.bridge.datasets import planned
 from swift_ext.bridge.datasets.skipping import Skips, reading
 from swift_ext.data.skipped import SkippedRows
 
-Split = Dataset | IterableDataset | None
+Split: TypeAlias = Dataset | IterableDataset | None
 
 
 class TrainingPipeline(SwiftSft):

@@ -69,21 +69,19 @@ class Speed(TrainerMixin):
             speed_up_layers(self._base.get_decoder())
 
     def start_tower(self) -> None:
-        tower = self._base.tower
+        tower, encoder = self._base.tower, self._base.vision_encoder()
         logger.info("Media limits in force: %s", self.template.preparer.limits)
         if self.template.buckets:
             # ms-swift makes torch's own function reentrant, and the compiler calls it expecting the other kind.
             torch.utils.checkpoint.checkpoint = torch.utils.checkpoint._old_checkpoint  # type: ignore[attr-defined]
         if self.compile_tower:
-            tower.compile(dynamic=False, **self.compile_tower)
+            self._base.vision_stage.compile(**self.compile_tower)
             logger.info("The tower is compiled, once for each bucket: %s.", list(self.template.buckets))
         folder = self.template.settings.feature_cache
         if not folder:
             return
         obstacles = {
-            "the tower is trainable (set --freeze_vit true to use it)": any(
-                p.requires_grad for p in tower.parameters()
-            ),
+            "the tower is trainable (set --freeze_vit true to use it)": encoder.tower_is_trainable(),
             "the tower has dropout": getattr(tower.config, "attention_dropout", 0),
             "the reference model has a tower of its own": getattr(self, "ref_model", None) is not None,
             "FSDP shards the tower": self.is_fsdp_enabled,
@@ -93,7 +91,7 @@ class Speed(TrainerMixin):
             return
         cap = self.template.settings.feature_cache_bytes
         described = f"{type(tower).__name__} {tower.config.to_json_string(use_diff=False)}"
-        cache = FeatureCache(folder, tower_fingerprint(tower, described), cap)
+        cache = FeatureCache(folder, tower_fingerprint(encoder.tower_tensors(), described), cap)
         self.template.feature_cache = self._base.vision_stage.store = cache
         logger.info("The tower's outputs are kept in %s, up to %g GB.", cache.folder, cap / 1e9)
 

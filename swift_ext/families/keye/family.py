@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from swift_ext.families.keye import miniature
 from swift_ext.families.keye.model import KeyeForConditionalGeneration, KeyeVL1_5ForConditionalGeneration
 from swift_ext.families.keye.prepare import KeyePreparer
 from swift_ext.families.keye.slow_fast import SlowFastPreparer
@@ -28,6 +29,7 @@ KEYE_VL = Family(
     model=KeyeForConditionalGeneration,
     preparer=KeyePreparer,
     prompt=CHATML,
+    miniature=miniature.files,
     server_system=SYSTEM,
 )
 
@@ -37,5 +39,6 @@ KEYE_VL_1_5 = Family(
     model=KeyeVL1_5ForConditionalGeneration,
     preparer=SlowFastPreparer,
     prompt=replace(CHATML, default_system=SYSTEM),
+    miniature=miniature.files,
     server_system=SYSTEM,
 )

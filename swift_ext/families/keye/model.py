@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,12 +11,14 @@ from transformers import Qwen3Model
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
 from swift_ext.families.keye.config import KeyeConfig, KeyeVL1_5Config
-from swift_ext.families.keye.tower import KeyeTower
+from swift_ext.families.keye.tower import KeyeEncoder, KeyeTower
 from swift_ext.json_files import optional_json
 from swift_ext.modeling.attention import route_attention
 from swift_ext.modeling.checkpoint import Shapes
 from swift_ext.modeling.loss import ChunkedHead
-from swift_ext.modeling.model import Float32Frequencies, GenerativeModel
+from swift_ext.modeling.model import GenerativeModel
+from swift_ext.modeling.own_models import OwnModel
+from swift_ext.modeling.precision import Float32Frequencies
 
 HEAD = "visual.vision_model.head."
 PACKING_TABLE = "visual.vision_model.embeddings.packing_position_embedding."
@@ -26,7 +27,7 @@ PACKING_TABLE = "visual.vision_model.embeddings.packing_position_embedding."
 class SpatialRotaryEmbedding(Float32Frequencies, Qwen3RotaryEmbedding):
     """Consecutive sections of the frequencies turn with time, row and column."""
 
-    config: Any
+    config: KeyeConfig
 
     def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
         turned = super().forward(x, position_ids)
@@ -41,7 +42,7 @@ class SpatialRotaryEmbedding(Float32Frequencies, Qwen3RotaryEmbedding):
 class KeyeProjector(nn.Module):
     """Takes `[tokens, 4 * width]`. Preview normalises each patch, and 1.5 the joined window."""
 
-    def __init__(self, config: Any, norm_per_patch: bool) -> None:
+    def __init__(self, config: KeyeConfig, norm_per_patch: bool) -> None:
         super().__init__()
         width = config.vision_config.hidden_size
         joined = width * config.vision_config.spatial_merge_size**2
@@ -55,16 +56,17 @@ class KeyeProjector(nn.Module):
         return self.linear_2(F.gelu(self.linear_1(normalised)))
 
 
-class KeyeForConditionalGeneration(GenerativeModel):
+class KeyeForConditionalGeneration(OwnModel, GenerativeModel):
     config_class = KeyeConfig
     base_model_prefix = "model"
-    tower_name, projector_name, decoder_name, head_name = "visual", "mlp_AR", "model", "lm_head"
+    tower_name, projector_names, decoder_name, head_name = "visual", ("mlp_AR",), "model", "lm_head"
+    encoder_class = KeyeEncoder
     unused_names = (HEAD, PACKING_TABLE)
     norm_per_patch = True
     _no_split_modules = ["Qwen3DecoderLayer", "KeyeVisionLayer"]
     _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: KeyeConfig) -> None:
         super().__init__(config)
         config.sections()
         config.vision_config._attn_implementation = config._attn_implementation
@@ -77,7 +79,7 @@ class KeyeForConditionalGeneration(GenerativeModel):
         self.post_init()
 
     @classmethod
-    def adapt_config(cls, config: Any, folder: Path, stored: Shapes) -> None:
+    def adapt_config(cls, config: KeyeConfig, folder: Path, stored: Shapes) -> None:
         preprocessor = optional_json(folder / "preprocessor_config.json")
         for name in {"image_mean", "image_std"} & set(preprocessor):
             setattr(config.vision_config, name, tuple(preprocessor[name]))
@@ -88,7 +90,7 @@ class KeyeVL1_5ForConditionalGeneration(KeyeForConditionalGeneration):
     norm_per_patch = False
 
     @classmethod
-    def adapt_config(cls, config: Any, folder: Path, stored: Shapes) -> None:
+    def adapt_config(cls, config: KeyeConfig, folder: Path, stored: Shapes) -> None:
         """The sources disagree on whether 1.5 stores the unused tensors, so it keeps whichever it finds."""
         super().adapt_config(config, folder, stored)
         config.vision_config.stores_head = any(name.startswith(HEAD) for name in stored)

@@ -15,10 +15,11 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.functional import resize
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from swift_ext import media
 from swift_ext.families.frames import LISTED_FPS, bicubic, channels_first, evenly, first_header, read
-from swift_ext.families.spec import Preparer, ServerMedia, VideoInput, token_id
+from swift_ext.families.spec import Keys, Preparer, ServerMedia, VideoInput, token_id
 from swift_ext.geometry import sizes
 from swift_ext.geometry.plan import Grid, MediaPlan, RowPlan, Size
 from swift_ext.geometry.positions import spatial_positions
@@ -26,6 +27,10 @@ from swift_ext.json_files import optional_json
 from swift_ext.limits import Limits
 
 TOKEN_AREA = 28 * 28
+VIDEO_ON_VLLM = (
+    "vLLM 0.33.0 positions each frame of a Keye-VL Preview video like an image, unlike the publisher's code "
+    "and training. For the trained behaviour, serve with --infer_backend transformers."
+)
 
 
 class KeyePreparer(Preparer):
@@ -39,7 +44,7 @@ class KeyePreparer(Preparer):
         fps_max_frames=768,
     )
 
-    def __init__(self, folder: Path, config: Any, tokenizer: Any) -> None:
+    def __init__(self, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
         vision = config.vision_config
         self.patch, self.merge = vision.patch_size, vision.spatial_merge_size
         self.unit = self.patch * self.merge
@@ -58,6 +63,7 @@ class KeyePreparer(Preparer):
         self.marker_ids = (self.start, self.end, image, video)
         stored = optional_json(folder / "preprocessor_config.json")
         size = stored.get("size") or {}
+        self._stores_edges = "shortest_edge" in size
         self.limits = self.defaults = replace(
             self.video_defaults,
             min_pixels=stored.get("min_pixels") or size.get("shortest_edge") or 4 * TOKEN_AREA,
@@ -168,13 +174,15 @@ class KeyePreparer(Preparer):
         _warn_of_video_positions()
         return torch.stack(list(self.frames(plan))), {"fps": [1 / plan.seconds_per_frame]}
 
-    def server_settings(self) -> tuple[str, dict[str, int]]:
-        return "preprocessor_config.json", {"min_pixels": self.limits.min_pixels, "max_pixels": self.limits.max_pixels}
+    def server_settings(self) -> dict[str, Keys]:
+        least, most = self.limits.min_pixels, self.limits.max_pixels
+        size = {"size": {"shortest_edge": least, "longest_edge": most}} if self._stores_edges else {}
+        return {"preprocessor_config.json": {"min_pixels": least, "max_pixels": most, **size}}
+
+    def serving_notes(self, has_video: bool) -> list[str]:
+        return [VIDEO_ON_VLLM] if has_video else []
 
 
 @cache
 def _warn_of_video_positions() -> None:
-    logging.getLogger("swift_ext").warning(
-        "vLLM 0.33.0 positions each frame of a Keye-VL Preview video like an image, while the publisher's code "
-        "and training position frames by time. For the trained behaviour, use --infer_backend transformers."
-    )
+    logging.getLogger("swift_ext").warning(VIDEO_ON_VLLM)

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from swift_ext import media
 from swift_ext.families.frames import bicubic, channels_first, evenly, first_header, read
@@ -26,6 +27,8 @@ from swift_ext.geometry.plan import MediaPlan, Size
 from swift_ext.limits import Limits
 
 PROBE_PIXELS = 256 * TOKEN_AREA
+FAST_SHARE = 0.3
+"""A fast frame's tokens, as a share of a slow frame's."""
 
 
 class SlowFastPreparer(KeyePreparer):
@@ -39,7 +42,7 @@ class SlowFastPreparer(KeyePreparer):
         fps_max_frames=65536,
     )
 
-    def __init__(self, folder: Path, config: Any, tokenizer: Any) -> None:
+    def __init__(self, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__(folder, config, tokenizer)
         self.frame, self.fast_start, self.fast_end = (
             token_id(tokenizer, token) for token in ("<|frame|>", "<|fast_start|>", "<|fast_end|>")
@@ -55,7 +58,7 @@ class SlowFastPreparer(KeyePreparer):
         size = sampled.first_size or sampled.original
         probe = replace(sampled, sizes=(sizes.fit(size, 28, least, PROBE_PIXELS),) * len(sampled.frames))
         fast = probes.remembered(media_key(probe), len(probe.frames), lambda: self._find_fast(probe))
-        slow_and_fast = sizes.slow_and_fast_sizes(size, fast.count(False), sum(fast), self.unit, least, most, total)
+        slow_and_fast = slow_and_fast_sizes(size, fast.count(False), sum(fast), self.unit, least, most, total)
         frame_sizes = tuple(slow_and_fast[is_fast] for is_fast in fast)
         return replace(sampled, sizes=frame_sizes, grids=tuple(map(self.grid, frame_sizes)), fast=fast)
 
@@ -101,6 +104,9 @@ class SlowFastPreparer(KeyePreparer):
             return super().frames(plan)
         return (_bilinear(frame, size) for frame, size in zip(_unresized(plan), plan.sizes, strict=True))
 
+    def serving_notes(self, has_video: bool) -> list[str]:
+        return []
+
     def video_for_server(self, plan: MediaPlan) -> tuple[Tensor, dict[str, Any]]:
         """vLLM's processor takes all frames at one size, and resizes each to the size given for its type."""
         slow = plan.sizes[0]
@@ -115,6 +121,27 @@ class SlowFastPreparer(KeyePreparer):
         if plan.times:
             options["timestamps"] = [torch.tensor(plan.times, dtype=torch.float32)]
         return torch.stack(list(_unresized(plan))), options
+
+
+def slow_and_fast_sizes(
+    size: Size, slow: int, fast: int, unit: int, least: int, most: int, total: int
+) -> tuple[Size, Size]:
+    """Keye-VL 1.5's sizes for slow and for fast frames.
+
+    A slow frame may take the smallest count of tokens at which the clip passes `total` pixels, so the
+    total can be overshot by one token a frame.
+    """
+    area = unit**2
+    low, high = least / unit / unit, most / unit / unit
+    fewest = int(low)
+    while low < high:
+        tokens = int(low + high) // 2
+        if (slow * tokens + fast * max(int(FAST_SHARE * tokens), fewest)) * area > total:
+            high = tokens
+        else:
+            low = tokens + 1
+    width, height = sizes.fit(size, unit, least, low * area)
+    return (width, height), sizes.fit(size, unit, least, max(int(width * height // area * FAST_SHARE) * area, least))
 
 
 def _unresized(plan: MediaPlan) -> Iterator[Tensor]:

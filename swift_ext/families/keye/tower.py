@@ -18,18 +18,20 @@ from transformers.models.siglip.modeling_siglip import (
     SiglipMultiheadAttentionPoolingHead,
 )
 
+from swift_ext.families.keye.config import KeyeVisionConfig
 from swift_ext.geometry.buckets import smallest_fit
-from swift_ext.geometry.plan import Grid
+from swift_ext.geometry.plan import Grid, MediaPlan
 from swift_ext.geometry.segments import separate
 from swift_ext.modeling.attention import CuSeqLens, attend
-from swift_ext.modeling.vision.tower import Tower, TowerCall, normalise
+from swift_ext.modeling.vision.encoder import TowerCall, VisionEncoder
+from swift_ext.modeling.vision.tower import Tower, normalise
 
 PACKING_TABLE_ROWS = 32768
 
 
 class RotaryAttention(SiglipAttention):
     def forward(
-        self, hidden_states: Tensor, rotation: tuple[Tensor, Tensor], cu_seqlens: CuSeqLens | Tensor, **_: Any
+        self, hidden_states: Tensor, rotation: tuple[Tensor, Tensor], cu_seqlens: CuSeqLens | Tensor, **_: object
     ) -> tuple[Tensor, None]:
         query, key, value = (
             project(hidden_states).unflatten(-1, (self.num_heads, -1))
@@ -44,13 +46,13 @@ class RotaryAttention(SiglipAttention):
 
 
 class KeyeVisionLayer(SiglipEncoderLayer):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: KeyeVisionConfig) -> None:
         super().__init__(config)
         self.self_attn.__class__ = RotaryAttention
 
 
 class PatchEmbeddings(nn.Module):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: KeyeVisionConfig) -> None:
         super().__init__()
         width, patch = config.hidden_size, config.patch_size
         self.side = config.image_size // patch
@@ -70,7 +72,7 @@ class PatchEmbeddings(nn.Module):
 
 
 class KeyeTower(Tower):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: KeyeVisionConfig) -> None:
         super().__init__()
         self.config = config
         # The publisher's names have two levels that hold no logic.
@@ -84,25 +86,6 @@ class KeyeTower(Tower):
         if config.stores_head:
             self.vision_model.head = SiglipMultiheadAttentionPoolingHead(config)
 
-    def pixel_count(self, grids: Sequence[Grid]) -> int:
-        return sum(grid.patches for grid in grids)
-
-    def calls(self, pixels: Tensor, grids: Sequence[Grid], buckets: Sequence[int], least: int = 1) -> list[TowerCall]:
-        side = self.vision_model.embeddings.side
-        per_grid = {grid: _patch_geometry(grid, side) for grid in set(grids)}
-        geometry = [torch.cat([per_grid[grid][part] for grid in grids]) for part in range(3)]
-        tensors = [pixels, *(each.to(pixels.device, non_blocking=True) for each in geometry)]
-        lengths = torch.tensor([grid.patches for grid in grids])
-        bucket = smallest_fit(len(pixels), buckets)
-        if bucket is None:
-            return [TowerCall((*tensors, lengths), len(pixels))]
-        # Padding repeats real patches, so it is no likelier to overflow than they are.
-        index = torch.arange(bucket, device=pixels.device) % len(pixels)
-        padding = bucket - len(pixels)
-        most_segments = bucket // self.config.spatial_merge_size**2 + 1
-        lengths = F.pad(F.pad(lengths, (0, 1), value=padding), (0, most_segments - len(grids) - 1))
-        return [TowerCall((*(each[index] for each in tensors), lengths), len(pixels), padding, static=True)]
-
     def forward(self, pixels: Tensor, taps: Tensor, weights: Tensor, places: Tensor, lengths: Tensor) -> Tensor:
         """`pixels` is `[patches, 3, 14, 14]`, `places` each patch's row and column, `lengths` the segments'."""
         config, parts = self.config, self.vision_model
@@ -115,6 +98,38 @@ class KeyeTower(Tower):
         rotation = angles.cos(), angles.sin()
         hidden = self.run_layers(parts.encoder.layers, hidden[None], None, rotation=rotation, cu_seqlens=cu_seqlens)
         return parts.post_layernorm(hidden[0])
+
+
+class KeyeEncoder(VisionEncoder):
+    """Its buckets count a batch's patches."""
+
+    tower: KeyeTower
+
+    def blank(self, plan: MediaPlan) -> Tensor:
+        side = self.tower.config.patch_size
+        return torch.zeros(plan.patches, 3, side, side, dtype=torch.uint8)
+
+    def project(self, features: Tensor, plans: Sequence[MediaPlan]) -> list[Tensor]:
+        return [self.project_windows(features, plans)]
+
+    def pixel_count(self, grids: Sequence[Grid]) -> int:
+        return sum(grid.patches for grid in grids)
+
+    def calls(self, pixels: Tensor, grids: Sequence[Grid], buckets: Sequence[int], least: int = 1) -> list[TowerCall]:
+        side = self.tower.vision_model.embeddings.side
+        per_grid = {grid: _patch_geometry(grid, side) for grid in set(grids)}
+        geometry = [torch.cat([per_grid[grid][part] for grid in grids]) for part in range(3)]
+        tensors = [pixels, *(each.to(pixels.device, non_blocking=True) for each in geometry)]
+        lengths = torch.tensor([grid.patches for grid in grids])
+        bucket = smallest_fit(len(pixels), buckets)
+        if bucket is None:
+            return [TowerCall((*tensors, lengths), len(pixels))]
+        # Padding repeats real patches, so it is no likelier to overflow than they are.
+        index = torch.arange(bucket, device=pixels.device) % len(pixels)
+        padding = bucket - len(pixels)
+        most_segments = bucket // self.tower.config.spatial_merge_size**2 + 1
+        lengths = F.pad(F.pad(lengths, (0, 1), value=padding), (0, most_segments - len(grids) - 1))
+        return [TowerCall((*(each[index] for each in tensors), lengths), len(pixels), padding, static=True)]
 
 
 def _patch_geometry(grid: Grid, side: int) -> list[Tensor]:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from swift_ext.families.nemotron import miniature
 from swift_ext.families.nemotron.model import Llama_Nemotron_Nano_VL, LlamaNemotronVLModel
 from swift_ext.families.nemotron.prepare import EmbedPreparer, NanoPreparer
 from swift_ext.families.spec import Family, Prompt
+
+PAD = "<|finetune_right_pad_id|>"
 
 
 def _header(role: str) -> str:
@@ -24,7 +27,15 @@ NEMOTRON_NANO_VL = Family(
         system_prefix=["<|begin_of_text|>" + _header("system") + "{{SYSTEM}}<|eot_id|>"],
         agent_template="hermes",
     ),
+    miniature=miniature.nano_files,
     trims_turns=True,
+    pad_token=PAD,
+    # They have another decoder and another prompt.
+    look_alikes={
+        "NemotronH_Nano_VL_V2": "Nemotron Nano V2 12B VL",
+        "NemotronH_Nano_Omni_Reasoning_V3": "Nemotron 3 Nano Omni",
+        "NemotronH_Omni_Reasoning_V3": "Nemotron 3 Nano Omni",
+    },
 )
 
 NEMOTRON_EMBED_VL = Family(
@@ -33,5 +44,7 @@ NEMOTRON_EMBED_VL = Family(
     model=LlamaNemotronVLModel,
     preparer=EmbedPreparer,
     prompt=Prompt(prefix=["<|begin_of_text|>"], prompt=["{{QUERY}}"], chat_sep=None, suffix=[]),
+    miniature=miniature.embedder_files,
     task="embedding",
+    pad_token=PAD,
 )

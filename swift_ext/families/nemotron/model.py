@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,23 +11,33 @@ from transformers import LlamaForCausalLM, LlamaModel
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from swift_ext.families.nemotron.config import NemotronEmbedVLConfig, NemotronNanoVLConfig, unsupported
-from swift_ext.families.nemotron.towers import IMAGENET, SIGLIP, RadioTower, SiglipTower
+from swift_ext.families.nemotron.config import NemotronConfig, NemotronEmbedVLConfig, NemotronNanoVLConfig, unsupported
+from swift_ext.families.nemotron.towers import IMAGENET, SIGLIP, NemotronEncoder, RadioTower, SiglipTower
 from swift_ext.json_files import optional_json
 from swift_ext.modeling.attention import CuSeqLens, route_attention
 from swift_ext.modeling.checkpoint import Shapes
 from swift_ext.modeling.inputs import BatchLayout, MediaBatch
-from swift_ext.modeling.model import Float32Frequencies, GenerativeModel, VisionLanguageModel
+from swift_ext.modeling.model import GenerativeModel
+from swift_ext.modeling.own_models import OwnModel
+from swift_ext.modeling.precision import Float32Frequencies
 
 
 class ExactRotaryEmbedding(Float32Frequencies, LlamaRotaryEmbedding):
     pass
 
 
-def _assemble(model: Any, tower: Any, language_model: nn.Module, inner: int) -> None:
+class NemotronModel(OwnModel):
+    """What the two models share."""
+
+    tower_name, projector_names = "vision_model", ("mlp1",)
+
+    def vision_encoder(self) -> NemotronEncoder:
+        return NemotronEncoder(self.tower, self.projectors, column_major=self.config.ps_version == "v1")
+
+
+def _assemble(model: NemotronModel, tower: RadioTower | SiglipTower, language_model: nn.Module, inner: int) -> None:
     config = model.config
     joined = tower.width * config.merge**2
-    model.column_major = config.ps_version == "v1"
     model.vision_model = tower
     model.mlp1 = nn.Sequential(
         nn.LayerNorm(joined), nn.Linear(joined, inner), nn.GELU(), nn.Linear(inner, config.llm_config.hidden_size)
@@ -38,18 +47,17 @@ def _assemble(model: Any, tower: Any, language_model: nn.Module, inner: int) -> 
     route_attention(model.get_decoder())
 
 
-def _share_kernel(config: Any) -> None:
+def _share_kernel(config: NemotronConfig) -> None:
     config.llm_config._attn_implementation = config.vision_config._attn_implementation = config._attn_implementation
 
 
-class Llama_Nemotron_Nano_VL(GenerativeModel):
+class Llama_Nemotron_Nano_VL(NemotronModel, GenerativeModel):
     config_class = NemotronNanoVLConfig
     base_model_prefix = "language_model"
-    tower_name, projector_name = "vision_model", "mlp1"
     decoder_name, head_name = "language_model.model", "language_model.lm_head"
     _no_split_modules = ["LlamaDecoderLayer", "RadioBlock", "PatchGenerator"]
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: NemotronConfig) -> None:
         super().__init__(config)
         if (tags := getattr(config, "image_tag_type", "internvl")) != "internvl":
             raise unsupported("image_tag_type", tags, "'internvl'")
@@ -60,24 +68,24 @@ class Llama_Nemotron_Nano_VL(GenerativeModel):
         self.post_init()
 
     @classmethod
-    def adapt_config(cls, config: Any, folder: Path, stored: Shapes) -> None:
+    def adapt_config(cls, config: NemotronConfig, folder: Path, stored: Shapes) -> None:
         """The count of prefix tokens differs among C-RADIO's releases, and only some store `summary_idxs`."""
         prefix = stored.get("vision_model.radio_model.model.patch_generator.cls_token.token")
         config.vision_config.stored_prefix_tokens = prefix[0] if prefix else None
         config.vision_config.stored_summary_shape = stored.get("vision_model.radio_model.summary_idxs")
 
 
-class LlamaNemotronVLModel(VisionLanguageModel):
+class LlamaNemotronVLModel(NemotronModel):
     """The embedder. Its Llama has no causal mask and no head."""
 
     config_class = NemotronEmbedVLConfig
     base_model_prefix = "language_model"
-    tower_name, projector_name, decoder_name = "vision_model", "mlp1", "language_model"
+    decoder_name = "language_model"
     unused_names = ("vision_model.vision_model.head.",)
     renames = {"vision_model.": "vision_model.vision_model."}
     _no_split_modules = ["LlamaDecoderLayer", "SiglipEncoderLayer"]
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: NemotronConfig) -> None:
         super().__init__(config)
         for key, wanted in (("pooling", "avg"), ("select_layer", -1), ("bidirectional_attention", True)):
             if getattr(config, key, wanted) != wanted:
@@ -87,7 +95,7 @@ class LlamaNemotronVLModel(VisionLanguageModel):
         self.post_init()
 
     @classmethod
-    def adapt_config(cls, config: Any, folder: Path, stored: Shapes) -> None:
+    def adapt_config(cls, config: NemotronConfig, folder: Path, stored: Shapes) -> None:
         config.vision_config.vision_use_head = any(name.startswith(cls.unused_names) for name in stored)
         kind = optional_json(folder / "processor_config.json").get("norm_type", "siglip")
         if kind not in ("siglip", "imagenet"):
@@ -104,11 +112,11 @@ class LlamaNemotronVLModel(VisionLanguageModel):
         tower_features: Tensor | None = None,
         layout: BatchLayout | None = None,
         output_hidden_states: bool | None = None,
-        **_: Any,
+        **_: object,
     ) -> BaseModelOutput:
         """`last_hidden_state` is `[rows, width]`: each row's mean token, at unit length, in float32."""
         if inputs_embeds is None and input_ids is not None and media is not None:
-            inputs_embeds = self.vision_stage.embed(self, input_ids, media, pixel_values, tower_features)
+            inputs_embeds = self.embed(input_ids, media, pixel_values, tower_features)[0]
         if inputs_embeds is None or layout is None:
             raise ValueError("The embedder needs `media` and `layout`. Pass it the template's data_collator output.")
         cu_seqlens = CuSeqLens(layout.segments, causal=False, device=inputs_embeds.device)

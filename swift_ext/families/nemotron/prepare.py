@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from swift_ext import media
 from swift_ext.errors import RowError
 from swift_ext.families.frames import bicubic, channels_first, evenly, first_header, read
-from swift_ext.families.spec import Preparer, ServerMedia, VideoInput, token_id
+from swift_ext.families.nemotron.tiling import tile_grid
+from swift_ext.families.spec import Keys, Preparer, ServerMedia, VideoInput, token_id
 from swift_ext.geometry import sizes
 from swift_ext.geometry.plan import Grid, MediaPlan
 from swift_ext.json_files import optional_json
@@ -23,7 +24,14 @@ from swift_ext.limits import Limits
 class TilePreparer(Preparer):
     auto_buckets = (1, 2, 4, 8)
 
-    def set_up(self, config: Any, tokenizer: Any, context: int, thumbnail: bool, defaults: Limits) -> None:
+    def set_up(
+        self,
+        config: PreTrainedConfig,
+        tokenizer: PreTrainedTokenizerBase,
+        context: int,
+        thumbnail: bool,
+        defaults: Limits,
+    ) -> None:
         self.tile, self.merge, self.thumbnail = config.tile, config.merge, thumbnail
         side = self.tile // config.vision_config.patch_size
         self.grid = Grid(1, side, side)
@@ -36,7 +44,7 @@ class TilePreparer(Preparer):
     def plan_image(self, source: media.Source) -> MediaPlan:
         header = media.image_header(source)
         original = header.width, header.height
-        columns, rows = sizes.tile_grid(original, self.tile, self.limits.min_num, self.limits.max_num)
+        columns, rows = tile_grid(original, self.tile, self.limits.min_num, self.limits.max_num)
         tiles = columns * rows + (self.thumbnail and columns * rows > 1)
         size = columns * self.tile, rows * self.tile
         return MediaPlan("image", (source,), original, (size,), (self.grid,) * tiles, self.merge)
@@ -75,7 +83,7 @@ class TilePreparer(Preparer):
 class NanoPreparer(TilePreparer):
     untagged = "{tag}\n"
 
-    def __init__(self, folder: Path, config: Any, tokenizer: Any) -> None:
+    def __init__(self, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
         stored = optional_json(folder / "preprocessor_config.json")
         defaults = Limits(
             min_num=1, max_num=stored.get("max_num_tiles", 12), fps=2.0, fps_min_frames=4, fps_max_frames=32
@@ -99,12 +107,12 @@ class NanoPreparer(TilePreparer):
         tiles, grids = ((self.tile, self.tile),) * len(frames), (self.grid,) * len(frames)
         return MediaPlan("video", sources, (header.width, header.height), tiles, grids, self.merge, frames, listed)
 
-    def server_settings(self) -> tuple[str, dict[str, int]]:
-        return "preprocessor_config.json", {"max_num_tiles": self.limits.max_num}
+    def server_settings(self) -> dict[str, Keys]:
+        return {"preprocessor_config.json": {"max_num_tiles": self.limits.max_num}}
 
 
 class EmbedPreparer(TilePreparer):
-    def __init__(self, folder: Path, config: Any, tokenizer: Any) -> None:
+    def __init__(self, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
         stored = {**config.official, **optional_json(folder / "processor_config.json")}
         most = stored.get("max_input_tiles", 6) if stored.get("dynamic_image_size", True) else 1
         context = stored.get("img_context_token_id") or token_id(tokenizer, "<IMG_CONTEXT>")
@@ -115,5 +123,5 @@ class EmbedPreparer(TilePreparer):
     def plan_video(self, clip: VideoInput) -> MediaPlan:
         raise RowError("unsupported_media", "Nemotron Embed VL takes no video.", "Give a frame of it as an image.")
 
-    def server_settings(self) -> tuple[str, dict[str, int]]:
-        return "processor_config.json", {"max_input_tiles": self.limits.max_num}
+    def server_settings(self) -> dict[str, Keys]:
+        return {"processor_config.json": {"max_input_tiles": self.limits.max_num}}

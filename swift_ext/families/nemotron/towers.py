@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.siglip.modeling_siglip import (
     SiglipEncoder,
@@ -15,10 +16,10 @@ from transformers.models.siglip.modeling_siglip import (
     SiglipVisionEmbeddings,
 )
 
-from swift_ext.geometry.buckets import cover
-from swift_ext.geometry.plan import Grid
+from swift_ext.geometry.plan import MediaPlan
 from swift_ext.modeling.attention import attend_rows
-from swift_ext.modeling.vision.tower import Tower, TowerCall, normalise
+from swift_ext.modeling.vision.encoder import TileEncoder
+from swift_ext.modeling.vision.tower import Tower, normalise
 
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
@@ -26,29 +27,19 @@ IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 SIGLIP = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
 
 
-class TileTower(Tower):
-    one_call = False
+class NemotronEncoder(TileEncoder):
+    """The pixel shuffle of `ps_version` v1 reads its windows column by column, and v2 row by row."""
 
-    def pixel_count(self, grids: Sequence[Grid]) -> int:
-        return len(grids)
+    def __init__(self, tower: nn.Module, projectors: Sequence[nn.Module], column_major: bool) -> None:
+        super().__init__(tower, projectors)
+        self.column_major = column_major
 
-    def calls(self, pixels: Tensor, grids: Sequence[Grid], buckets: Sequence[int], least: int = 1) -> list[TowerCall]:
-        each = grids[0].patches
-        if not buckets:
-            return [TowerCall((pixels,), len(pixels) * each)]
-        chosen = cover(len(pixels), buckets)
-        calls, done = [], 0
-        for bucket in chosen + [min(buckets)] * (least - len(chosen)):
-            real = min(bucket, len(pixels) - done)
-            # Padding repeats real tiles, so it overflows only if they do.
-            index = torch.arange(done, done + bucket, device=pixels.device) % len(pixels)
-            calls.append(TowerCall((pixels[index],), real * each, (bucket - real) * each, static=True))
-            done += real
-        return calls
+    def project(self, features: Tensor, plans: Sequence[MediaPlan]) -> list[Tensor]:
+        return [self.project_windows(features, plans, self.column_major)]
 
 
 class RadioAttention(nn.Module):
-    def __init__(self, config: Any, width: int, heads: int) -> None:
+    def __init__(self, config: PreTrainedConfig, width: int, heads: int) -> None:
         super().__init__()
         self.config, self.heads = config, heads
         self.qkv = nn.Linear(width, 3 * width)
@@ -60,7 +51,7 @@ class RadioAttention(nn.Module):
 
 
 class RadioBlock(GradientCheckpointingLayer):
-    def __init__(self, config: Any, width: int, heads: int, inner: int) -> None:
+    def __init__(self, config: PreTrainedConfig, width: int, heads: int, inner: int) -> None:
         super().__init__()
         self.norm1 = nn.LayerNorm(width, eps=1e-6)
         self.attn = RadioAttention(config, width, heads)
@@ -102,8 +93,8 @@ class PatchGenerator(nn.Module):
         return self.cls_token(embedded + table.flatten(2).transpose(1, 2).to(embedded.dtype))
 
 
-class RadioTower(TileTower):
-    def __init__(self, config: Any) -> None:
+class RadioTower(Tower):
+    def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
         self.config = config
         sizes = config.sizes()
@@ -130,7 +121,7 @@ class RadioTower(TileTower):
 
 
 class TileEmbeddings(SiglipVisionEmbeddings):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__(config)
         del self.position_ids
 
@@ -139,8 +130,8 @@ class TileEmbeddings(SiglipVisionEmbeddings):
         return patches + self.position_embedding(torch.arange(self.num_positions, device=tiles.device))
 
 
-class SiglipTower(TileTower):
-    def __init__(self, config: Any) -> None:
+class SiglipTower(Tower):
+    def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
         self.config, self.width = config, config.hidden_size
         self.vision_model: Any = nn.Module()

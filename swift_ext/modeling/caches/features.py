@@ -14,16 +14,16 @@ import time
 import uuid
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
-from torch import Tensor, nn
+from torch import Tensor
 
 FORMAT = 1
 PENDING_BATCHES = 4
@@ -31,17 +31,17 @@ PENDING_BATCHES = 4
 logger = logging.getLogger("swift_ext")
 
 
-def tower_fingerprint(tower: nn.Module, description: str) -> str:
-    """A hash of `description` and of the tower's weights and dtypes. Under ZeRO-3 every rank must call this."""
+def tower_fingerprint(tensors: Iterable[tuple[str, Tensor]], description: str) -> str:
+    """A hash of `description` and of a tower's named tensors. Under ZeRO-3 every rank must call this."""
     digest = hashlib.sha256(description.encode())
-    for name, tensor in tower.state_dict(keep_vars=True).items():
+    for name, tensor in tensors:
         with _gathered(tensor):
             digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
             digest.update(_bytes(tensor))
     return digest.hexdigest()
 
 
-def _gathered(tensor: Tensor) -> Any:
+def _gathered(tensor: Tensor) -> AbstractContextManager[object]:
     if not hasattr(tensor, "ds_id"):
         return nullcontext()
     import deepspeed
@@ -70,7 +70,7 @@ class FeatureCache:
         self._writer: ThreadPoolExecutor | None = None
         self._pending: deque[Future[None]] = deque()
 
-    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return type(self), (self.folder.parent, self.tower, self.cap_bytes)
 
     def key(self, media_identity: str) -> str:

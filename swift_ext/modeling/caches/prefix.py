@@ -170,6 +170,9 @@ class TowerOutputs:
     prefix_cache: PrefixCache
     adapter: Hashable
 
+    def has(self, key: str | None) -> bool:
+        return key is not None and self.get(key) is not None
+
     def get(self, key: str) -> Tensor | None:
         return self.prefix_cache._get(_Seen(self.adapter, key))
 

@@ -4,6 +4,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from keye_vl_utils.vision_process import smart_resize
 
+from swift_ext.families.nemotron.tiling import tile_grid
 from swift_ext.geometry import buckets, packing, sizes, truncation
 from swift_ext.geometry.plan import Grid, MediaPlan, RowPlan, Span
 from swift_ext.geometry.positions import spatial_positions
@@ -36,7 +37,7 @@ def test_fit_is_the_publishers_rule(width, height, least, more):
 
 @given(sides, sides, st.integers(1, 6), st.integers(0, 12))
 def test_a_tile_grid_keeps_its_limits(width, height, least, more):
-    columns, grid_rows = sizes.tile_grid((width, height), 512, least, least + more)
+    columns, grid_rows = tile_grid((width, height), 512, least, least + more)
     assert least <= columns * grid_rows <= least + more
 
 

@@ -35,7 +35,7 @@ def test_a_hit_skips_decoding_and_the_tower(tmp_path, monkeypatch):
     template = template_for(processor)
     cache = template.feature_cache = model.vision_stage.store = FeatureCache(tmp_path, "tower", 10**9)
     model.tower.requires_grad_(False)
-    model.projector.requires_grad_(False)
+    model.projectors[0].requires_grad_(False)
     expected = forward(model, template, collate(template, mixed_rows())).logits
     cache.flush()
     for reader in ("read_image", "read_frames"):
@@ -50,7 +50,9 @@ def test_the_key_covers_content_preprocessing_weights_and_dtype(tmp_path):
 
     def name(env=None, path=image):
         template = template_for(processor, env)
-        template.feature_cache = FeatureCache(tmp_path, tower_fingerprint(model.tower, ""), 1)
+        template.feature_cache = FeatureCache(
+            tmp_path, tower_fingerprint(model.vision_encoder().tower_tensors(), ""), 1
+        )
         return template.encode(chat("<image>", "A", images=[str(path)]))["loaded"][0].key
 
     names = [name(), name({"MIN_PIXELS": 50000})]

@@ -1,0 +1,125 @@
+"""A vision encoder: how one family's tower and projector turn pixels into features for its decoder.
+
+Shapes: `patches` counts the tower's positions over all of a batch's media, and `tokens` the pad tokens that they
+become. `width` is the tower's feature size and `hidden` the decoder's.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from swift_ext.geometry.buckets import cover
+from swift_ext.geometry.plan import Grid, MediaPlan
+
+
+@dataclass(frozen=True)
+class TowerCall:
+    """The arguments of one `forward`: tensors whose shapes depend only on the bucket, if there is one."""
+
+    arguments: tuple[Tensor, ...]
+    patches: int
+    """How many of the output's rows, from the first, are real."""
+    padding: int = 0
+    static: bool = False
+
+
+class VisionEncoder(ABC):
+    """Calls a model's vision modules, and owns no weights.
+
+    The work has two steps, so that the caches can keep what lies between them: the tower, which is large and usually
+    frozen, and the projectors, which are small and often trained. Each step must call the same modules in the same
+    order whatever the media is.
+    """
+
+    one_call: ClassVar[bool] = True
+    """Whether every batch takes exactly one call of the tower, buckets or not."""
+
+    def __init__(self, tower: nn.Module, projectors: Sequence[nn.Module]) -> None:
+        self.tower, self.projectors = tower, projectors
+
+    @abstractmethod
+    def pixel_count(self, grids: Sequence[Grid]) -> int:
+        """How many entries of `pixel_values` these grids take."""
+
+    @abstractmethod
+    def blank(self, plan: MediaPlan) -> Tensor:
+        """The `pixel_values` of a black image with this plan."""
+
+    @abstractmethod
+    def calls(self, pixels: Tensor, grids: Sequence[Grid], buckets: Sequence[int], least: int = 1) -> list[TowerCall]:
+        """At least `least` calls of `run_tower` that together cover the uint8 `pixels`."""
+
+    def run_tower(self, *arguments: Tensor) -> Tensor:
+        """`[patches, width]` for one call. Outputs of several of the tower's layers lie side by side in `width`."""
+        return self.tower(*arguments)
+
+    @abstractmethod
+    def project(self, features: Tensor, plans: Sequence[MediaPlan]) -> list[Tensor]:
+        """The tower's features as `[tokens, hidden]`: first for the pad tokens, then for any later decoder layers."""
+
+    def decoder_inputs(self, mask: Tensor, later: list[Tensor]) -> dict[str, object]:
+        """The decoder's keyword arguments for what `project` gave beyond the first. `mask` marks the pad tokens."""
+        return {}
+
+    def tower_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """The weights and buffers that decide the tower's output, without any projector that lies inside it."""
+        inner = tuple(f"{name}." for name, module in self.tower.named_modules() if module in self.projectors)
+        return (item for item in self.tower.state_dict(keep_vars=True).items() if not item[0].startswith(inner))
+
+    def tower_is_trainable(self) -> bool:
+        projecting = {id(parameter) for module in self.projectors for parameter in module.parameters()}
+        return any(each.requires_grad and id(each) not in projecting for each in self.tower.parameters())
+
+    def trainable_parameters(self) -> Iterator[nn.Parameter]:
+        """Of the tower and the projectors."""
+        return (each for module in (self.tower, *self.projectors) for each in module.parameters() if each.requires_grad)
+
+    def project_windows(self, features: Tensor, plans: Sequence[MediaPlan], column_major: bool = False) -> Tensor:
+        """Join each `merge` x `merge` window of row-major patches into one vector, and run the first projector."""
+        merge, projector = plans[0].merge, self.projectors[0]
+        index = window_index([grid for plan in plans for grid in plan.grids], merge, column_major)
+        windows = features.index_select(0, index.to(features.device, non_blocking=True))
+        return projector(windows.view(-1, merge**2 * features.shape[1]).to(next(projector.parameters()).dtype))
+
+
+class TileEncoder(VisionEncoder):
+    """For a tower that sees square tiles of one size, `[tiles, 3, side, side]`. Its buckets count tiles."""
+
+    one_call = False
+
+    def blank(self, plan: MediaPlan) -> Tensor:
+        return torch.zeros(1, 3, *plan.sizes[0], dtype=torch.uint8)
+
+    def pixel_count(self, grids: Sequence[Grid]) -> int:
+        return len(grids)
+
+    def calls(self, pixels: Tensor, grids: Sequence[Grid], buckets: Sequence[int], least: int = 1) -> list[TowerCall]:
+        each = grids[0].patches
+        if not buckets:
+            return [TowerCall((pixels,), len(pixels) * each)]
+        chosen = cover(len(pixels), buckets)
+        calls, done = [], 0
+        for bucket in chosen + [min(buckets)] * (least - len(chosen)):
+            real = min(bucket, len(pixels) - done)
+            # Padding repeats real tiles, so it overflows only if they do.
+            index = torch.arange(done, done + bucket, device=pixels.device) % len(pixels)
+            calls.append(TowerCall((pixels[index],), real * each, (bucket - real) * each, static=True))
+            done += real
+        return calls
+
+
+def window_index(grids: Sequence[Grid], merge: int, column_major: bool = False) -> Tensor:
+    """The index that puts row-major patches in the order of their merge windows."""
+    order = (0, 3, 1, 2, 4) if column_major else (0, 1, 3, 2, 4)
+    parts, done = [], 0
+    for grid in grids:
+        patches = torch.arange(done, done + grid.patches)
+        parts.append(patches.view(grid.frames, grid.rows // merge, merge, -1, merge).permute(order).flatten())
+        done += grid.patches
+    return torch.cat(parts)

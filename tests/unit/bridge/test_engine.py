@@ -47,7 +47,7 @@ def within_deadline(work):
 
 def one_value(model):
     with torch.no_grad():
-        model.get_base_model().projector.linear_2.bias[1] += 5
+        model.get_base_model().projectors[0].linear_2.bias[1] += 5
 
 
 def through_data(model):

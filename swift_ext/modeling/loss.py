@@ -1,13 +1,16 @@
-"""Cross-entropy over the supervised tokens alone, a chunk of logits at a time."""
+"""The loss, or each log-probability, of the supervised tokens alone, a chunk of logits at a time."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
+from transformers.utils import ModelOutput
 
 from swift_ext.modeling.precision import computed_in
 
@@ -15,16 +18,51 @@ CHUNK_LOGITS = {"cpu": 2**24, "accelerator": 2**27}
 """Logits alive at once. A GPU needs more rows in a chunk before reading the head's weights stops dominating."""
 
 
+@dataclass(frozen=True)
+class Scoring:
+    """Asks a model for `TokenScores` in place of a loss. Logits are divided by `temperature` first."""
+
+    temperature: float = 1.0
+    entropy: bool = False
+
+
+@dataclass
+class TokenScores(ModelOutput):
+    """One value for each supervised token. Only `logps` has a gradient, and `entropy` is zero unless asked for."""
+
+    logps: Tensor | None = None
+    mean_logits: Tensor | None = None
+    entropy: Tensor | None = None
+
+
 class ChunkedHead(nn.Linear):
-    """A language-model head that can return the loss in place of logits.
+    """A language-model head that can return the loss, or the tokens' scores, in place of logits.
 
     The chunks run inside one `forward`, so ZeRO-3 gathers the weights once, however many tokens a rank has.
     """
 
-    def forward(self, input: Tensor, targets: Tensor | None = None, weights: Tensor | None = None) -> Any:
+    def forward(
+        self,
+        input: Tensor,
+        targets: Tensor | None = None,
+        weights: Tensor | None = None,
+        scoring: Scoring | None = None,
+    ) -> Tensor | tuple[Tensor, ...]:
         if targets is None:
             return super().forward(input)
+        if scoring is not None:
+            return _ChunkedScores.apply(input, self.weight, targets, scoring, torch.is_grad_enabled())
         return _ChunkedLoss.apply(input, self.weight, targets, weights, torch.is_grad_enabled())
+
+
+def _chunks(tokens: int, head: Tensor) -> Iterator[slice]:
+    step = max(1, CHUNK_LOGITS["cpu" if head.device.type == "cpu" else "accelerator"] // len(head))
+    return (slice(start, start + step) for start in range(0, tokens, step))
+
+
+def _sum_dtype(head: Tensor) -> torch.dtype:
+    """Unscaled sums over thousands of tokens would overflow float16."""
+    return torch.float32 if computed_in(head) == torch.float16 else head.dtype
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -37,17 +75,14 @@ class _ChunkedLoss(torch.autograd.Function):
         device = hidden.device.type
         dtype = computed_in(head)
         ctx.dtypes = hidden.dtype, head.dtype
-        # Unscaled sums over thousands of tokens would overflow float16.
-        sum_dtype = torch.float32 if dtype == torch.float16 else head.dtype
+        sum_dtype = _sum_dtype(head)
         to_hidden = torch.empty_like(hidden) if learning and ctx.needs_input_grad[0] else None
         to_head = torch.zeros_like(head, dtype=sum_dtype) if learning and ctx.needs_input_grad[1] else None
         hidden, head = hidden.to(dtype), head.to(dtype)
         loss = hidden.new_zeros((), dtype=torch.float32)
         correct = torch.empty_like(targets, dtype=torch.bool)
-        step = max(1, CHUNK_LOGITS["cpu" if device == "cpu" else "accelerator"] // len(head))
         with torch.autocast(device, enabled=False):
-            for start in range(0, len(targets), step):
-                chunk = slice(start, start + step)
+            for chunk in _chunks(len(targets), head):
                 wanted, weight = targets[chunk, None], weights[chunk, None].float()
                 logits = F.linear(hidden[chunk], head).float()
                 top, guess = logits.max(-1, keepdim=True)
@@ -75,12 +110,76 @@ class _ChunkedLoss(torch.autograd.Function):
         return (*(None if each is None else each.mul_(scale).to(dtype) for each, dtype in pairs), None, None, None)
 
 
+class _ChunkedScores(torch.autograd.Function):
+    """Keeps each token's gradient to its hidden state, since its weight in the loss is known only in `backward`.
+
+    Only a head that learns has its logits computed a second time.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, scoring: Scoring, learning: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        ctx.dtype, ctx.sum_dtype, ctx.temperature = computed_in(head), _sum_dtype(head), scoring.temperature
+        to_hidden = torch.empty_like(hidden) if learning and ctx.needs_input_grad[0] else None
+        logps, mean_logits, entropy = (hidden.new_zeros(len(targets), dtype=torch.float32) for _ in range(3))
+        weight = head.to(ctx.dtype)
+        with torch.autocast(hidden.device.type, enabled=False):
+            for chunk in _chunks(len(targets), head):
+                logits = F.linear(hidden[chunk].to(ctx.dtype), weight).float().div_(ctx.temperature)
+                mean_logits[chunk] = logits.mean(-1)
+                below_top = logits.sub_(logits.amax(-1, keepdim=True)).gather(1, targets[chunk, None])
+                total = logits.exp_().sum(-1, keepdim=True)
+                logps[chunk] = (below_top - total.log())[:, 0]
+                if scoring.entropy:
+                    entropy[chunk] = torch.special.entr(logits / total).sum(-1)
+                if to_hidden is not None:
+                    to_hidden[chunk] = _slope(logits.div_(total), targets[chunk]).to(ctx.dtype) @ weight
+                del logits
+        ctx.save_for_backward(hidden, head, targets, to_hidden)
+        ctx.mark_non_differentiable(mean_logits, entropy)
+        return logps, mean_logits, entropy
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, head, targets, to_hidden = ctx.saved_tensors
+        scale, to_head = scale[:, None] / -ctx.temperature, None
+        if ctx.needs_input_grad[1]:
+            weight, total = head.to(ctx.dtype), torch.zeros_like(head, dtype=ctx.sum_dtype)
+            for chunk in _chunks(len(targets), head):
+                logits = F.linear(hidden[chunk].to(ctx.dtype), weight).float().div_(ctx.temperature)
+                slope = _slope(logits.softmax(-1), targets[chunk]).mul_(scale[chunk])
+                total.addmm_(slope.to(total.dtype).T, hidden[chunk].to(total.dtype))
+            to_head = total.to(head.dtype)
+        return None if to_hidden is None else (to_hidden * scale).to(hidden.dtype), to_head, None, None, None
+
+
+def _slope(probabilities: Tensor, targets: Tensor) -> Tensor:
+    """The gradient of each target's cross-entropy to its logits, written over `probabilities`."""
+    return probabilities.scatter_add_(1, targets[:, None], probabilities.new_full((len(targets), 1), -1.0))
+
+
+def _runs_in_chunks(head: nn.Module) -> bool:
+    """An adapter on the head has modules of its own, which a loop over chunks would call unequally often."""
+    inner = head.original_module if isinstance(head, ModulesToSaveWrapper) else head
+    return isinstance(inner, ChunkedHead) and inner.bias is None
+
+
 def supervised_loss(head: nn.Module, hidden: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """The weighted sum of the tokens' losses, and whether each was predicted. Calls `head` exactly once."""
-    inner = head.original_module if isinstance(head, ModulesToSaveWrapper) else head
-    if isinstance(inner, ChunkedHead) and inner.bias is None:
+    if _runs_in_chunks(head):
         return head(hidden, targets=targets, weights=weights)
-    # An adapter on the head has modules of its own, which a loop over chunks would call unequally often.
     logits = head(hidden).float()
     targets, weights = targets.to(logits.device), weights.to(logits.device)
     return (F.cross_entropy(logits, targets, reduction="none") * weights).sum(), logits.argmax(-1) == targets
+
+
+def token_scores(head: nn.Module, hidden: Tensor, targets: Tensor, scoring: Scoring) -> TokenScores:
+    """How likely each of `targets` is after its hidden state. Calls `head` exactly once."""
+    if _runs_in_chunks(head):
+        return TokenScores(*head(hidden, targets=targets, scoring=scoring))
+    logits = head(hidden).float() / scoring.temperature
+    logps = -F.cross_entropy(logits, targets.to(logits.device), reduction="none")
+    logits = logits.detach()
+    entropy = torch.special.entr(logits.softmax(-1)).sum(-1) if scoring.entropy else torch.zeros_like(logps)
+    return TokenScores(logps, logits.mean(-1), entropy)

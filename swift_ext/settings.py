@@ -21,10 +21,15 @@ LIMIT_VARIABLES = (
     "FPS_MAX_FRAMES",
     "MIN_NUM",
     "MAX_NUM",
+    "IMAGE_MIN_TOKEN_NUM",
+    "IMAGE_MAX_TOKEN_NUM",
+    "VIDEO_MIN_TOKEN_NUM",
+    "VIDEO_MAX_TOKEN_NUM",
 )
 """A family reads only those that it has a default for. `swift_ext.limits` resolves them."""
 VARIABLES = (
     *LIMIT_VARIABLES,
+    "QWENVL_BBOX_FORMAT",
     "SWIFT_EXT_CHAT_REUSE",
     "SWIFT_EXT_CHAT_REUSE_GB",
     "SWIFT_EXT_DECODE_TIMEOUT",

@@ -2,7 +2,9 @@
 
 import json
 import os
+import tempfile
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from unittest import mock
 
@@ -12,6 +14,7 @@ from swift.model import get_model_processor
 from swift.template import get_template
 
 import swift_ext
+from swift_ext.demo import miniature
 
 swift_ext.register()
 
@@ -27,6 +30,12 @@ FAMILIES = list(FOLDERS)
 KEYE = FAMILIES[:2]
 GENERATIVE = FAMILIES[:3]
 EMBED = FAMILIES[3]
+SMOL = "smolvlm"
+ANSWERING = [*GENERATIVE, SMOL]
+"""Every family that writes replies. Those in `GENERATIVE` also take video."""
+EVERY = [*FAMILIES, SMOL]
+"""Those in `FAMILIES` have a reference checkpoint, and the others a miniature that is built here."""
+NO_VIDEO = (EMBED, SMOL)
 SMALL_VIDEO = {"VIDEO_MIN_PIXELS": "3136", "VIDEO_MAX_PIXELS": "9408"}
 
 WIDE, TALL, ODD, CLIP = (
@@ -35,8 +44,15 @@ WIDE, TALL, ODD, CLIP = (
 FRAMES = [str(FOLDERS["keye_vl"] / "media" / f"frame_{index}.png") for index in range(3)]
 
 
+_built = tempfile.TemporaryDirectory(prefix="swift-ext-miniatures-")
+
+
+@cache
 def checkpoint(family):
-    return str(FOLDERS[family] / "checkpoint")
+    if family in FOLDERS:
+        return str(FOLDERS[family] / "checkpoint")
+    # Weights this large make a wrong position or feature show in the logits.
+    return str(miniature.build(family, Path(_built.name, family), init_std=0.1, phrases=["\n\n"]))
 
 
 @contextmanager
@@ -67,7 +83,11 @@ def chat(*turns, **media):
     return {"messages": [{"role": roles[index % 2], "content": text} for index, text in enumerate(turns)], **media}
 
 
-def mixed_rows():
+def mixed_rows(family=None):
+    """Text, an image, a video, and several turns with both. For a family without video, images stand in."""
+    if family in NO_VIDEO:
+        several = chat("<image>Like <image>?", "No.", "And <image>?", "Yes, quite.", images=[FRAMES[0], TALL, ODD])
+        return [*mixed_rows()[:2], chat("What moves in <image>?", "Boxes do.", images=[FRAMES[1]]), several]
     return [
         chat("Name a colour.", "Teal, a long and winding answer."),
         chat("<image>What is it?", "Shapes.", images=[WIDE]),

@@ -8,7 +8,7 @@ import swift
 from safetensors.torch import load_file
 
 from tests import jobs
-from tests.support import CLIP, EMBED, FRAMES, ODD, SMALL_VIDEO, TALL, WIDE, assert_same, chat, checkpoint
+from tests.support import CLIP, EMBED, FRAMES, ODD, SMALL_VIDEO, SMOL, TALL, WIDE, assert_same, chat, checkpoint
 
 PLAIN = {
     # Plain SGD without clipping shows a wrongly scaled gradient, which Adam would hide.
@@ -47,10 +47,13 @@ def zero(stage):
 
 
 def row_of(family, kind, number=0):
-    """A row that holds `kind` of media. The embedder takes no video, so a second image stands in."""
+    """A row that holds `kind` of media. For a family without video, a second image stands in."""
     reply = "ab, cd and " * (number % 5) + f"{number}."
+    images = {"text": [], "image": [WIDE], "video": [ODD], "both": [TALL, WIDE]}[kind]
+    if family == SMOL:
+        images = [(WIDE, TALL, FRAMES[0])[number % 3]] if kind == "image" else images
+        return chat("<image>" * len(images) + f"Question {number}?", reply, **({"images": images} if images else {}))
     if family == EMBED:
-        images = {"text": [], "image": [WIDE], "video": [ODD], "both": [TALL, WIDE]}[kind]
         return {
             **chat(f"Where is {number}?"),
             "positive_messages": [chat("<image>" * len(images) + reply)["messages"]],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from swift_ext.errors import SetupError
 from swift_ext.families.registry import FAMILIES
 from swift_ext.families.spec import Family, Keys
 from swift_ext.json_files import optional_json
+
+logger = logging.getLogger("swift_ext")
 
 
 class FamilyLoader(ModelLoader):
@@ -67,6 +70,7 @@ def recognise_first(
         if model_type in FAMILIES:
             raise
         config = {}
+    model_type = _recognised(model_dir, config, model_type)
     architectures = config.get("architectures") or [None]
     matches = [model_type] if model_type else get_matched_model_types(architectures) if architectures[0] else []
     family = next((FAMILIES[name] for name in matches if name in FAMILIES), None)
@@ -78,6 +82,19 @@ def recognise_first(
             f"{family.model.config_class.model_type!r}. Leave out --model_type, or check --model."
         )
     return original(model_dir, model_type, *arguments, **keywords)
+
+
+def _recognised(model_dir: str, config: Keys, asked: str | None) -> str | None:
+    """The model type that was asked for, or else that of a family which knows this configuration as its own."""
+    known = [name for name, family in FAMILIES.items() if family.recognises and family.recognises(config)]
+    if asked in FAMILIES and FAMILIES[asked].recognises and asked not in known:
+        raise SetupError(f"{model_dir} is not a {asked} model. Leave out --model_type, or check --model.")
+    if asked and known and asked not in known:
+        logger.warning(
+            "%s is a %s model, whose images ms-swift's %s encodes wrongly. Give --model_type %s --template %s.",
+            *(model_dir, known[0], asked, known[0], known[0]),
+        )
+    return asked or next(iter(known), None)
 
 
 def _refuse_look_alike(model_dir: str, architecture: str | None, config_type: str | None) -> None:

@@ -18,6 +18,7 @@ from swift_ext.bridge.templates.chat import ChatTemplate
 from swift_ext.bridge.wrappers import PATCHES
 from swift_ext.families.registry import FAMILIES
 from swift_ext.families.spec import Family
+from swift_ext.modeling.own_models import OwnModel
 
 
 @cache
@@ -32,8 +33,9 @@ def register_all() -> None:
 
 def _register(family: Family) -> None:
     model = family.model
-    # A registered configuration also keeps AutoConfig from running the checkpoint's own.
-    AutoConfig.register(model.config_class.model_type, model.config_class, exist_ok=True)
+    if issubclass(model, OwnModel):
+        # A registered configuration also keeps AutoConfig from running the checkpoint's own.
+        AutoConfig.register(model.config_class.model_type, model.config_class, exist_ok=True)
     language_model = [model.decoder_name, *([model.head_name] if family.task == "causal_lm" else [])]
     parts = MultiModelKeys(
         f"swift_ext_{family.name}",
@@ -48,7 +50,7 @@ def _register(family: Family) -> None:
         FamilyLoader,
         template=family.name,
         model_arch=parts.arch_name,
-        architectures=[model.__name__],
+        architectures=[model.__name__] if family.claims_architecture else [],
         is_multimodal=True,
         task_type="embedding" if family.task == "embedding" else None,
         tags=["vision"],

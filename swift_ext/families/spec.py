@@ -137,10 +137,16 @@ class Family:
     task: Literal["causal_lm", "embedding"] = "causal_lm"
     trims_turns: bool = False
     """Whether the publisher's chat template strips the space around each turn."""
+    spaces_turns: bool = False
+    """Whether each turn begins with a space, unless it opens with an image. A reply's is generated, and taught."""
     server_system: str | None = None
     """The system prompt that servers add to a conversation that has none."""
     pad_token: str | None = None
     """The token to pad with where the tokenizer names none."""
+    claims_architecture: bool = True
+    """Whether every checkpoint with the model's class name is this family's. If not, `recognises` decides."""
+    recognises: Callable[[Keys], bool] | None = None
+    """Tells from a config.json that a checkpoint is this family's, where the class name cannot."""
     look_alikes: Mapping[str, str] = field(default_factory=dict)
     """Other models that users take for this one, by architecture. They are refused by name."""
 

@@ -139,6 +139,11 @@ class GenerativeModel(VisionLanguageModel, GenerationMixin):
 
         `media`, `layout` and `targets` are the collator's. `decoder_inputs` comes from `embed`, with `inputs_embeds`.
         """
+        if media is None and (pixel_values is not None or others.get("pixel_values_videos") is not None):
+            raise ValueError(
+                f"{type(self).__name__} got pixels without `media`, which says where their features go. "
+                "Pass it the whole output of the template's data_collator."
+            )
         if inputs_embeds is None:
             start = 0 if past_key_values is None else past_key_values.get_seq_length()
             if media is not None and input_ids is not None and (not start or media.reaches(start)):
@@ -171,6 +176,7 @@ class GenerativeModel(VisionLanguageModel, GenerationMixin):
 
     def _expand_inputs_for_generation(self, *arguments: object, **keywords: Any) -> tuple[Tensor, dict[str, Any]]:
         """Beams and samples repeat the rows. The stage repeats their features, so the tower still runs once."""
-        once = {name: keywords.pop(name) for name in ("pixel_values", "tower_features") if name in keywords}
+        names = ("pixel_values", "tower_features") if "media" in keywords else ()
+        once = {name: keywords.pop(name) for name in names if name in keywords}
         input_ids, repeated = super()._expand_inputs_for_generation(*arguments, **keywords)
         return input_ids, {**repeated, **once}

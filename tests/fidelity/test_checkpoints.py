@@ -15,6 +15,7 @@ from swift_ext import SetupError
 from swift_ext.bridge.wrappers import PATCHES
 from tests.support import (
     EMBED,
+    EVERY,
     FAMILIES,
     ROOT,
     WIDE,
@@ -69,14 +70,14 @@ def test_a_sharded_save_has_the_official_layout_and_loads(tmp_path, family):
 
 
 @pytest.mark.parametrize("kernel", ["sdpa", "eager"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY)
 def test_bfloat16_is_close_to_float32(family, kernel):
     exact, rounded = output(family), output(family, torch_dtype=torch.bfloat16, attn_impl=kernel)
     assert 0 < (exact - rounded).norm() / exact.norm() < 0.1
 
 
 @pytest.mark.parametrize("fault", ["missing", "misshapen", "unknown"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY)
 def test_a_wrong_tensor_is_named(tmp_path, family, fault):
     name = next(name for name in sorted(weights_in(checkpoint(family))) if name.endswith("mlp.fc1.bias"))
     change = {

@@ -8,7 +8,7 @@ import pytest
 
 from swift_ext.bridge.serving.adapters import exclusive
 from tests.engines import NO_REUSE, Rig, assert_same_answer, greedy, write_adapter, write_picture
-from tests.support import CLIP, FRAMES, GENERATIVE, chat
+from tests.support import ANSWERING, CLIP, FOLDERS, FRAMES, NO_VIDEO, chat
 
 EVENTS = (
     *("text", "image", "video", "swap image", "edit", "system", "drop reasoning", "regenerate"),
@@ -48,7 +48,7 @@ class Conversation:
             self.turns.append(question)
 
 
-class SkippedRows:
+class Expected:
     """What should be known, worked out apart from the history. A prompt is a list of tokens and whole spans."""
 
     def __init__(self, template):
@@ -77,9 +77,9 @@ def media_of(units):
     return [unit for unit, _ in units if not isinstance(unit, int)]
 
 
-@pytest.mark.parametrize("family", GENERATIVE)
+@pytest.mark.parametrize("family", ANSWERING)
 def test_random_conversations_match_fresh_requests(family, tmp_path):
-    rng = random.Random(GENERATIVE.index(family))
+    rng = random.Random(ANSWERING.index(family))
     pictures = [write_picture(tmp_path / f"{seed}.png", seed) for seed in range(4)]
     adapters = [None, *(write_adapter(tmp_path / name, family, seed) for seed, name in enumerate("ab"))]
     rig, fresh = Rig(family, max_batch_size=2), Rig(family, NO_REUSE, max_batch_size=2)
@@ -90,11 +90,12 @@ def test_random_conversations_match_fresh_requests(family, tmp_path):
         for adapter in adapters:
             each.ask(chat("Load."), adapter, max_tokens=1)
     rig.template.prefix_cache.clear()
-    ledger, happened = SkippedRows(fresh.template), Counter()
+    ledger, happened = Expected(fresh.template), Counter()
 
     for _ in range(3):
         conversations, adapter = [Conversation(), Conversation()], None
         for event in rng.sample(EVENTS, len(EVENTS)):
+            event = "image" if event == "video" and family in NO_VIDEO else event
             if event == "other conversation":
                 conversations.reverse()
             if event == "adapter":
@@ -107,8 +108,10 @@ def test_random_conversations_match_fresh_requests(family, tmp_path):
 
             if event in ("batch", "beams", "samples"):
                 rows = [row, chat("<image>And?", images=pictures[:1])] if event == "batch" else [row]
+                # ms-swift's log-probabilities fail where the best beam ends before the others, as on some miniatures.
+                beams = {"num_beams": 2, "logprobs": family in FOLDERS}
                 # With top_k 1, sampling is greedy.
-                options = {"beams": {"num_beams": 2}, "samples": {"n": 2, "temperature": 1, "top_k": 1}}.get(event, {})
+                options = {"beams": beams, "samples": {"n": 2, "temperature": 1, "top_k": 1}}.get(event, {})
                 rig.start_counting()
                 found, wanted = (e.engine.infer(rows, greedy(**options), adapter_request=adapter) for e in (rig, fresh))
                 for pair in zip(found, wanted, strict=True):

@@ -23,11 +23,14 @@ from swift_ext.geometry.packing import Signature, find_groups
 from swift_ext.modeling import loss as chunked
 from swift_ext.modeling.speedups.layers import speed_up_layers
 from tests.support import (
+    ANSWERING,
     CLIP,
     EMBED,
+    EVERY,
     FAMILIES,
-    GENERATIVE,
+    NO_VIDEO,
     SMALL_VIDEO,
+    SMOL,
     TALL,
     WIDE,
     assert_same,
@@ -109,10 +112,10 @@ words = st.text("ab ?", min_size=1, max_size=5).map(lambda text: f"{text}.")
 
 
 @st.composite
-def related_rows(draw):
-    rows = []
+def related_rows(draw, family):
+    rows, openings = [], [each for each in OPENINGS if family not in NO_VIDEO or "videos" not in each[1]]
     for _ in range(draw(st.integers(2, 6))):
-        (*earlier, opening), given_media = draw(st.sampled_from(OPENINGS))
+        (*earlier, opening), given_media = draw(st.sampled_from(openings))
         question = draw(words) + opening if draw(st.integers(0, 4)) == 4 else opening + draw(words)
         rows.append(chat(*earlier, question, draw(words), **given_media))
         for message in rows[-1]["messages"][1::2]:
@@ -120,12 +123,12 @@ def related_rows(draw):
     return rows
 
 
-@pytest.mark.parametrize("family", GENERATIVE)
+@pytest.mark.parametrize("family", ANSWERING)
 def test_shared_prefixes_give_the_same_loss_and_gradients(family):
     saved = []
 
     @settings(max_examples=15)
-    @given(related_rows(), st.sampled_from(["sdpa", "eager"]), st.integers(2, 4))
+    @given(related_rows(family), st.sampled_from(["sdpa", "eager"]), st.integers(2, 4))
     def check(rows, kernel, most):
         model, processor = loaded(family, attn_impl=kernel)
         plain, packed = (template_for(processor, is_binary_loss_scale=False, padding_free=on) for on in (False, True))
@@ -138,7 +141,7 @@ def test_shared_prefixes_give_the_same_loss_and_gradients(family):
     assert sum(map(bool, saved)) > 5
 
 
-@pytest.mark.parametrize("family", GENERATIVE)
+@pytest.mark.parametrize("family", ANSWERING)
 def test_a_row_cannot_see_its_siblings_and_the_image_runs_once(family):
     model, processor = loaded(family)
     template = template_for(processor, padding_free=True)
@@ -243,13 +246,14 @@ def emulated_flash(query, key, value, mask, *, is_causal, softmax_scale, cu_seq_
 
 
 @pytest.mark.parametrize("shared", [False, True])
-@pytest.mark.parametrize("family", GENERATIVE)
+@pytest.mark.parametrize("family", ANSWERING)
 def test_flash_attention_is_given_the_right_borders(monkeypatch, family, shared):
     model, processor = load(family)
-    template, rows = template_for(processor, padding_free=shared), mixed_rows() * 2
+    template, rows = template_for(processor, padding_free=shared), mixed_rows(family) * 2
     batch, order = shared_batch(template, rows) if shared else (collate(template, rows), range(len(rows)))
     expected = plain_loss(model, template_for(processor), [rows[index] for index in order])
     monkeypatch.setattr(modeling_flash_attention_utils, "_flash_attention_forward", emulated_flash)
+    monkeypatch.setattr("transformers.integrations.flash_attention._flash_attention_forward", emulated_flash)
     monkeypatch.setattr("swift_ext.modeling.attention._dense", None)
     model.config._attn_implementation = "flash_attention_2"
     assert_same_step(model, fast_loss(model, template, batch), expected)
@@ -257,15 +261,15 @@ def test_flash_attention_is_given_the_right_borders(monkeypatch, family, shared)
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("kernel", ["sdpa", "flash_attn"])
-@pytest.mark.parametrize("family", GENERATIVE)
+@pytest.mark.parametrize("family", ANSWERING)
 def test_shared_packs_in_bfloat16_on_a_gpu(family, kernel):
     if kernel == "flash_attn":
         pytest.importorskip("flash_attn")
     exact, processor = load(family)
-    expected = plain_loss(exact, template_for(processor), mixed_rows() * 2)[0]
+    expected = plain_loss(exact, template_for(processor), mixed_rows(family) * 2)[0]
     model = load(family, torch_dtype=torch.bfloat16, device_map="cuda:0", attn_impl=kernel)[0]
     template = template_for(processor, padding_free=True)
-    found = fast_loss(model, template, shared_batch(template, mixed_rows() * 2)[0])[0]
+    found = fast_loss(model, template, shared_batch(template, mixed_rows(family) * 2)[0])[0]
     assert found.item() == pytest.approx(expected.item(), rel=0.02)
     ours, theirs = (
         torch.cat([*map(torch.flatten, gradients(*pair).values())]) for pair in ((model, found), (exact, expected))
@@ -277,7 +281,7 @@ def embeds(model, template, rows):
     return template._post_encode(model, collate(template, rows))["inputs_embeds"]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY)
 def test_buckets_change_no_feature_or_gradient(family):
     model, processor = loaded(family)
     plain = template_for(processor)
@@ -292,7 +296,7 @@ def test_buckets_change_no_feature_or_gradient(family):
 
 
 @pytest.mark.parametrize(
-    ("family", "buckets"), [("keye_vl", "32,96,200"), ("nemotron_nano_vl", "auto"), (EMBED, "auto")]
+    ("family", "buckets"), [("keye_vl", "32,96,200"), ("nemotron_nano_vl", "auto"), (EMBED, "auto"), (SMOL, "1,2")]
 )
 def test_a_compiled_tower_makes_one_graph_for_each_bucket(family, buckets):
     torch.compiler.reset()
@@ -324,7 +328,7 @@ def test_bucket_settings():
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("family", GENERATIVE)
+@pytest.mark.parametrize("family", ANSWERING)
 def test_a_dummy_that_overflows_changes_nothing(family, checkpointing):
     model, processor = load(family, torch_dtype=torch.float16)
     if checkpointing:
@@ -363,7 +367,7 @@ def test_a_frozen_tower_on_one_process_skips_the_dummy_and_keeps_no_graph():
 
 
 @pytest.mark.parametrize("fault", ["fewer pads", "more pads", "fewer pixels"])
-@pytest.mark.parametrize("family", GENERATIVE)
+@pytest.mark.parametrize("family", ANSWERING)
 def test_pad_tokens_are_counted_against_features(family, fault):
     model, processor = loaded(family)
     template = template_for(processor)
@@ -373,9 +377,18 @@ def test_pad_tokens_are_counted_against_features(family, fault):
         batch["pixel_values"] = batch["pixel_values"][:-1]
     else:
         ids = batch["input_ids"][0]
-        ids[span.start + 1 if fault == "fewer pads" else -2] = 65 if fault == "fewer pads" else ids[span.start + 1]
+        pad = span.runs()[0][0]
+        ids[pad if fault == "fewer pads" else -2] = 65 if fault == "fewer pads" else ids[pad]
     with pytest.raises(ValueError, match="pad tokens"):
         forward(model, template, batch)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_pixels_without_their_media_are_refused(family):
+    model, processor = loaded(family)
+    batch = collate(template_for(processor), some_rows(family)[1:2])
+    with pytest.raises(ValueError, match="`media`"):
+        model(input_ids=batch["input_ids"], pixel_values=batch["pixel_values"])
 
 
 def test_a_step_reads_from_the_device_once_however_many_images():

@@ -11,6 +11,7 @@ from swift_ext.families.keye.slow_fast import slow_and_fast_sizes
 from swift_ext.families.nemotron.tiling import tile_grid
 from swift_ext.geometry import sizes
 from tests.support import (
+    ANSWERING,
     EMBED,
     FOLDERS,
     GENERATIVE,
@@ -97,22 +98,22 @@ def test_embedder_matches(case, options, kernel):
 
 @pytest.mark.parametrize("options", [{}, {"padding_side": "left"}, {"padding_free": True}], ids=str)
 @pytest.mark.parametrize("kernel", ["sdpa", "eager"])
-@pytest.mark.parametrize("family", GENERATIVE)
+@pytest.mark.parametrize("family", ANSWERING)
 def test_a_row_gives_the_same_logits_alone_as_in_a_mixed_batch(family, kernel, options):
     model, processor = load(family, attn_impl=kernel)
     template, plain = template_for(processor, **options), template_for(processor)
-    batch = collate(template, mixed_rows())
+    batch = collate(template, mixed_rows(family))
     together = forward(model, template, batch).logits
     together = together[batch["attention_mask"].bool()] if "attention_mask" in batch else together[0]
-    alone = [forward(model, plain, collate(plain, [row])).logits[0] for row in mixed_rows()]
+    alone = [forward(model, plain, collate(plain, [row])).logits[0] for row in mixed_rows(family)]
     assert_same(together, torch.cat(alone), 2e-5)
 
 
-@pytest.mark.parametrize("family", GENERATIVE)
+@pytest.mark.parametrize("family", ANSWERING)
 def test_generation_is_the_same_in_a_batch_with_samples_and_with_beams(family):
     model, processor = load(family)
     template = template_for(processor, mode="transformers")
-    requests = [InferRequest(**{**row, "messages": row["messages"][:-1]}) for row in mixed_rows()]
+    requests = [InferRequest(**{**row, "messages": row["messages"][:-1]}) for row in mixed_rows(family)]
 
     def replies(batch_size, **options):
         engine = TransformersEngine(model, template=template, max_batch_size=batch_size)

@@ -11,9 +11,11 @@ from peft import PeftModel
 
 from tests import jobs
 from tests.support import (
+    ANSWERING,
     EMBED,
-    FAMILIES,
-    GENERATIVE,
+    EVERY,
+    FOLDERS,
+    SMOL,
     TALL,
     WIDE,
     assert_same,
@@ -59,12 +61,12 @@ def moved(run, family):
     return {name.split(".")[0] for name, tensor in run.weights.items() if not torch.equal(tensor, start[name])}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY)
 def test_lora_merges_and_infers_on_another_machine(tmp_path, family):
     base = shutil.copytree(checkpoint(family), tmp_path / "base")
     config = json.loads((base / "config.json").read_text())
     canary = tmp_path / "canary"
-    for reference in config["auto_map"].values():
+    for reference in config.get("auto_map", {}).values():
         (base / f"{reference.split('.')[0]}.py").write_text(f"open({str(canary)!r}, 'w').close()\n")
     (base / "chat_template.json").write_text("{}")
     rows, limits = some_rows(family), {"MAX_NUM": 2, "MAX_PIXELS": 3200}
@@ -78,7 +80,8 @@ def test_lora_merges_and_infers_on_another_machine(tmp_path, family):
     merged = tmp_path / "merged"
     jobs.job("export", folder=tmp_path, adapters=adapter, merge_lora=True, output_dir=merged)
 
-    assert json.loads((merged / "config.json").read_text()) == config
+    # transformers writes the configuration of its own classes in its own way.
+    assert family not in FOLDERS or json.loads((merged / "config.json").read_text()) == config
     shapes = [{name: tensor.shape for name, tensor in weights_in(each).items()} for each in (merged, base)]
     assert shapes[0] == shapes[1]
     limit_file = "processor_config.json" if family == EMBED else "preprocessor_config.json"
@@ -86,7 +89,9 @@ def test_lora_merges_and_infers_on_another_machine(tmp_path, family):
         if file.name not in ("config.json", "model.safetensors", "generation_config.json", limit_file):
             assert (merged / file.name).read_bytes() == file.read_bytes()
     before, after = (json.loads((each / limit_file).read_text()) for each in (base, merged))
-    assert [value for key, value in after.items() if before[key] != value] == [3200 if "keye" in family else 2]
+    assert [value for key, value in after.items() if before[key] != value] == [
+        {SMOL: False}.get(family, 3200 if "keye" in family else 2)
+    ]
 
     model, processor = load(family, merged)
     expected = outputs(model, processor, rows)
@@ -106,7 +111,7 @@ def test_lora_merges_and_infers_on_another_machine(tmp_path, family):
     assert not canary.exists()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY)
 @pytest.mark.parametrize("tuning", [FULL, {**LORA_EVERYWHERE, "lora_dropout": 0.3}], ids=["full", "lora"])
 def test_resume_gives_the_weights_of_an_unbroken_run(tmp_path, family, tuning):
     """Full tuning resumes within an epoch, and LoRA with dropout at the border of two."""
@@ -142,7 +147,7 @@ def test_vit_lr_scales_the_towers_step_and_checkpointing_changes_nothing(tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("family", "method"), [*((family, "dpo") for family in GENERATIVE), *(("keye_vl", m) for m in ("orpo", "simpo"))]
+    ("family", "method"), [*((family, "dpo") for family in ANSWERING), *(("keye_vl", m) for m in ("orpo", "simpo"))]
 )
 def test_preference_training_on_image_rows(tmp_path, family, method):
     rows = [{**row_of(family, "image", number), "rejected_response": "Zzz zzz."} for number in range(2)]
@@ -225,7 +230,7 @@ def test_sequence_accuracy_in_training_and_validation(tmp_path):
     assert (accuracy[0], accuracy[-1], run.logged("eval_seq_acc")[-1]) == (0, 1, 1)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY)
 def test_the_feature_cache_gives_the_same_weights(tmp_path, family):
     options = {"freeze_aligner": False, "num_train_epochs": 2, "per_device_train_batch_size": 4}
     env = {"SWIFT_EXT_FEATURE_CACHE": tmp_path / "features"}
@@ -255,7 +260,7 @@ def test_torch_compile_with_buckets_compiles_the_tower(tmp_path, tuning):
     assert_same_weights(compiled, plain, "keye_vl" if tuning == FULL else None)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY)
 def test_qlora_learns_and_leaves_the_vision_parts_whole(tmp_path, family):
     options = {"quant_method": "bnb", "quant_bits": 4, "optim": "adamw_torch", "learning_rate": 3e-3}
     run = train(tmp_path, family, some_rows(family, 4), num_train_epochs=4, per_device_train_batch_size=4, **options)
@@ -273,7 +278,7 @@ def test_the_embedder_stays_finite_in_bfloat16(tmp_path):
     assert "is skipped" not in run.log
 
 
-@pytest.mark.parametrize("family", ["keye_vl", "nemotron_nano_vl"])
+@pytest.mark.parametrize("family", ["keye_vl", "nemotron_nano_vl", SMOL])
 def test_new_special_tokens_are_saved(tmp_path, family):
     tokens = [f"<new{number}>" for number in range(12)]
     run = train(tmp_path, family, [chat("Say it.", "<new11>")], new_special_tokens=tokens, **FULL)

@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 import torch
 
-from tests.support import EMBED, FAMILIES, GENERATIVE, chat, checkpoint, load
+from tests.support import ANSWERING, EVERY, NO_VIDEO, SMOL, chat, checkpoint, load
 from tests.training import (
     FULL,
     KINDS,
@@ -57,10 +57,10 @@ def calls_by_rank(run):
 @pytest.mark.parametrize(
     ("family", "tuning", "stage"),
     [
-        *product(FAMILIES, ["full"], [None, 2, 3]),
+        *product(EVERY, ["full"], [None, 2, 3]),
         *product(["keye_vl"], ["lora", "frozen"], [None, 1, 2, 3]),
         ("keye_vl", "full", 1),
-        *product(FAMILIES[1:], ["lora"], [3]),
+        *product(EVERY[1:], ["lora"], [3]),
     ],
 )
 def test_two_ranks_with_any_media_train_what_one_process_does(tmp_path, one_process, family, tuning, stage):
@@ -72,7 +72,7 @@ def test_two_ranks_with_any_media_train_what_one_process_does(tmp_path, one_proc
         assert start["checkpointing"] == [True, True]
         held = [entry["kinds"] for entry in run.probed("pass", rank) if entry["training"]]
         images_only = {kind: ["image"] * (kind != "text") for kind in KINDS}
-        assert held == [(images_only if family == EMBED else HELD)[pair[rank]] for pair in PAIRS]
+        assert held == [(images_only if family in NO_VIDEO else HELD)[pair[rank]] for pair in PAIRS]
     first, second = calls_by_rank(run)
     assert first == second
     assert all(calls == first[0] and calls for calls in first)
@@ -93,10 +93,10 @@ def test_without_the_dummy_the_ranks_calls_differ(tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "buckets", "stage"),
-    [("keye_vl", "32,128", 3), *(("nemotron_nano_vl", "auto", stage) for stage in (None, 2, 3))],
+    [("keye_vl", "32,128", 3), (SMOL, "auto", 3), *(("nemotron_nano_vl", "auto", stage) for stage in (None, 2, 3))],
 )
 def test_buckets_keep_the_calls_equal(tmp_path, one_process, family, buckets, stage):
-    env = {"SWIFT_EXT_VISION_BUCKETS": buckets, "MAX_NUM": 12}
+    env = {"SWIFT_EXT_VISION_BUCKETS": buckets, "MAX_NUM": 4 if family == SMOL else 12}
     run = paired_run(tmp_path, family, "full", ranks=2, deepspeed=zero(stage), env=env)
     first, second = calls_by_rank(run)
     assert first == second
@@ -192,11 +192,19 @@ def questions(family):
     rows = [row_of(family, "text", 1), row_of(family, "both", 4)]
     for number, (kind, media) in product(range(5), [("image", 0), ("image", 1), ("video", 0)]):
         row = row_of(family, kind, media)
-        rows.append({**row, **chat(f"<{kind}>Which is {number}?", "It is " + "very " * number + "this.")})
+        rows.append(
+            {
+                **row,
+                **chat(
+                    f"<{'image' if family in NO_VIDEO else kind}>Which is {number}?",
+                    "It is " + "very " * number + "this.",
+                ),
+            }
+        )
     return rows
 
 
-@pytest.mark.parametrize("family", GENERATIVE)
+@pytest.mark.parametrize("family", ANSWERING)
 def test_sharing_prefixes_trains_the_same_weights(tmp_path, family):
     """One step covers the whole dataset, so every row must be in it exactly once."""
     options = {**FULL, "gradient_accumulation_steps": 32, "max_length": 400, "learning_rate": 0.1, "probe": True}

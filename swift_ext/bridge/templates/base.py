@@ -71,6 +71,35 @@ class FamilyTemplate(Template):
                 if isinstance(message["content"], str):
                     message["content"] = message["content"].strip()
         super()._swift_prepare_inputs(inputs)
+        if self._spaces_turns:
+            for message in inputs.messages:
+                content = message["content"]
+                if isinstance(content, str):
+                    message["content"] = _spaced(content)
+                elif (
+                    message["role"] == "assistant"
+                    and isinstance(content, list)
+                    and content
+                    and isinstance(content[0], str)
+                ):
+                    # ms-swift keeps the parts of a reply, such as its text and a tool call, as a list.
+                    content[0] = _spaced(content[0])
+
+    @property
+    def _spaces_turns(self) -> bool:
+        return self.family.spaces_turns and self.use_chat_template and self.template_backend == "swift"
+
+    def _get_system(self, inputs: StdTemplateInputs) -> str | None:
+        system: str | None = super()._get_system(inputs)
+        return _spaced(system) if system and self._spaces_turns else system
+
+    def decode_generate_ids(self, generate_ids: list[int], **keywords: Any) -> str:
+        """The reply as it stands in a dataset: without the space that the chat format puts before it."""
+        reply: str = super().decode_generate_ids(generate_ids, **keywords)
+        inputs = keywords.get("template_inputs")
+        continued = inputs is not None and inputs.messages[-1]["role"] == "assistant" and inputs.messages[-1]["content"]
+        opens_turn = keywords.get("first_token", True) and not continued
+        return reply.removeprefix(" ") if opens_turn and self._spaces_turns else reply
 
     def _data_collator(self, batch: list[Encoded], *, padding_to: int | None = None) -> dict[str, Any]:
         if self.use_megatron:
@@ -98,6 +127,10 @@ class FamilyTemplate(Template):
         given = [kept.pop(name, None) for name in MEDIA_KEYS]
         embeds, decoder_inputs = base.embed(kept["input_ids"], *given, all_ranks_calling=True)
         return {**kept, "inputs_embeds": embeds, "decoder_inputs": decoder_inputs}
+
+
+def _spaced(turn: str) -> str:
+    return turn if turn.startswith("<image>") else f" {turn}"
 
 
 @cache

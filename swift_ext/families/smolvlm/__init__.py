@@ -1,0 +1,1 @@
+"""SmolVLM, on transformers' own Idefics3 classes. Start with `family.py`."""

@@ -4,11 +4,11 @@ Nothing here knows a model. Every fault in a file is a `RowError` that names it.
 """
 
 from swift_ext.media.files import digest
-from swift_ext.media.image import ImageHeader, image_header, read_image
+from swift_ext.media.image.read import ImageHeader, image_header, read_image
 from swift_ext.media.limits import MAX_LISTED_FRAMES, MAX_MEDIA_PER_ROW
 from swift_ext.media.locate import resolve
 from swift_ext.media.source import Source
-from swift_ext.media.video import VideoHeader, read_frames, video_header
+from swift_ext.media.video.video import VideoHeader, read_frames, video_header
 
 __all__ = [
     "MAX_LISTED_FRAMES",

@@ -10,12 +10,11 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import BinaryIO
 
-from swift_ext.errors import RowError
-from swift_ext.media import faults
-from swift_ext.media.memo import Memo
-from swift_ext.media.source import Source
+from cachetools import LRUCache, cached
 
-_digests: Memo[str] = Memo(100_000)
+from swift_ext.errors import RowError
+from swift_ext.media import cache, errors
+from swift_ext.media.source import Source
 
 
 @contextmanager
@@ -23,7 +22,7 @@ def open_source(source: Source) -> Iterator[BinaryIO]:
     """Open a regular, non-empty file. A failure of the disk inside the block becomes a `RowError` too."""
     if source.path is None:
         if not source.data:
-            raise faults.empty(source.name)
+            raise errors.empty(source.name)
         yield io.BytesIO(source.data)
         return
     _status(source.name, source.path)
@@ -32,10 +31,10 @@ def open_source(source: Source) -> Iterator[BinaryIO]:
         with open(os.open(source.path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             yield file
     except OSError as error:
-        raise faults.unreadable(source.name, error) from error
+        raise errors.unreadable(source.name, error) from error
 
 
-def identity(source: Source) -> Hashable:
+def content_key(source: Source) -> Hashable:
     """A cheap cache key that changes when the content does."""
     if source.path is None:
         return source.data_digest
@@ -45,18 +44,16 @@ def identity(source: Source) -> Hashable:
 
 def digest(source: Source) -> str:
     """The SHA-256 of the content, in hex. A file is read again only after it changes."""
-    if source.path is None:
-        return source.data_digest
-    key = identity(source)
-    known = _digests.get(key)
-    if known is None:
-        state = hashlib.sha256()
-        with open_source(source) as file:
-            while block := file.read(1 << 20):
-                state.update(block)
-        known = state.hexdigest()
-        _digests.put(key, known)
-    return known
+    return source.data_digest if source.path is None else _file_digest(source)
+
+
+@cached(LRUCache(100_000), key=content_key, lock=cache.lock)
+def _file_digest(source: Source) -> str:
+    state = hashlib.sha256()
+    with open_source(source) as file:
+        while block := file.read(1 << 20):
+            state.update(block)
+    return state.hexdigest()
 
 
 def read_at(file: BinaryIO, offset: int, count: int) -> bytes:
@@ -76,10 +73,10 @@ def _status(name: str, path: str) -> os.stat_result:
     try:
         status = os.stat(path)
     except OSError as error:
-        raise faults.unreadable(name, error) from error
+        raise errors.unreadable(name, error) from error
     if not stat.S_ISREG(status.st_mode):
         kind = "a directory" if stat.S_ISDIR(status.st_mode) else "a pipe, socket or device"
         raise RowError("not_a_file", f"The path {name} is {kind}, not a regular file.", "Give the path of a file.")
     if status.st_size == 0:
-        raise faults.empty(name)
+        raise errors.empty(name)
     return status

@@ -12,8 +12,8 @@ from urllib.parse import unquote, unquote_to_bytes
 from PIL import Image
 
 from swift_ext.errors import RowError
-from swift_ext.media import faults, formats
-from swift_ext.media.image import snapshot
+from swift_ext.media import errors, formats
+from swift_ext.media.image.read import snapshot
 from swift_ext.media.source import Source
 
 # ms-swift takes any longer string for base64.
@@ -91,7 +91,7 @@ def _exists(path: str) -> bool:
     try:
         os.stat(path)
     except PermissionError as error:
-        raise faults.unreadable(_printable(path), error) from error
+        raise errors.unreadable(_printable(path), error) from error
     except (OSError, ValueError):
         return False
     return True

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from swift_ext.errors import SetupError
-from swift_ext.media import pool, read_frames, resolve, video_header
+from swift_ext.media import read_frames, resolve, video_header
+from swift_ext.media.video import pool
 from tests.samples import number_of, numbered_frames, refused, write_video
 
 ROOT = Path(__file__).parents[3]
@@ -113,10 +114,10 @@ def test_a_busy_child_dies_with_its_parent():
     program = """
 import os, socket, subprocess, sys
 ours, theirs = socket.socketpair()
-busy = "from swift_ext.media import child; import sys, time; child._serve = lambda *_: time.sleep(90); "
+busy = "from swift_ext.media.video import child; import sys, time; child._serve = lambda *_: time.sleep(90); "
 start = f"child.main({theirs.fileno()}, {os.getpid()})"
 subprocess.Popen([sys.executable, "-c", busy + start], pass_fds=[theirs.fileno()])
-from swift_ext.media import wire
+from swift_ext.media.video import wire
 wire.receive(ours)
 wire.send(ours, ())
 os._exit(0)
@@ -131,7 +132,7 @@ def test_imports_stay_light():
     program = """
 import sys, swift_ext.media
 assert "av" not in sys.modules
-import swift_ext.media.child
+import swift_ext.media.video.child
 assert not {"torch", "transformers", "swift", "requests"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True, cwd=ROOT)

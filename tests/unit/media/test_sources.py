@@ -12,7 +12,6 @@ import pytest
 from PIL import Image
 
 from swift_ext.media import digest, download, files, image_header, limits, read_image, resolve, video_header
-from swift_ext.media.memo import Memo
 from tests.samples import picture, png_bytes, refused, write_image
 
 PNG = png_bytes(48, 32, 8, 2, [row.tobytes() for row in picture()])
@@ -121,15 +120,6 @@ def test_digest_is_of_the_content_and_read_once(tmp_path, monkeypatch):
         path.write_bytes(PNG[::-1])
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert digest(source) == hashlib.sha256(PNG[::-1]).hexdigest()
-
-
-def test_the_memo_drops_what_was_used_longest_ago():
-    memo = Memo(4)
-    memo.put("a", 1, 2)
-    memo.put("b", 2, 2)
-    memo.get("a")
-    memo.put("c", 3)
-    assert [memo.get(key) for key in "abc"] == [1, None, 3]
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from swift_ext.media import VideoHeader, limits, pool, read_frames, resolve, sample, video, video_header
+from swift_ext.media import VideoHeader, limits, read_frames, resolve, video_header
+from swift_ext.media.video import pool, sample, video
 from tests.samples import (
     blank_packets,
     number_of,
@@ -197,17 +198,17 @@ def test_seeking_gives_the_sequential_frames(seekable, indices):
 
 
 def test_seeking_skips_work(seekable, monkeypatch):
-    read, converted = [], []
+    packets, converted = [], []
     packets_of, to_rgb = sample.packets_of, sample._to_rgb
-    monkeypatch.setattr(sample, "packets_of", lambda *args: (read.append(1) or p for p in packets_of(*args)))
+    monkeypatch.setattr(sample, "packets_of", lambda *args: (packets.append(1) or p for p in packets_of(*args)))
     monkeypatch.setattr(sample, "_to_rgb", lambda *args: converted.append(1) or to_rgb(*args))
     for path, _ in seekable:
-        read.clear()
+        packets.clear()
         converted.clear()
         source = resolve(path)
-        found = sample.sample(source, video._clip(source), [50, 99], limits.MAX_FRAME_PIXELS)
+        found = sample.sample(source, video._scan(source), [50, 99], limits.MAX_FRAME_PIXELS)
         assert [number_of(pixels) for _, pixels in found] == [50, 99]
-        assert len(read) < 50 and len(converted) == 2, path.name
+        assert len(packets) < 50 and len(converted) == 2, path.name
 
 
 @pytest.mark.parametrize("indices", [list(range(40)), [2, 38, 39]])

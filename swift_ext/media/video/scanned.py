@@ -21,7 +21,7 @@ class VideoHeader:
 
 
 @dataclass(frozen=True)
-class Clip:
+class ScannedVideo:
     """A header, and what the decoder needs to find a frame again.
 
     `declared` is the container's own count of frames, or 0. `shown` counts the packets that no edit list hides.

@@ -13,7 +13,7 @@ from av.stream import Disposition
 from av.video.stream import VideoStream
 
 from swift_ext.errors import RowError
-from swift_ext.media import faults
+from swift_ext.media import errors
 from swift_ext.media.files import open_source
 from swift_ext.media.source import Source
 
@@ -48,8 +48,8 @@ def open_video(source: Source, demuxer: str, max_pixels: int) -> Iterator[tuple[
             for _, _, text in complaints:
                 match = _REFUSED_SIZE.search(text)
                 if match and int(match[1]) * int(match[2]) > max_pixels:
-                    raise faults.too_many_pixels(source.name, None, max_pixels) from error
-            raise faults.damaged(source.name, getattr(error, "strerror", error)) from error
+                    raise errors.too_many_pixels(source.name, None, max_pixels) from error
+            raise errors.damaged(source.name, getattr(error, "strerror", error)) from error
 
 
 @contextmanager

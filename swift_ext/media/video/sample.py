@@ -15,10 +15,10 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 from PIL import Image
 
-from swift_ext.media.clip import Clip
-from swift_ext.media.container import Broken, decode, open_video, packets_of
-from swift_ext.media.pixels import upright_rgb, upright_size
+from swift_ext.media.image.pixels import upright_rgb, upright_size
 from swift_ext.media.source import Source
+from swift_ext.media.video.container import Broken, decode, open_video, packets_of
+from swift_ext.media.video.scanned import ScannedVideo
 
 # A seek throws away the frames that the decoder has in hand, so it must skip more than those.
 _MIN_FRAMES_SKIPPED = 4
@@ -31,56 +31,58 @@ class _Lost(Exception):
     """A seek did not lead to the expected frames."""
 
 
-def sample(source: Source, clip: Clip, indices: Sequence[int], max_pixels: int) -> Iterator[Sample]:
+def sample(source: Source, scanned: ScannedVideo, indices: Sequence[int], max_pixels: int) -> Iterator[Sample]:
     """One sample for each of `indices`, which rise strictly."""
     wanted = deque(indices)
     try:
-        yield from _pass(source, clip, wanted, max_pixels, may_seek=bool(clip.keys))
+        yield from _pass(source, scanned, wanted, max_pixels, may_seek=bool(scanned.keys))
     except _Lost:
-        yield from _pass(source, clip, wanted, max_pixels, may_seek=False)
+        yield from _pass(source, scanned, wanted, max_pixels, may_seek=False)
 
 
-def _pass(source: Source, clip: Clip, wanted: deque[int], max_pixels: int, may_seek: bool) -> Iterator[Sample]:
+def _pass(
+    source: Source, scanned: ScannedVideo, wanted: deque[int], max_pixels: int, may_seek: bool
+) -> Iterator[Sample]:
     """Takes each index off `wanted` as it is served."""
     reformatter = VideoReformatter()
-    with open_video(source, clip.demuxer, max_pixels) as (container, stream):
+    with open_video(source, scanned.demuxer, max_pixels) as (container, stream):
         frames = decode(stream, packets_of(container, stream))
         position, last, sought = -1, None, False
         while wanted:
             # The first frame is always decoded, to see that the stream starts where its timestamps do.
-            key = _key_before(clip, wanted[0]) if may_seek and last is not None else 0
+            key = _key_before(scanned, wanted[0]) if may_seek and last is not None else 0
             try:
                 if key - position > _MIN_FRAMES_SKIPPED:
                     position, sought = key - 1, True
-                    container.seek(clip.stamps[key], stream=stream)
-                    frames = _from_stamp(decode(stream, packets_of(container, stream)), clip.stamps[key])
+                    container.seek(scanned.stamps[key], stream=stream)
+                    frames = _from_stamp(decode(stream, packets_of(container, stream)), scanned.stamps[key])
                 frame = next(frames, None)
             except (Broken, av.FFmpegError):
                 if sought:
                     raise _Lost from None
                 raise
             if frame is None:
-                if sought and position + 1 < clip.shown:
+                if sought and position + 1 < scanned.shown:
                     raise _Lost
                 break
             position, last = position + 1, frame
-            if may_seek and (position >= len(clip.stamps) or frame.pts != clip.stamps[position]):
+            if may_seek and (position >= len(scanned.stamps) or frame.pts != scanned.stamps[position]):
                 if sought:
                     raise _Lost
                 may_seek = False
             if position == wanted[0]:
                 wanted.popleft()
-                yield position, _to_rgb(frame, clip, reformatter)
+                yield position, _to_rgb(frame, scanned, reformatter)
         if wanted:
-            if last is None or 2 * (position + 1) < clip.shown:
-                raise Broken(f"only {position + 1} of its {clip.shown} frames decode")
-            ending = position, _to_rgb(last, clip, reformatter)
+            if last is None or 2 * (position + 1) < scanned.shown:
+                raise Broken(f"only {position + 1} of its {scanned.shown} frames decode")
+            ending = position, _to_rgb(last, scanned, reformatter)
             yield from (ending for _ in wanted)
 
 
-def _key_before(clip: Clip, index: int) -> int:
-    count = bisect_right(clip.keys, index)
-    return clip.keys[count - 1] if count else 0
+def _key_before(scanned: ScannedVideo, index: int) -> int:
+    count = bisect_right(scanned.keys, index)
+    return scanned.keys[count - 1] if count else 0
 
 
 def _from_stamp(frames: Iterator[av.VideoFrame], stamp: int) -> Iterator[av.VideoFrame]:
@@ -88,13 +90,13 @@ def _from_stamp(frames: Iterator[av.VideoFrame], stamp: int) -> Iterator[av.Vide
     return (frame for frame in frames if frame.pts is None or frame.pts >= stamp)
 
 
-def _to_rgb(frame: av.VideoFrame, clip: Clip, reformatter: VideoReformatter) -> np.ndarray:
+def _to_rgb(frame: av.VideoFrame, scanned: ScannedVideo, reformatter: VideoReformatter) -> np.ndarray:
     # A recorded call can change size on the way, so every frame is brought to the size of the first.
-    width, height = upright_size(clip.header.width, clip.header.height, clip.orientation)
+    width, height = upright_size(scanned.header.width, scanned.header.height, scanned.orientation)
     has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
     # Bicubic is FFmpeg's default and so decord's. It matters wherever the colour planes are interpolated.
     converted = reformatter.reformat(frame, width, height, "rgba" if has_alpha else "rgb24", interpolation="BICUBIC")
     pixels = converted.to_ndarray()
-    if has_alpha or clip.orientation != 1:
-        return np.array(upright_rgb(Image.fromarray(pixels), clip.orientation))
+    if has_alpha or scanned.orientation != 1:
+        return np.array(upright_rgb(Image.fromarray(pixels), scanned.orientation))
     return np.ascontiguousarray(pixels)

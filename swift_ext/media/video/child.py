@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from swift_ext.errors import RowError
-from swift_ext.media import faults, wire
-from swift_ext.media.sample import sample
-from swift_ext.media.scan import scan
+from swift_ext.media import errors
 from swift_ext.media.source import Source
+from swift_ext.media.video import wire
+from swift_ext.media.video.sample import sample
+from swift_ext.media.video.scan import scan
 
 _JOBS: dict[str, Callable[..., Iterator[object]]] = {"scan": scan, "sample": sample}
 
@@ -37,7 +38,7 @@ def _replies(job: str, source: Source, arguments: tuple[object, ...]) -> Iterato
     except RowError as error:
         yield error
     except Exception as error:  # PyAV raises plain Python errors too, over values that it finds in a file.
-        yield faults.damaged(source.name, repr(error))
+        yield errors.damaged(source.name, repr(error))
 
 
 def _follow(parent: int) -> None:

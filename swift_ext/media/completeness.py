@@ -1,6 +1,6 @@
 """Whether a file is shorter than its own structure says, without decoding it.
 
-A complete file always passes, whatever follows its end. JPEG and PNG are checked as their headers are read.
+A complete file always passes, whatever follows its end. PNG and TIFF are checked as their headers are read.
 """
 
 from __future__ import annotations
@@ -20,6 +20,18 @@ def is_truncated(file: BinaryIO, kind: str) -> bool:
         return check is not None and check(file, length_of(file))
     except EOFError:
         return True
+
+
+def jpeg_ends_after(file: BinaryIO, start: int) -> bool:
+    """Look backwards for the end marker, which is not last when a phone appends a clip or a depth map."""
+    end = length_of(file)
+    step = 64
+    while end - start >= 2:
+        at = max(start, end - step)
+        if b"\xff\xd9" in read_at(file, at, end - at):
+            return True
+        end, step = at + 1, 1 << 16
+    return False
 
 
 def _boxes(file: BinaryIO, length: int) -> bool:
@@ -105,6 +117,7 @@ def _bmp(file: BinaryIO, length: int) -> bool:
 
 
 _CHECKS: dict[str, Callable[[BinaryIO, int], bool]] = {
+    "JPEG": lambda file, _: not jpeg_ends_after(file, 0),
     "MP4": _boxes,
     "AVIF": _boxes,
     "HEIC": _boxes,

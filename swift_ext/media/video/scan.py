@@ -12,11 +12,11 @@ import numpy as np
 from av.video.stream import VideoStream
 
 from swift_ext.errors import RowError
-from swift_ext.media import faults
-from swift_ext.media.clip import Clip, VideoHeader
-from swift_ext.media.container import Broken, decode, open_video, packets_of
-from swift_ext.media.pixels import upright_size
+from swift_ext.media import errors
+from swift_ext.media.image.pixels import upright_size
 from swift_ext.media.source import Source
+from swift_ext.media.video.container import Broken, decode, open_video, packets_of
+from swift_ext.media.video.scanned import ScannedVideo, VideoHeader
 
 # The other containers guess presentation times, or seek only roughly.
 _SEEKABLE = ("mov", "matroska")
@@ -61,8 +61,8 @@ class _Tally:
         return packet
 
 
-def scan(source: Source, demuxer: str, max_pixels: int, max_frames: int) -> Iterator[Clip]:
-    """Yields one `Clip`: every job of the decoding process is a generator."""
+def scan(source: Source, demuxer: str, max_pixels: int, max_frames: int) -> Iterator[ScannedVideo]:
+    """Yields one `ScannedVideo`: every job of the decoding process is a generator."""
     name = source.name
     with open_video(source, demuxer, max_pixels) as (container, stream):
         _check_pixels(name, stream.codec_context.width, stream.codec_context.height, max_pixels)
@@ -73,7 +73,7 @@ def scan(source: Source, demuxer: str, max_pixels: int, max_frames: int) -> Iter
         for _ in packets:
             pass
         if tally.last_is_partial or (demuxer == "mov" and _index_overruns(stream, container.size)):
-            raise faults.truncated(name)
+            raise errors.truncated(name)
         if first is None:
             raise Broken("none of its frames decodes")
         _check_pixels(name, first.width, first.height, max_pixels)
@@ -88,7 +88,7 @@ def scan(source: Source, demuxer: str, max_pixels: int, max_frames: int) -> Iter
             stamps = stamps[:0]
         keys = np.flatnonzero(np.isin(stamps, tally.key_stamps))
         declared = stream.frames
-    yield Clip(header, demuxer, orientation, declared, tally.shown, array("q", stamps), array("q", keys))
+    yield ScannedVideo(header, demuxer, orientation, declared, tally.shown, array("q", stamps), array("q", keys))
 
 
 def _index_overruns(stream: VideoStream, length: int | None) -> bool:
@@ -130,7 +130,7 @@ def _orientation(frame: av.VideoFrame) -> int:
 
 def _check_pixels(name: str, width: int, height: int, limit: int) -> None:
     if width * height > limit:
-        raise faults.too_many_pixels(name, (width, height), limit)
+        raise errors.too_many_pixels(name, (width, height), limit)
 
 
 def _check_frames(name: str, frames: int, limit: int) -> None:

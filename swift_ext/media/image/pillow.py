@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import os
+import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
-from PIL import Image, ImageFile
+from PIL import ExifTags, Image, ImageFile, JpegImagePlugin
 
 from swift_ext.errors import RowError
-from swift_ext.media import faults, limits
+from swift_ext.media import errors, limits
+
+if TYPE_CHECKING:
+    from pillow_heif import HeifFile
 
 
 class _Switches:
@@ -55,19 +59,32 @@ def strictly(name: str) -> Iterator[None]:
     except (RowError, MemoryError):
         raise
     except Image.DecompressionBombError as error:
-        raise faults.too_many_pixels(name, None, limits.MAX_IMAGE_PIXELS) from error
+        raise errors.too_many_pixels(name, None, limits.MAX_IMAGE_PIXELS) from error
     except Exception as error:  # Pillow's plugins raise a dozen types, from SyntaxError to struct.error.
         if isinstance(error, EOFError) or "truncated" in str(error).lower():
-            raise faults.truncated(name) from error
-        raise faults.damaged(name, error) from error
+            raise errors.truncated(name) from error
+        raise errors.damaged(name, error) from error
 
 
 def open_as(file: BinaryIO, kind: str) -> ImageFile.ImageFile:
     """Read the header with one plugin. `Image.open` would try the others, and judge the size before we do."""
     Image.init()
     file.seek(0)
-    factory, _ = Image.OPEN[kind]
+    # JPEG's own factory goes on to look for further pictures in the file.
+    factory = JpegImagePlugin.JpegImageFile if kind == "JPEG" else Image.OPEN[kind][0]
     return factory(file, "")
+
+
+def orientation_in(info: Mapping[Any, object]) -> int:
+    """EXIF's orientation, or else XMP's, from a picture's `info`. Metadata that cannot be parsed says nothing."""
+    # A bare image, since some plugins decode their pixels before they answer, or remember a failure.
+    bare = Image.Image()
+    bare.info.update(info)
+    try:
+        orientation = bare.getexif().get(ExifTags.Base.Orientation)
+    except (SyntaxError, ValueError, struct.error):
+        return 1
+    return orientation if isinstance(orientation, int) else 1
 
 
 def load(image: Image.Image) -> None:
@@ -83,7 +100,7 @@ def load(image: Image.Image) -> None:
         image.info["transparency"] = (key & brightest) * (255 // brightest)
 
 
-def open_heic(file: BinaryIO, name: str) -> Any:
+def open_heic(file: BinaryIO, name: str) -> HeifFile:
     """The primary picture, not yet decoded. libheif turns it upright, in its size and in its pixels."""
     try:
         import pillow_heif

@@ -1,21 +1,21 @@
-"""Still images. The header and the pixels come from one reading of the layout, so they agree."""
+"""An image's header and pixels. Both come from one inspection of the file, so they agree."""
 
 from __future__ import annotations
 
 import struct
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from PIL import ExifTags, Image, TiffImagePlugin
 
 from swift_ext.errors import RowError
-from swift_ext.media import faults, formats, limits
+from swift_ext.media import errors, formats, limits
+from swift_ext.media.completeness import is_truncated, jpeg_ends_after
 from swift_ext.media.files import length_of, open_source
-from swift_ext.media.layout import READERS, Layout, orientation_of
-from swift_ext.media.pillow import load, open_as, open_heic, strictly
-from swift_ext.media.pixels import upright_rgb, upright_size
+from swift_ext.media.image import png
+from swift_ext.media.image.pillow import load, open_as, open_heic, orientation_in, strictly
+from swift_ext.media.image.pixels import upright_rgb, upright_size
 from swift_ext.media.source import Source
-from swift_ext.media.truncation import is_truncated
 
 
 @dataclass(frozen=True)
@@ -26,27 +26,35 @@ class ImageHeader:
     height: int
 
 
+class _Stored(NamedTuple):
+    """A picture's size as stored, and the EXIF orientation that turns it upright."""
+
+    width: int
+    height: int
+    orientation: int = 1
+
+
 def image_header(source: Source) -> ImageHeader:
     """The size that `read_image` gives, found without decoding pixels."""
     with open_source(source) as file, strictly(source.name):
-        _, layout = _inspect(file, source.name)
-    return ImageHeader(*upright_size(*layout))
+        _, stored = _inspect(file, source.name)
+    return ImageHeader(*upright_size(*stored))
 
 
 def read_image(source: Source) -> Image.Image:
     """The first frame as upright RGB, with transparency on white and no metadata."""
     with open_source(source) as file, strictly(source.name):
-        kind, layout = _inspect(file, source.name)
-        stored = open_heic(file, source.name).to_pillow() if kind == "HEIC" else open_as(file, kind)
-        if stored.size != (layout.width, layout.height):
-            raise faults.damaged(source.name, "its headers disagree about its size")
+        kind, stored = _inspect(file, source.name)
+        opened = open_heic(file, source.name).to_pillow() if kind == "HEIC" else open_as(file, kind)
+        if opened.size != (stored.width, stored.height):
+            raise errors.damaged(source.name, "its headers disagree about its size")
         # Pillow would turn a TIFF by an orientation in XMP, which the size that it reports does not allow for.
-        stored.info.pop("xmp", None)
-        load(stored)
-        image = upright_rgb(stored, layout.orientation)
-        if image is stored and kind not in ("JPEG", "PPM"):
+        opened.info.pop("xmp", None)
+        load(opened)
+        image = upright_rgb(opened, stored.orientation)
+        if image is opened and kind not in ("JPEG", "PPM"):
             # The other plugins keep a decoder, or the file, for their later frames.
-            image = stored.copy()
+            image = opened.copy()
     image.info = {}
     return image
 
@@ -67,11 +75,11 @@ def _loaded_orientation(image: Image.Image) -> int:
         return 1
 
 
-def _inspect(file: BinaryIO, name: str) -> tuple[str, Layout]:
+def _inspect(file: BinaryIO, name: str) -> tuple[str, _Stored]:
     head = file.read(formats.HEAD_BYTES)
     kind = formats.sniff(head)
     if kind is None:
-        raise faults.not_media(name, head, "an image")
+        raise errors.not_media(name, head, "an image")
     if kind not in formats.IMAGE_FORMATS:
         raise RowError(
             "video_as_image",
@@ -79,22 +87,28 @@ def _inspect(file: BinaryIO, name: str) -> tuple[str, Layout]:
             "List it under `videos`, with a <video> tag in the text.",
         )
     if is_truncated(file, kind):
-        raise faults.truncated(name)
-    layout = READERS[kind](file) if kind in READERS else _layout_from_library(file, kind, name)
-    _check_size(name, layout.width, layout.height)
-    return kind, layout
+        raise errors.truncated(name)
+    stored = _measure(file, kind, name)
+    _check_size(name, stored.width, stored.height)
+    return kind, stored
 
 
-def _layout_from_library(file: BinaryIO, kind: str, name: str) -> Layout:
+def _measure(file: BinaryIO, kind: str, name: str) -> _Stored:
     if kind == "HEIC":
-        return Layout(*open_heic(file, name).size)
+        return _Stored(*open_heic(file, name).size)
+    if kind == "PNG":
+        size, metadata = png.walk(file)
+        return _Stored(*size, orientation_in(metadata))
     image = open_as(file, kind)
     if isinstance(image, TiffImagePlugin.TiffImageFile):
-        return _tiff_layout(image, length_of(file))
-    return Layout(*image.size, orientation_of(image.info.get("exif", b""), image.info.get("xmp", b"")))
+        return _measure_tiff(image, length_of(file))
+    # Pillow has stopped reading where the pixel data begins, past any thumbnail with an end marker of its own.
+    if kind == "JPEG" and not jpeg_ends_after(file, file.tell()):
+        raise EOFError
+    return _Stored(*image.size, orientation_in(image.info))
 
 
-def _tiff_layout(image: TiffImagePlugin.TiffImageFile, length: int) -> Layout:
+def _measure_tiff(image: TiffImagePlugin.TiffImageFile, length: int) -> _Stored:
     """Pillow turns a TIFF upright itself, so no orientation is left to apply."""
     tags, names = image.tag_v2, ExifTags.Base
     for starts, counts in (names.StripOffsets, names.StripByteCounts), (names.TileOffsets, names.TileByteCounts):
@@ -102,11 +116,11 @@ def _tiff_layout(image: TiffImagePlugin.TiffImageFile, length: int) -> Layout:
             start + count > length for start, count in zip(tags.get(starts, ()), tags.get(counts, ()), strict=False)
         ):
             raise EOFError
-    return Layout(*image.size)
+    return _Stored(*image.size)
 
 
 def _check_size(name: str, width: int, height: int) -> None:
     if width * height > limits.MAX_IMAGE_PIXELS:
-        raise faults.too_many_pixels(name, (width, height), limits.MAX_IMAGE_PIXELS)
+        raise errors.too_many_pixels(name, (width, height), limits.MAX_IMAGE_PIXELS)
     if not width or not height:
-        raise faults.damaged(name, f"its size is {width} x {height}")
+        raise errors.damaged(name, f"its size is {width} x {height}")

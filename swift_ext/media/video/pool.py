@@ -17,15 +17,18 @@ from pathlib import Path
 from typing import Any
 
 from swift_ext.errors import RowError, SetupError
-from swift_ext.media import wire
 from swift_ext.media.source import Source
+from swift_ext.media.video import wire
 from swift_ext.settings import Settings
 
 _MAX_IDLE = 8
 _START_SECONDS = 120
-_PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[3:]; from swift_ext.media.child import main; main(*map(int, sys.argv[1:3]))"
-)
+_PROGRAM = """
+import sys
+sys.path[:] = sys.argv[3:]
+from swift_ext.media.video.child import main
+main(*map(int, sys.argv[1:3]))
+"""
 
 
 class _Child:
@@ -33,7 +36,7 @@ class _Child:
         self.owner = os.getpid()
         self.channel, theirs = socket.socketpair()
         # An editable install may reach the package through an import hook rather than through sys.path.
-        paths = [*map(str, sys.path), str(Path(__file__).parents[2])]
+        paths = [*map(str, sys.path), str(Path(__file__).parents[3])]
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), str(self.owner), *paths],

@@ -1,0 +1,1 @@
+"""Video, read with FFmpeg in a child process, under a deadline."""

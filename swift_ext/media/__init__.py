@@ -3,12 +3,12 @@
 Nothing here knows a model. Every fault in a file is a `RowError` that names it.
 """
 
-from swift_ext.media.files import digest
+from swift_ext.media.files import change_stamp, digest
 from swift_ext.media.image.read import ImageHeader, image_header, read_image
 from swift_ext.media.limits import MAX_LISTED_FRAMES, MAX_MEDIA_PER_ROW
-from swift_ext.media.locate import resolve
+from swift_ext.media.locate import ambiguity, resolve
 from swift_ext.media.source import Source
-from swift_ext.media.video.video import VideoHeader, read_frames, video_header
+from swift_ext.media.video.video import VideoHeader, collect_warnings, read_frames, video_header
 
 __all__ = [
     "MAX_LISTED_FRAMES",
@@ -16,6 +16,9 @@ __all__ = [
     "ImageHeader",
     "Source",
     "VideoHeader",
+    "ambiguity",
+    "change_stamp",
+    "collect_warnings",
     "digest",
     "image_header",
     "read_frames",

@@ -48,3 +48,11 @@ def too_many_pixels(name: str, size: tuple[int, int] | None, limit: int) -> RowE
     return RowError(
         "too_large", f"The picture in {name} {found} over the limit of {limit:,} pixels.", "Save it at a smaller size."
     )
+
+
+def bad_time_span(name: str, fault: str) -> RowError:
+    return RowError(
+        "bad_time_span",
+        f"The time span of the video {name} {fault}.",
+        "Give a start and a later end within the video, as numbers of seconds from its first frame.",
+    )

@@ -35,16 +35,27 @@ def open_source(source: Source) -> Iterator[BinaryIO]:
 
 
 def content_key(source: Source) -> Hashable:
-    """A cheap cache key that changes when the content does."""
+    """A cheap cache key for the whole file, which changes when the content does."""
     if source.path is None:
         return source.data_digest
     status = _status(source.name, source.path)
     return source.path, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+def change_stamp(source: Source) -> int:
+    """A signed 64-bit number that stays the same, in any process, for as long as the file is left alone.
+
+    It costs one `stat`. It also differs for a touched file and for another machine's copy: `digest` tells those apart.
+    """
+    return int.from_bytes(hashlib.sha256(ascii(content_key(source)).encode()).digest()[:8], "big", signed=True)
+
+
 def digest(source: Source) -> str:
-    """The SHA-256 of the content, in hex. A file is read again only after it changes."""
-    return source.data_digest if source.path is None else _file_digest(source)
+    """The SHA-256 of the content, in hex, or of that and the time span. A file is read again only after it changes."""
+    content = source.data_digest if source.path is None else _file_digest(source)
+    if source.is_whole:
+        return content
+    return hashlib.sha256(f"{content} from {source.start} to {source.end}".encode()).hexdigest()
 
 
 @cached(LRUCache(100_000), key=content_key, lock=cache.lock)

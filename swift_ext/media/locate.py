@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import filecmp
 import io
 import os
 import re
@@ -21,17 +22,18 @@ _MAX_PATH_LENGTH = 2000
 _FILE_URL = re.compile(r"file://(?:localhost(?=/))?", re.IGNORECASE)
 
 
-def resolve(value: object, root: str | None = None) -> Source:
+def resolve(value: object, root: str | None = None, *, beside: str | None = None) -> Source:
     """Find a path, fetch a URL, or take bytes, base64, a PIL image or a `datasets` dict.
 
-    A relative path is tried in the working directory and then under `root`, which is `ROOT_IMAGE_DIR`.
+    A relative path is tried in the working directory, then under `root`, which is `ROOT_IMAGE_DIR`, and then under
+    `beside`, the folder of the dataset file that names it.
     """
     if isinstance(value, Source):
         return value
     if isinstance(value, str):
-        return _from_text(value, root)
+        return _from_text(value, root, beside)
     if isinstance(value, os.PathLike):
-        return _from_text(os.fsdecode(value), root)
+        return _from_text(os.fsdecode(value), root, beside)
     if isinstance(value, io.BytesIO):
         return _from_bytes(value.getvalue())
     if isinstance(value, bytes | bytearray | memoryview):
@@ -44,15 +46,35 @@ def resolve(value: object, root: str | None = None) -> Source:
         if isinstance(data, bytes) and (data or not path):
             return _from_bytes(data, path)
         if data or path:
-            return resolve(data or path, root)
+            return resolve(data or path, root, beside=beside)
     raise _bad_value(f"A media entry is {value!r:.80}, which names no file and holds no data.")
+
+
+def ambiguity(source: Source) -> RowError | None:
+    """A warning if a later place in the search for a relative path holds a different file of that name."""
+    for other in source.passed_over:
+        if source.path and _differ(source.path, other):
+            return RowError(
+                "ambiguous_path",
+                f"The file {source.name} is used, but the same relative path also leads to a different file, "
+                f"{_printable(other)}.",
+                "If that one is meant, give absolute paths, or run from its dataset's folder.",
+            )
+    return None
+
+
+def _differ(path: str, other: str) -> bool:
+    try:
+        return not os.path.samefile(path, other) and not filecmp.cmp(path, other, shallow=False)
+    except OSError:
+        return False
 
 
 def _from_bytes(data: bytes, label: object = None) -> Source:
     return Source(_printable(f"<{len(data)} bytes of {label}>" if label else f"<{len(data)} bytes>"), data=data)
 
 
-def _from_text(value: str, root: str | None) -> Source:
+def _from_text(value: str, root: str | None, beside: str | None) -> Source:
     text = value.strip()
     if not text:
         raise _bad_value("A media entry is an empty string.")
@@ -61,10 +83,10 @@ def _from_text(value: str, root: str | None) -> Source:
         from swift_ext.media.download import download
 
         return download(text)
-    places = _places(value, root) if len(text) <= _MAX_PATH_LENGTH else []
-    for place in places:
+    places = _places(value, root, beside) if len(text) <= _MAX_PATH_LENGTH else []
+    for number, place in enumerate(places, 1):
         if _exists(place):
-            return Source(_printable(place), place)
+            return Source(_printable(place), place, passed_over=tuple(filter(os.path.isfile, places[number:])))
     if text[:5].lower() == "data:":
         return _from_data_uri(text)
     data = _from_base64(text)
@@ -76,13 +98,13 @@ def _from_text(value: str, root: str | None) -> Source:
     raise _missing(text, places, root)
 
 
-def _places(value: str, root: str | None) -> list[str]:
+def _places(value: str, root: str | None, beside: str | None) -> list[str]:
     text = value.strip()
     if scheme := _FILE_URL.match(text):
         spellings = [unquote(text[scheme.end() :]), text[scheme.end() :]]
     else:
         spellings = [text, value]
-    bases = ["", os.path.expanduser(root)] if root else [""]
+    bases = ["", *(os.path.expanduser(folder) for folder in (root, beside) if folder)]
     paths = (os.path.join(base, os.path.expanduser(path)) for path in dict.fromkeys(spellings) for base in bases)
     return list(dict.fromkeys(map(os.path.abspath, paths)))
 

@@ -3,23 +3,55 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+
+from swift_ext.media import errors
 
 
 @dataclass(frozen=True, repr=False)
 class Source:
     """A local file at the absolute `path`, or else the bytes in `data`. `resolve` makes one.
 
-    `name` is only for messages, and takes no part in equality.
+    `name` and `passed_over` are only for messages, and take no part in equality.
     """
 
     name: str = field(compare=False)
     path: str | None = None
     data: bytes = b""
+    start: float = 0.0
+    end: float | None = None
+    """The time span of a video to use. See `between`."""
+    passed_over: tuple[str, ...] = field(default=(), compare=False)
+    """Later places in the search for a relative path that hold a file of the same name."""
 
     def __repr__(self) -> str:
-        return f"Source({self.name!r})"
+        return f"Source({self.name!r})" + ("" if self.is_whole else f".between({self.start}, {self.end})")
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.start and self.end is None
+
+    def between(self, start: float | str | None, end: float | str | None) -> Source:
+        """The video from `start` up to, but not including, `end`. It reads as a file cut at those times would.
+
+        Both are seconds from the file's first frame, and None leaves that side open.
+        """
+        first = 0.0 if start is None else self._seconds("start", start)
+        last = None if end is None else self._seconds("end", end)
+        if last is not None and last <= first:
+            raise errors.bad_time_span(self.name, f"is empty: it starts at {first:g} seconds and ends at {last:g}")
+        return replace(self, start=first, end=last)
+
+    def _seconds(self, side: str, given: object) -> float:
+        try:
+            seconds = float(str(given))
+        except ValueError:
+            seconds = math.nan
+        if not 0 <= seconds < math.inf:
+            raise errors.bad_time_span(self.name, f"has the {side} {given!r:.40}, which is not 0 or more seconds")
+        return abs(seconds)  # -0.0 would have a digest of its own.
 
     @cached_property
     def data_digest(self) -> str:

@@ -11,7 +11,18 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from swift_ext.media import digest, download, files, image_header, limits, read_image, resolve, video_header
+from swift_ext.media import (
+    ambiguity,
+    change_stamp,
+    digest,
+    download,
+    files,
+    image_header,
+    limits,
+    read_image,
+    resolve,
+    video_header,
+)
 from tests.samples import picture, png_bytes, refused, write_image
 
 PNG = png_bytes(48, 32, 8, 2, [row.tobytes() for row in picture()])
@@ -74,6 +85,37 @@ def test_the_working_directory_comes_before_the_root(tmp_path, monkeypatch):
     for path in root / "a.png", tmp_path / "a.png":
         write_image(path)
         assert resolve("a.png", str(root)).path == str(path)
+
+
+def test_the_datasets_folder_comes_last_and_a_different_file_there_is_named(tmp_path, monkeypatch):
+    root, beside = tmp_path / "root", tmp_path / "data"
+    root.mkdir(), beside.mkdir()
+    monkeypatch.chdir(tmp_path)
+
+    def found():
+        return resolve({"path": "a.png"}, str(root), beside=str(beside))
+
+    with refused("missing_file", tmp_path / "a.png", root / "a.png", beside / "a.png"):
+        found()
+    write_image(beside / "a.png")
+    assert found().path == str(beside / "a.png") and ambiguity(found()) is None
+    write_image(root / "a.png")
+    assert found().path == str(root / "a.png") and ambiguity(found()) is None
+    write_image(tmp_path / "a.png", picture(seed=1))
+    assert found() == resolve(tmp_path / "a.png")
+    with refused("ambiguous_path", tmp_path / "a.png", root / "a.png"):
+        raise ambiguity(found())
+
+
+def test_the_change_stamp_follows_the_file(tmp_path):
+    source = resolve(write_image(tmp_path / "a.bmp"))
+    stamp, before = change_stamp(source), os.stat(source.path)
+    assert stamp == change_stamp(resolve(source.path)) == np.int64(stamp)
+    while os.stat(source.path).st_ctime_ns == before.st_ctime_ns:
+        write_image(source.path, picture(seed=1))
+        os.utime(source.path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert change_stamp(source) != stamp
+    assert change_stamp(resolve(PNG)) == change_stamp(resolve(BASE64)) != change_stamp(resolve(TINY))
 
 
 @pytest.mark.parametrize(

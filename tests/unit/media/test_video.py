@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from swift_ext.media import VideoHeader, limits, read_frames, resolve, video_header
+from swift_ext.media import VideoHeader, collect_warnings, limits, read_frames, resolve, video_header
 from swift_ext.media.video import pool, sample, video
 from tests.samples import (
     blank_packets,
@@ -242,6 +242,11 @@ def test_a_count_above_the_packets_is_corrected(tmp_path, caplog):
     path.write_bytes(data)
     assert numbers_of(path) == list(range(10))
     assert f"{path} lists 14 frames, but holds 10" in caplog.text
+    for _ in range(2):
+        with collect_warnings() as found:
+            frames_of(path), frames_of(path)
+        assert [(each.cause, each.detail) for each in found] == [("short_video", caplog.messages[0])]
+    assert len(caplog.records) == 1
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,8 @@ class MediaBatch:
     dummy: MediaPlan
     """The image that a rank without media runs instead, to keep its module calls equal to the others'."""
     buckets: tuple[int, ...] = ()
+    sampled: bool = False
+    """Whether the rows end in text that the model wrote, where a pad token is ordinary text."""
 
     def reaches(self, column: int) -> bool:
         """Whether any media lies at or after `column`."""

@@ -17,7 +17,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from swift_ext.geometry.plan import IGNORE
 from swift_ext.modeling.attention import CuSeqLens
 from swift_ext.modeling.inputs import BatchLayout, MediaBatch
-from swift_ext.modeling.loss import ChunkedHead, supervised_loss
+from swift_ext.modeling.loss import ChunkedHead, Scoring, TokenScores, supervised_loss, token_scores
 from swift_ext.modeling.vision.encoder import VisionEncoder
 from swift_ext.modeling.vision.stage import VisionStage
 
@@ -130,13 +130,15 @@ class GenerativeModel(VisionLanguageModel, GenerationMixin):
         layout: BatchLayout | None = None,
         targets: dict[str, Tensor] | None = None,
         supervised_only: bool = False,
+        scoring: Scoring | None = None,
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
         decoder_inputs: dict[str, object] | None = None,
         **others: object,
-    ) -> CausalLMOutputWithPast:
+    ) -> CausalLMOutputWithPast | TokenScores:
         """Full logits, and with `labels` their mean loss. `supervised_only` gives the loss of `targets` instead.
 
+        With `scoring` too, it gives each target's log-probability.
         `media`, `layout` and `targets` are the collator's. `decoder_inputs` comes from `embed`, with `inputs_embeds`.
         """
         if media is None and (pixel_values is not None or others.get("pixel_values_videos") is not None):
@@ -164,6 +166,8 @@ class GenerativeModel(VisionLanguageModel, GenerationMixin):
         hidden, head = decoded.last_hidden_state, self.get_output_embeddings()
         if supervised_only and targets is not None:
             hidden = hidden.flatten(0, 1).index_select(0, targets["index"].to(hidden.device))
+            if scoring is not None:
+                return token_scores(head, hidden, targets["ids"], scoring)
             total, correct = supervised_loss(head, hidden, targets["ids"], targets["weights"])
             return SupervisedOutput(loss=total, correct=correct)
 

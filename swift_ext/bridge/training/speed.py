@@ -100,12 +100,19 @@ class Speed(TrainerMixin):
         batches, items = super().get_batch_samples(*arguments)
         self._stage_counts = self._base.vision_stage.patches, self._base.vision_stage.padding
         self._count(waited=time.perf_counter() - self._step_began)
-        for value in (value for batch in batches for value in batch.values()):
+        for batch in batches:
+            # GRPO's batches are lists of rows as yet. It counts them once they have their completions.
+            if isinstance(batch, dict):
+                self.count_batch(batch)
+        return batches, items
+
+    def count_batch(self, batch: dict[str, object]) -> None:
+        """Add a collated batch's tokens and media to the next line of the log."""
+        for value in batch.values():
             if isinstance(value, BatchLayout):
                 self._count(tokens=value.tokens, slots=value.slots, padding=value.padding)
             elif isinstance(value, MediaBatch):
                 self._count(media=len(value.items), hits=sum(item.payload == "features" for item in value.items))
-        return batches, items
 
     def end_step(self) -> None:
         stage, (patches, padding) = self._base.vision_stage, self._stage_counts

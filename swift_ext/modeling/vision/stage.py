@@ -83,7 +83,8 @@ class VisionStage:
             mask = mask.repeat_interleave(copies, dim=0)
         mask = mask.to(embeds.device, non_blocking=True)
         features, *later = projected
-        _check_counts(input_ids.to(mask.device), mask, len(features), media.pad_ids, exact=all_ranks_calling)
+        exact = all_ranks_calling and not media.sampled
+        _check_counts(input_ids.to(mask.device), mask, len(features), media.pad_ids, exact)
         return embeds.masked_scatter(mask[..., None], features), encoder.decoder_inputs(mask, later)
 
     def needs_dummy(self, encoder: VisionEncoder, all_ranks_calling: bool) -> bool:

@@ -11,7 +11,7 @@ from swift_ext import SetupError, plugin_path
 from swift_ext.launch import swift_command
 
 SWIFT_COMMANDS = ("sft", "pt", "rlhf", "infer", "deploy", "export")
-OWN_COMMANDS = {"check": "swift_ext.check.command", "demo": "swift_ext.demo.command"}
+OWN_COMMANDS = {name: f"swift_ext.{name}.command" for name in ("check", "score", "convert", "demo")}
 
 HELP = """\
 usage: swift-ext COMMAND [CONFIG.yaml] [FLAGS]

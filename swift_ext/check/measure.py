@@ -5,12 +5,11 @@ from __future__ import annotations
 import gc
 import hashlib
 import io
-import logging
 import multiprocessing
 import os
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
@@ -73,18 +72,18 @@ def fingerprint(source: media.Source) -> str:
             samples += file.read(SAMPLE_BYTES)
     if samples.startswith(UNCOMPRESSED):
         return media.digest(source)
-    return hashlib.sha256(samples + b"%d" % size).hexdigest()
+    return hashlib.sha256(samples + repr((size, source.start, source.end)).encode()).hexdigest()
 
 
 def measure(job: Job, split: str, index: int, given: dict[str, Any], decode: bool) -> MeasuredRow:
     row = MeasuredRow(split, index, Origin.of(given) or Origin(split, index + 1))
     warnings: list[RowError] = []
     try:
-        with _video_warnings(warnings), job.template.naming(given):
+        with media.collect_warnings() as of_videos, job.template.naming(given):
             _count(job, row, given, decode, warnings)
     except RowError as error:
         return MeasuredRow(split, index, row.origin, problems=[Problem.of(error, "error", row.origin)])
-    row.problems = [Problem.of(warning, "warning", row.origin) for warning in warnings]
+    row.problems = [Problem.of(warning, "warning", row.origin) for warning in (*warnings, *of_videos)]
     return row
 
 
@@ -117,23 +116,6 @@ def _count(job: Job, row: MeasuredRow, given: dict[str, Any], decode: bool, warn
         warnings += filter(None, [resizing(each, tiled=bool(template.preparer.limits.max_num))])
     row.media = tuple({fingerprints(source): source.name for each in plans for source in each.sources}.items())
     row.has_system, row.has_boxes = given["messages"][0]["role"] == "system", bool(given.get("objects"))
-
-
-@contextmanager
-def _video_warnings(warnings: list[RowError]) -> Iterator[None]:
-    """The video reader logs a clip that is shorter than it claims, and does not know the row."""
-
-    def note(record: logging.LogRecord) -> bool:
-        if record.module == "video":
-            warnings.append(RowError("short_video", record.getMessage(), "Encode it again if its end matters."))
-        return False
-
-    logger = logging.getLogger("swift_ext")
-    logger.addFilter(note)
-    try:
-        yield
-    finally:
-        logger.removeFilter(note)
 
 
 def _measure_chunk(job: Job, decode: bool, chunk: tuple[str, range]) -> list[MeasuredRow]:

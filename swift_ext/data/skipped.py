@@ -1,4 +1,4 @@
-"""The record of rows that a run left out. It is a file, so that loader workers and ranks all add to it."""
+"""What happens to a row that cannot be used: it stops the job, or it is left out and named."""
 
 from __future__ import annotations
 
@@ -8,31 +8,48 @@ import os
 from collections import Counter
 from pathlib import Path
 
-from swift_ext.errors import NOT_BROKEN, RowError
+from swift_ext.errors import NOT_BROKEN, Origin, RowError
 
 FILE = "skipped_rows.jsonl"
 MOST_LOGGED = 200
+FILTERED = "filtered"
+"""The cause of a row that the user's own preprocessor leaves out. That is a choice, so it is never fatal."""
 
 logger = logging.getLogger("swift_ext")
 
 
 def is_fatal(error: RowError, strict: bool) -> bool:
-    return strict and error.cause not in NOT_BROKEN
+    """Whether the row stops the job. `--strict true` stops at a broken row, but not at one that merely does not fit."""
+    return strict and error.cause not in (*NOT_BROKEN, FILTERED)
 
 
 class SkippedRows:
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.path = Path(folder, FILE)
-        self._logged = 0
+    """The rows that a job has left out. The record is a file in `folder`, so that workers and ranks all add to it.
 
-    def clear(self) -> None:
-        self.path.unlink(missing_ok=True)
+    Without a folder, rows are named only in the log. Where every rank meets the same rows, all but one are `quiet`.
+    """
 
-    def record(self, error: RowError, action: str = "skipped") -> None:
-        """`action` says what became of the row, as a past participle."""
+    def __init__(self, folder: str | os.PathLike[str] | None, strict: bool = False, quiet: bool = False) -> None:
+        self.path = Path(folder, FILE) if folder else None
+        self.strict, self.quiet = strict, quiet
+        self._named: set[tuple[Origin | None, str]] = set()
+        self._logged = self._bytes_read = 0
+
+    def skip(self, error: RowError, action: str = "skipped") -> None:
+        """Raise `error` if it is fatal. Otherwise name its row, once however many epochs come back to it.
+
+        `action` says what became of the row, as a past participle.
+        """
+        if is_fatal(error, self.strict):
+            raise error
+        if self.quiet or self._is_named(error):
+            return
+        self._named.add((error.origin, error.cause))
         self._logged += 1
-        if self._logged <= MOST_LOGGED:
+        if self._logged <= MOST_LOGGED or self.path is None:
             logger.warning("Row %s: %s", action, error)
+        if self.path is None:
+            return
         if self._logged == MOST_LOGGED:
             logger.warning("Further rows are named only in %s.", self.path)
         origin = error.origin
@@ -42,17 +59,45 @@ class SkippedRows:
         with open(self.path, "ab", buffering=0) as file:
             file.write(line.encode())
 
+    def _is_named(self, error: RowError) -> bool:
+        """Whether this process or another has named the row for this cause."""
+        for line in self._lines(self._bytes_read):
+            known = _error(line)
+            self._named.add((known.origin, known.cause))
+            self._bytes_read += len(line)
+        return error.origin is not None and (error.origin, error.cause) in self._named
+
+    def _lines(self, offset: int = 0) -> list[bytes]:
+        """The record's lines from `offset` on, but not one that another process is still writing."""
+        if self.path is None or not self.path.is_file():
+            return []
+        with self.path.open("rb") as file:
+            file.seek(offset)
+            return [line for line in file if line.endswith(b"\n")]
+
+    def clear(self) -> None:
+        """Forget an earlier job's rows."""
+        if self.path:
+            self.path.unlink(missing_ok=True)
+
+    def errors(self) -> list[RowError]:
+        """The recorded errors. One that two processes wrote at the same moment is listed once."""
+        errors = enumerate(map(_error, self._lines()))
+        return list({(error.origin or number, error.cause): error for number, error in errors}.values())
+
     def counts(self) -> Counter[str]:
-        """Rows by cause. A row that fails in every epoch counts once."""
-        if not self.path.is_file():
-            return Counter()
-        entries = [json.loads(line) for line in self.path.read_text().splitlines()]
-        rows = {(entry["file"], entry["line"] or index, entry["cause"]) for index, entry in enumerate(entries)}
-        return Counter(cause for _, _, cause in rows)
+        """The number of rows for each cause."""
+        return Counter(error.cause for error in self.errors())
 
     def summarise(self) -> None:
+        """Log how many rows were left out, by cause."""
         if counts := self.counts():
             causes = ", ".join(f"{cause}: {count}" for cause, count in sorted(counts.items()))
             logger.warning("Rows not trained on: %d (%s). %s names each.", counts.total(), causes, self.path)
         else:
             logger.info("Rows not trained on: 0.")
+
+
+def _error(line: bytes) -> RowError:
+    entry = json.loads(line)
+    return RowError(entry["cause"], entry["message"], "", entry["file"] and Origin(entry["file"], entry["line"]))

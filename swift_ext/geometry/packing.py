@@ -74,6 +74,9 @@ class Group:
         return sum(lengths[row] for row in self.rows) - self.saved
 
 
+Pack = list[Group]
+
+
 def find_groups(
     signatures: Sequence[Signature], lengths: Sequence[int], most: int, capacity: int, seed: int
 ) -> list[Group]:
@@ -117,11 +120,9 @@ def _worth_sharing(signatures: Sequence[Signature], lengths: Sequence[int], a: i
     return tokens if has_media or tokens >= max(LEAST_TEXT_PREFIX, lengths[a] // 4, lengths[b] // 4) else 0
 
 
-def fill_packs(
-    groups: Sequence[Group], lengths: Sequence[int], capacity: int, in_order: bool = False
-) -> list[list[Group]]:
+def fill_packs(groups: Sequence[Group], lengths: Sequence[int], capacity: int, in_order: bool = False) -> list[Pack]:
     """Put every group into one pack of at most `capacity` tokens. A longer group gets a pack to itself."""
-    packs: list[list[Group]] = []
+    packs: list[Pack] = []
     if in_order:
         room = -1
         for group in groups:
@@ -145,7 +146,7 @@ def fill_packs(
     return packs
 
 
-def divisible(packs: list[list[Group]], lengths: Sequence[int], ranks: int) -> list[list[Group]]:
+def divisible(packs: list[Pack], lengths: Sequence[int], ranks: int) -> list[Pack]:
     """Halve the fullest packs until every rank gets as many, since the sampler drops a remainder.
 
     The count stays uneven only if there are too few rows to even it.

@@ -10,19 +10,20 @@ from typing import Any
 
 import torch.distributed as dist
 from swift.arguments import SftArguments
-from swift.utils import is_local_master, is_master
+from swift.utils import is_local_master
 from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
+from swift_ext.bridge.datasets.skipping import skipped_on_all_ranks
 from swift_ext.bridge.templates.encoded import Encoded, row_plan
 from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.bridge.training.loss import needs_full_logits
+from swift_ext.data.schedule import Options, schedule
 from swift_ext.data.skipped import SkippedRows, is_fatal
 from swift_ext.errors import RowError, SetupError
 from swift_ext.families.spec import media_key
 from swift_ext.geometry import packing
-from swift_ext.geometry.packing import Group, Signature
-from swift_ext.settings import Settings
+from swift_ext.geometry.packing import Signature
 
 logger = logging.getLogger("swift_ext")
 
@@ -72,9 +73,7 @@ def _pieces(template: MediaTemplate, row: dict[str, Any]) -> list[Encoded]:
     return planned if isinstance(planned, list) else [planned]
 
 
-def plan_rows(
-    template: MediaTemplate, rows: Any, args: SftArguments, skipped: SkippedRows, signatures: bool
-) -> list[Entry]:
+def plan_rows(template: MediaTemplate, rows: Any, args: SftArguments, signatures: bool = False) -> list[Entry]:
     """Every rank plans a share and learns the whole, so all drop the same rows or stop at the same one."""
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     share = range(len(rows) * rank // ranks, len(rows) * (rank + 1) // ranks)
@@ -89,11 +88,9 @@ def plan_rows(
         shares: list[Any] = [None] * ranks
         dist.all_gather_object(shares, outcomes)
         outcomes = list(chain.from_iterable(shares))
+    skipped = skipped_on_all_ranks(args)
     for error in (each for each in outcomes if isinstance(each, RowError)):
-        if is_fatal(error, args.strict):
-            raise error
-        if is_master():
-            skipped.record(error)
+        skipped.skip(error)
     entries = [each for each in outcomes if isinstance(each, Entry)]
     if cut := sum(entry.cut for entry in entries):
         logger.info("Rows cut to max_length by --truncation_strategy %s: %d.", args.truncation_strategy, cut)
@@ -103,10 +100,8 @@ def plan_rows(
 class Rows(Dataset[Any]):
     """Encodes entries on demand. One that fails stops the run under `--strict`; otherwise another stands in."""
 
-    def __init__(
-        self, template: MediaTemplate, rows: Any, entries: list[Entry], strict: bool, skipped: SkippedRows
-    ) -> None:
-        self.template, self.rows, self.entries, self.strict, self.skipped = template, rows, entries, strict, skipped
+    def __init__(self, template: MediaTemplate, rows: Any, entries: list[Entry], skipped: SkippedRows) -> None:
+        self.template, self.rows, self.entries, self.skipped = template, rows, entries, skipped
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -138,9 +133,7 @@ class Rows(Dataset[Any]):
             with self.template.naming(row):
                 self.template.load(encoded)
         except RowError as error:
-            if is_fatal(error, self.strict):
-                raise
-            self.skipped.record(error, action)
+            self.skipped.skip(error, action)
             return None
         return encoded
 
@@ -148,19 +141,14 @@ class Rows(Dataset[Any]):
 class Packs(Rows):
     """Each item is a pack of rows. A row that fails is left out of its pack."""
 
-    def pack(self, args: SftArguments, most_shared: int, ranks: int) -> Packs:
+    def pack(self, options: Options) -> Packs:
         self.template.packing = self.template.padding_free = True
-        capacity = args.packing_length or self.template.max_length
-        self.lengths = lengths = [sum(entry.lengths) for entry in self.entries]
-        groups = [Group((index,)) for index in range(len(lengths))]
-        if most_shared > 1:
-            signatures = [entry.signature for entry in self.entries if entry.signature]
-            groups = packing.find_groups(signatures, lengths, most_shared, capacity, args.data_seed or 0)
-        in_order = args.packing_strategy == "sequential"
-        self.packs = packing.divisible(packing.fill_packs(groups, lengths, capacity, in_order), lengths, ranks)
-        if most_shared > 1:
-            saved = sum(group.saved for pack in self.packs for group in pack)
-            logger.info(packing.sharing_summary(signatures, lengths, saved, most_shared))
+        self.lengths = [sum(entry.lengths) for entry in self.entries]
+        signatures = [entry.signature for entry in self.entries if entry.signature]
+        planned = schedule(self.lengths, signatures, options)
+        self.packs = planned.packs
+        if planned.sharing > 1:
+            logger.info(packing.sharing_summary(signatures, self.lengths, planned.saved, planned.sharing))
         return self
 
     def __len__(self) -> int:
@@ -183,36 +171,36 @@ class Packs(Rows):
         return pack
 
 
-def most_shared(args: SftArguments, settings: Settings) -> int:
-    """How many rows may share a prefix in this run, with a message if sharing was asked for in vain."""
-    most = settings.share_prefix
-    obstacles = {
-        "--packing is off": not args.packing,
-        "--streaming never sees the whole dataset": args.streaming,
-        "only supervised fine-tuning of a generative model can share": args.task_type != "causal_lm"
-        or hasattr(args, "rlhf_type"),
-        "this run's loss needs full logits": needs_full_logits(args),
-    }
-    for reason, holds in obstacles.items():
-        if holds and most > 1:
-            logger.info("SWIFT_EXT_SHARE_PREFIX is set, but no prefix is shared: %s.", reason)
-            return 1
-    return most
+def options_of(args: SftArguments, template: MediaTemplate, ranks: int) -> Options:
+    """What the flags and variables say about the training rows' packs."""
+    # Preference trainers share within each row, and never between rows.
+    supervised = not hasattr(args, "rlhf_type")
+    return Options(
+        packing=args.packing,
+        capacity=args.packing_length or template.max_length,
+        in_order=args.packing_strategy == "sequential",
+        share=template.settings.share_prefix if supervised else 1,
+        seed=args.data_seed or 0,
+        ranks=ranks,
+        streaming=args.streaming,
+        generative=supervised and args.task_type == "causal_lm",
+        full_logits=needs_full_logits(args),
+    )
 
 
-def prepare(template: MediaTemplate, rows: Any, args: SftArguments, shared: int, name: str) -> Rows:
-    """The "training" or "validation" set, as `name` says, with up to `shared` rows to a prefix."""
-    skipped = SkippedRows(args.output_dir)
+def prepare(template: MediaTemplate, rows: Any, args: SftArguments, options: Options, name: str) -> Rows:
+    """The "training" or "validation" set, as `name` says."""
+    skipped = SkippedRows(args.output_dir, args.strict)
     if args.lazy_tokenize and args.truncation_strategy != "split":
         entries = [Entry(index) for index in range(len(rows))]
     else:
-        entries = plan_rows(template, rows, args, skipped, signatures=shared > 1)
+        entries = plan_rows(template, rows, args, signatures=options.sharing > 1)
     if not entries:
         raise SetupError(f"No {name} row can be trained on. {skipped.path} says why.")
-    ranks = dist.get_world_size() if dist.is_initialized() and name == "training" else 1
-    dataset = Rows(template, rows, entries, args.strict, skipped)
+    ranks = options.ranks
+    dataset = Rows(template, rows, entries, skipped)
     if args.packing:
-        dataset = Packs(template, rows, entries, args.strict, skipped).pack(args, shared, ranks)
+        dataset = Packs(template, rows, entries, skipped).pack(options)
     if len(dataset) < ranks:
         raise SetupError(f"There are {len(dataset)} training rows for {ranks} ranks. Add rows or use fewer ranks.")
     if spare := len(dataset) % ranks:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
+import datasets
+from swift.arguments import SftArguments
+from swift.dataset import IterablePackingDataset
 from torch.utils.data import IterableDataset
 
-from swift_ext.bridge.datasets.skipping import SKIP, Skip
+from swift_ext.bridge.datasets.skipping import Skip, skipped_on_all_ranks
 from swift_ext.bridge.templates.encoded import Encoded
 from swift_ext.bridge.templates.rows import MediaTemplate
+from swift_ext.data.records import Record
 from swift_ext.errors import RowError
 
 
@@ -21,7 +24,7 @@ class _Encoder:
     template: MediaTemplate
     skip: Skip
 
-    def encode(self, row: dict[str, Any], return_length: bool = True) -> list[Encoded]:
+    def encode(self, row: Record, return_length: bool = True) -> list[Encoded]:
         try:
             encoded = self.template.encode(row, return_length=return_length)
         except RowError as error:
@@ -30,27 +33,43 @@ class _Encoder:
         return encoded if isinstance(encoded, list) else [encoded]
 
 
-class _EncodedStream(IterableDataset[Encoded]):
-    def __init__(self, rows: Any, encoder: _Encoder) -> None:
-        self.rows, self.encoder = rows, encoder
+class _Stream(IterableDataset[Encoded]):
+    def __init__(self, encoder: _Encoder, rows: datasets.IterableDataset) -> None:
+        self.encoder, self.rows = encoder, rows
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[Encoded]:
         return (piece for row in self.rows for piece in self.encoder.encode(row))
 
     def set_epoch(self, epoch: int) -> None:
         self.rows.set_epoch(epoch)
 
 
-def encode_stream(original: Callable[..., Any], self: Any, dataset: Any, **options: Any) -> Any:
-    skip = SKIP.get()
-    if skip is None or not isinstance(dataset, IterableDataset):
-        return original(self, dataset, **options)
-    return _EncodedStream(dataset, _Encoder(self.template, skip))
+class _PackedStream(IterablePackingDataset):
+    def __init__(self, encoder: _Encoder, rows: datasets.IterableDataset, args: SftArguments) -> None:
+        self.encoder = encoder
+        super().__init__(
+            encoder.template,
+            rows,
+            num_proc=args.dataset_num_proc,
+            packing_length=args.packing_length,
+            packing_strategy=args.packing_strategy,
+            strict=args.strict,
+            multiprocessing_context=args.dataloader_multiprocessing_context,
+        )
+
+    def _worker_jobs(self) -> list[tuple[object, ...]]:
+        return [tuple(self.encoder if arg is self.template else arg for arg in job) for job in super()._worker_jobs()]
 
 
-def name_rows_in_workers(original: Callable[..., Any], self: Any) -> Any:
-    skip = SKIP.get()
-    if skip is None:
-        return original(self)
-    encoder = _Encoder(self.template, skip)
-    return [tuple(encoder if each is self.template else each for each in job) for job in original(self)]
+def encoded_stream(template: MediaTemplate, rows: datasets.IterableDataset, args: SftArguments) -> IterableDataset:
+    """The rows as the trainer takes them: encoded as they are read, and packed if the flags say so."""
+    encoder = _Encoder(template, skipped_on_all_ranks(args).skip)
+    return _PackedStream(encoder, rows, args) if args.packing else _Stream(encoder, rows)
+
+
+def encode_stream(original: Callable[..., object], *arguments: object, **keywords: object) -> object:
+    """Changes nothing. It goes with its two lines in the table of wrappers."""
+    return original(*arguments, **keywords)
+
+
+name_rows_in_workers = encode_stream

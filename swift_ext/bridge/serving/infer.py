@@ -8,7 +8,7 @@ from datasets import Dataset
 from swift.infer_engine import RequestConfig
 from swift.pipelines.infer.infer import SwiftInfer
 
-from swift_ext.bridge.datasets.skipping import Skips, reading
+from swift_ext.bridge.datasets.skipping import reading, skipped_on_all_ranks
 from swift_ext.data.records import Record
 
 
@@ -16,7 +16,7 @@ class InferPipeline(SwiftInfer):
     """Reads rows with their origins, and answers an embedder's with their vectors."""
 
     def _prepare_val_dataset(self) -> Dataset:
-        with reading(Skips(self.args)):
+        with reading(skipped_on_all_ranks(self.args).skip):
             return super()._prepare_val_dataset()
 
     def _batch_infer(self, val_dataset: Iterable[Record], request_config: RequestConfig) -> list[Record]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+from dataclasses import replace
 from typing import TypeAlias
 
 from datasets import Dataset, IterableDataset
@@ -11,8 +13,11 @@ from swift.utils import is_local_master
 from transformers import Trainer
 
 from swift_ext.bridge.datasets import planned
-from swift_ext.bridge.datasets.skipping import Skips, reading
+from swift_ext.bridge.datasets.skipping import reading, skipped_on_all_ranks
+from swift_ext.bridge.datasets.streaming import encoded_stream
 from swift_ext.data.skipped import SkippedRows
+
+logger = logging.getLogger("swift_ext")
 
 Split: TypeAlias = Dataset | IterableDataset | None
 
@@ -28,7 +33,7 @@ class TrainingPipeline(SwiftSft):
     def _prepare_dataset(self) -> list[object]:
         if isinstance(self.args, SftArguments) and is_local_master():
             SkippedRows(self.args.output_dir).clear()
-        with reading(Skips(self.args)):
+        with reading(skipped_on_all_ranks(self.args).skip):
             return super()._prepare_dataset()
 
     def _encode_dataset(self, train_dataset: Split, val_dataset: Split, pre_process: bool = True) -> list[Split]:
@@ -36,14 +41,19 @@ class TrainingPipeline(SwiftSft):
 
     def _post_process_datasets(self, datasets: list[Split]) -> list[object]:
         args = self.args
-        shared = planned.most_shared(args, self.template.settings)
-        if not self._plans_rows:
-            return list(super()._post_process_datasets(datasets))
+        options = planned.options_of(args, self.template, args.global_world_size)
+        if options.share > 1 and options.obstacle:
+            logger.info("SWIFT_EXT_SHARE_PREFIX is set, but no prefix is shared: %s.", options.obstacle)
         train, validation = datasets
-        if validation is not None and len(validation) and not getattr(args, "predict_with_generate", False):
+        encodes_validation = validation is not None and not args.predict_with_generate
+        if args.streaming:
+            validation = encoded_stream(self.template, validation, args) if encodes_validation else validation
+            return [encoded_stream(self.template, train, args), validation]
+        if encodes_validation and len(validation):
             # Metrics over full logits need every row's own tokens, so validation never shares.
-            validation = planned.prepare(self.template, validation, args, 1, "validation")
-        return [planned.prepare(self.template, train, args, shared, "training"), validation]
+            alone = replace(options, share=1, ranks=1)
+            validation = planned.prepare(self.template, validation, args, alone, "validation")
+        return [planned.prepare(self.template, train, args, options, "training"), validation]
 
     def train(self, trainer: Trainer) -> dict[str, object]:
         try:

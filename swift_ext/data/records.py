@@ -1,41 +1,16 @@
-"""Reads the records of a JSONL, JSON, CSV or Parquet file as people save it, each with its origin.
-
-No type is inferred: a value is what the file says, and every CSV cell is text.
-"""
+"""A record is one row as its file holds it, with its origin. `readers` makes them."""
 
 from __future__ import annotations
 
-import codecs
-import csv
-import json
-import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from itertools import chain, islice
-from typing import Any, TextIO
+from collections.abc import Iterator
+from typing import Any
 
-from swift_ext.errors import ORIGIN_KEY, Origin, RowError
+from swift_ext.errors import RowError
 
 Record = dict[str, Any]
 Outcomes = Iterator[Record | RowError]
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-DELIMITERS = ",;\t|"
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_SIGNATURES = {
-    b"PK\x03\x04": "a ZIP archive or an Excel workbook",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"\x1f\x8b": "compressed with gzip",
-    b"version https://git-lfs": "a Git LFS pointer",
-}
-_UNDECODED = re.compile("[\udc80-\udcff]")
-_SPACE = " \t\r\n\ufeff\x1a\0"
-"""Also the byte-order mark of a file that was appended, and the end marks of old tools."""
 
 
 class FileError(RowError):
@@ -43,167 +18,5 @@ class FileError(RowError):
 
 
 def is_supported(path: str) -> bool:
+    """Whether `readers.read` takes a file of this name."""
     return path.lower().endswith(SUFFIXES)
-
-
-def read(path: str) -> Outcomes:
-    """Each record, with its origin under `ORIGIN_KEY`, or the error of one that is broken."""
-    try:
-        with open(path, "rb") as file:
-            start = file.read(32)
-        for signature, kind in _SIGNATURES.items():
-            if start.startswith(signature):
-                raise _unreadable(path, f"The file is {kind}.", "Give the data itself as JSONL, JSON, CSV or Parquet.")
-        if start.startswith(b"PAR1") or path.lower().endswith(".parquet"):
-            yield from _parquet(path)
-            return
-        with open(path, encoding=_encoding(start), errors="surrogateescape") as text:
-            yield from (_table if path.lower().endswith((".csv", ".tsv")) else _json)(path, text)
-    except (OSError, UnicodeError) as error:
-        raise _unreadable(path, f"The file cannot be read ({error}).", "Save it again, as UTF-8.") from error
-
-
-def _unreadable(path: str, detail: str, remedy: str, line: int = 1) -> FileError:
-    return FileError("unreadable_dataset", detail, remedy, Origin(path, line))
-
-
-def _encoding(start: bytes) -> str:
-    for mark, name in _MARKS:
-        if start.startswith(mark):
-            return name
-    if start[:4].count(0) == 2:
-        return "utf-16-le" if start[0] else "utf-16-be"
-    return "utf-8-sig"
-
-
-def _not_utf8(text: str, origin: Origin) -> RowError | None:
-    if not (found := _UNDECODED.search(text)):
-        return None
-    detail = f"The byte 0x{ord(found[0]) & 0xFF:02X} is not UTF-8."
-    return RowError("bad_encoding", detail, "Save the file as UTF-8 (in Excel: CSV UTF-8).", origin)
-
-
-def _record(value: Any, origin: Origin) -> Record | RowError:
-    if not isinstance(value, dict):
-        detail = f"The record is {json.dumps(value)[:60]}, which is no JSON object."
-        return RowError("malformed_row", detail, 'Write each row as {"messages": [...]}.', origin)
-    # pandas writes NaN for a missing value, and only NaN differs from itself.
-    return {**{key: None if each != each else each for key, each in value.items()}, ORIGIN_KEY: str(origin)}
-
-
-def _json(path: str, text: TextIO) -> Outcomes:
-    """The content decides between lines and one document, since people mix up the two extensions."""
-    first, second = islice(chain(filter(None, (line.strip(_SPACE) for line in text)), ("", "")), 2)
-    text.seek(0)
-    if first.startswith("["):
-        is_document = not second or not first.endswith("]")
-    else:
-        is_document = first.startswith("{") and not first.endswith("}") and not second.startswith("{")
-    return _document(path, text.read()) if is_document and (second or first[0] == "[") else _lines(path, text)
-
-
-def _lines(path: str, lines: Iterable[str]) -> Outcomes:
-    for number, line in enumerate(lines, 1):
-        if not (line := line.strip(_SPACE)):
-            continue
-        origin = Origin(path, number)
-        try:
-            yield _not_utf8(line, origin) or _record(json.loads(line), origin)
-        except (ValueError, RecursionError) as error:
-            remedy = "Write one whole JSON object on each line, with double quotes and no trailing comma."
-            yield RowError("bad_json", f"The line {_start(line)} is not JSON ({_where(error)}).", remedy, origin)
-
-
-def _start(line: str) -> str:
-    return repr(line if len(line) <= 30 else f"{line[:27]}...")
-
-
-def _where(error: Exception) -> str:
-    if not isinstance(error, json.JSONDecodeError):
-        return str(error)
-    return f"{error.msg.removesuffix(' at')} at column {error.colno}"
-
-
-def _document(path: str, text: str) -> Outcomes:
-    """An array of objects, or objects that each take several lines."""
-    decoder, gap, number = json.JSONDecoder(), re.compile(f"[{_SPACE},]*"), 0
-    text = text.rstrip(_SPACE)
-    place, end = len(text) - len(text.lstrip(_SPACE)), len(text)
-    if is_array := text[place] == "[":
-        place, end = place + 1, end - text.endswith("]")
-    while (found := gap.match(text, place)) and (start := found.end()) < end:
-        number += 1
-        try:
-            value, place = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
-            line = getattr(error, "lineno", text.count("\n", 0, start) + 1)
-            detail = f"Line {line} of the file is not JSON ({_where(error)}), so no later record can be read."
-            raise FileError("bad_json", detail, "Mend it, or save as JSONL.", Origin(path, number)) from error
-        yield _not_utf8(text[start:place], Origin(path, number)) or _record(value, Origin(path, number))
-    if is_array and end == len(text):
-        detail = "The file ends before its array does."
-        raise FileError("bad_json", detail, "Copy or save it again.", Origin(path, number + 1))
-
-
-def _table(path: str, text: TextIO) -> Outcomes:
-    csv.field_size_limit(2**31 - 1)
-    head = next((line for line in text if line.strip(_SPACE + DELIMITERS)), "").lstrip("\ufeff")
-    if declared := re.fullmatch(r"sep=(.)\n", head):
-        delimiter, head = declared[1], ""
-    else:
-        delimiter = max(DELIMITERS, key=re.sub(r'"[^"]*"', "", head).count)
-    spaced = f"{delimiter} " in head
-    parsed = csv.reader(chain([head], text), delimiter=delimiter, skipinitialspace=spaced, strict=True)
-    rows = (cells for cells in parsed if "".join(cells).strip(_SPACE))
-    number = 0
-    try:
-        names = [name.strip() for name in next(rows, [])]
-        if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
-            raise _unreadable(path, f"The header names the column {repeated[0]!r} twice.", "Rename or remove one.")
-        for number, cells in enumerate(rows, 1):
-            yield _not_utf8("".join(cells), Origin(path, number)) or _cells(names, cells, Origin(path, number))
-    except csv.Error as error:
-        detail = f"The quotes in this record do not pair up ({error}), so no later record can be read."
-        remedy = 'Put the cell in quotes, and double each quote within it: "a ""b"" c".'
-        raise FileError("bad_csv", detail, remedy, Origin(path, number + 1)) from error
-
-
-def _cells(names: list[str], cells: list[str], origin: Origin) -> Record | RowError:
-    if "".join(cells[len(names) :]).strip(_SPACE):
-        detail = f"The record has {len(cells)} cells, and the header has {len(names)}: {', '.join(names)[:200]}."
-        return RowError("bad_csv", detail, "Put the header first, and quote cells that hold the delimiter.", origin)
-    # Only the first column may have no name: pandas writes its index there.
-    if any(cell.strip() and not name for name, cell in zip(names[1:], cells[1:], strict=False)):
-        detail = f"The record has a cell in a column that the header does not name: {', '.join(names)[:200]}."
-        return RowError("bad_csv", detail, "Name every column in the first row, with no title above it.", origin)
-    if [cell.strip(" \ufeff") for cell in cells] == names:
-        return RowError("bad_csv", "The record repeats the header.", "Remove it.", origin)
-    # A blank cell gives no system prompt, where an empty string would switch the default one off.
-    given = {name: cell for name, cell in zip(names, cells, strict=False) if name and (cell or name != "system")}
-    return _record(given, origin)
-
-
-def _parquet(path: str) -> Outcomes:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    def plain(value: Any, kind: Any) -> Any:
-        """Arrow gives every struct the fields of all the others, as nulls."""
-        if value is None:
-            return None
-        if isinstance(kind, pa.JsonType):
-            return json.loads(value)
-        if pa.types.is_struct(kind):
-            return {each.name: plain(value[each.name], each.type) for each in kind if value[each.name] is not None}
-        if pa.types.is_map(kind):
-            return {key: plain(each, kind.item_type) for key, each in value}
-        return [plain(each, kind.value_type) for each in value] if isinstance(value, list) else value
-
-    try:
-        with pq.ParquetFile(path) as file:
-            rows = chain.from_iterable(batch.to_pylist() for batch in file.iter_batches(batch_size=64))
-            kinds = {each.name: each.type for each in file.schema_arrow}
-            for number, row in enumerate(rows, 1):
-                yield _record({name: plain(row[name], kind) for name, kind in kinds.items()}, Origin(path, number))
-    except (pa.ArrowException, ValueError) as error:
-        raise _unreadable(path, f"The file is not whole Parquet ({error}).", "Copy or save it again.") from error

@@ -16,7 +16,7 @@ from swift.utils import safe_ddp_context
 
 from swift_ext.bridge.datasets.skipping import SKIP, Skip
 from swift_ext.bridge.patches import family_of
-from swift_ext.data import arrow_column, records
+from swift_ext.data import arrow_column, readers, records
 from swift_ext.data.records import FileError, Record
 from swift_ext.errors import ORIGIN_KEY, Origin, RowError
 
@@ -47,7 +47,7 @@ def load_file(original: Callable[..., Any], self: Any, dataset_path: str, datase
 def _open(path: str, stream: bool, skip: Skip) -> Any:
     """One pass finds the columns and the broken records, whether or not the rows are in the cache."""
     columns: Record = {}
-    for outcome in records.read(path):
+    for outcome in readers.read(path):
         if isinstance(outcome, RowError):
             skip(outcome)
         else:
@@ -65,7 +65,7 @@ def _open(path: str, stream: bool, skip: Skip) -> Any:
 
 def _sound_records(path: str, version: tuple[Any, ...]) -> Iterator[Record]:
     """`version` is only part of the cache's key."""
-    return (outcome for outcome in records.read(path) if not isinstance(outcome, RowError))
+    return (outcome for outcome in readers.read(path) if not isinstance(outcome, RowError))
 
 
 def load_repository(original: Callable[..., Any], self: Any, dataset_id: str, subset: Any, **options: Any) -> Any:

@@ -11,7 +11,7 @@ import pytest
 from swift.dataset import DatasetMeta, RowPreprocessor, load_dataset, register_dataset
 
 from swift_ext.bridge.datasets.skipping import reading
-from swift_ext.data import records
+from swift_ext.data import readers, records
 from swift_ext.errors import ORIGIN_KEY, Origin, RowError
 from tests.support import CLIP, FRAMES, WIDE, chat
 from tests.training import write_rows
@@ -82,7 +82,7 @@ SAVED = {
 def test_a_file_as_people_save_it_gives_the_clean_records(tmp_path, name):
     path = tmp_path / name
     path.write_bytes(SAVED[name])
-    assert list(records.read(str(path))) == [{**row, ORIGIN_KEY: f"{path}:{n}"} for n, row in enumerate(PAIRS, 1)]
+    assert list(readers.read(str(path))) == [{**row, ORIGIN_KEY: f"{path}:{n}"} for n, row in enumerate(PAIRS, 1)]
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_a_file_as_people_save_it_gives_the_clean_records(tmp_path, name):
 )
 def test_one_broken_record_is_one_error(tmp_path, name, content, line, cause, words):
     (tmp_path / name).write_bytes(content)
-    outcomes = list(records.read(str(tmp_path / name)))
+    outcomes = list(readers.read(str(tmp_path / name)))
     [error] = [each for each in outcomes if isinstance(each, RowError)]
     assert (error.origin.line, error.cause) == (line, cause)
     assert words in error.message and len(outcomes) > 1

@@ -36,8 +36,13 @@ VARIABLES = (
     "SWIFT_EXT_FEATURE_CACHE",
     "SWIFT_EXT_FEATURE_CACHE_GB",
     "SWIFT_EXT_LEAN_LAYERS",
+    "SWIFT_EXT_MAX_IMAGE_PIXELS",
+    "SWIFT_EXT_MAX_REQUEST_MB",
+    "SWIFT_EXT_MAX_REQUEST_PIXELS",
+    "SWIFT_EXT_MAX_TEXT_MB",
     "SWIFT_EXT_SHARE_PREFIX",
     "SWIFT_EXT_VISION_BUCKETS",
+    "SWIFT_MEDIA_ALLOWED_DIRS",
     "SWIFT_TIMEOUT",
     "VLLM_MULTIMODAL_BUCKETS",
     "XDG_CACHE_HOME",
@@ -101,6 +106,26 @@ class Settings:
         return self._seconds("SWIFT_TIMEOUT", 20)
 
     @property
+    def max_text_bytes(self) -> int:
+        """The most text in one row or request. The default holds about half a million tokens."""
+        return self._megabytes("SWIFT_EXT_MAX_TEXT_MB", 2)
+
+    @property
+    def max_request_bytes(self) -> int:
+        """The largest body that `deploy` reads."""
+        return self._megabytes("SWIFT_EXT_MAX_REQUEST_MB", 100)
+
+    @property
+    def max_image_pixels(self) -> int:
+        """The largest image or video frame that `deploy` decodes. The default admits a 108-megapixel photo."""
+        return self._count("SWIFT_EXT_MAX_IMAGE_PIXELS", 120_000_000)
+
+    @property
+    def max_request_pixels(self) -> int:
+        """The most pixels that `deploy` decodes for all the images of one conversation."""
+        return self._count("SWIFT_EXT_MAX_REQUEST_PIXELS", 1_000_000_000)
+
+    @property
     def cache_home(self) -> Path:
         """The folder for what swift_ext keeps between runs without being asked."""
         return Path(self.text("XDG_CACHE_HOME") or Path.home() / ".cache", "swift_ext")
@@ -121,6 +146,12 @@ class Settings:
             raise SetupError(f"{name} must be 0 or 1, but is {text!r}.")
         return text != "0"
 
+    def _count(self, name: str, default: int) -> int:
+        return positive_integer(name, self.text(name) or default)
+
+    def _megabytes(self, name: str, default: float) -> int:
+        return int(positive(name, self.text(name) or default) * 1e6)
+
     def _gigabytes(self, name: str, default: float) -> int:
         return int(positive(name, self.text(name) or default) * 1e9)
 
@@ -129,6 +160,19 @@ class Settings:
         if math.isnan(seconds):
             raise SetupError(f"{name} is {self.text(name)!r}. Set it to a number of seconds, or to 0 for no limit.")
         return seconds if 0 < seconds < 1e9 else None
+
+
+def verbose() -> bool:
+    """Whether `swift-ext` shows all that a job prints. It is no part of `Settings`, as it changes no result."""
+    text = os.environ.get("SWIFT_EXT_VERBOSE", "").strip()
+    if text not in ("", "0", "1"):
+        raise SetupError(f"SWIFT_EXT_VERBOSE must be 0 or 1, but is {text!r}.")
+    return text == "1"
+
+
+def launch_mode() -> str:
+    """How `swift-ext` shows this job's output (see `launch.Mode`). It sets the variable itself; bare `swift` has ""."""
+    return os.environ.get("SWIFT_EXT_LAUNCH_MODE", "")
 
 
 def positive(name: str, given: object) -> float:

@@ -64,7 +64,7 @@ def cli(*words, env=None, ranks=1, check=True, cwd=None, stdin=None, program=SWI
     launch = {"NPROC_PER_NODE": str(ranks), **rendezvous()} if ranks > 1 else {}
     process = subprocess.Popen(
         [program, *map(str, words), *flags(options)],
-        env=_environment({**launch, **(env or {})}),
+        env=_environment({"SWIFT_EXT_VERBOSE": 1, **launch, **(env or {})}),
         cwd=cwd,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,

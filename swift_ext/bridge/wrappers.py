@@ -14,8 +14,6 @@ from swift.arguments.base_args.template_args import TemplateArguments
 from swift.dataset import (
     AddLengthPreprocessor,
     DatasetLoader,
-    EncodePreprocessor,
-    IterablePackingDataset,
     RowPreprocessor,
 )
 from swift.infer_engine import TransformersEngine
@@ -25,7 +23,7 @@ from swift.trainers import TrainerFactory
 from swift.utils import JsonlWriter
 
 from swift_ext.bridge import arguments, loader, saving
-from swift_ext.bridge.datasets import loading, planned, preprocessing, streaming
+from swift_ext.bridge.datasets import loading, planned, preprocessing
 from swift_ext.bridge.patches import Patch, extend, family_of
 from swift_ext.bridge.serving import engine
 from swift_ext.bridge.serving.deploy import DeployPipeline
@@ -62,8 +60,6 @@ PATCHES = (
     Patch(AddLengthPreprocessor, "preprocess", planned.lengths_from_headers),
     Patch(RowPreprocessor, "__call__", preprocessing.unseal_rows),
     Patch(RowPreprocessor, "remove_useless_columns", preprocessing.keep_origin),
-    Patch(EncodePreprocessor, "__call__", streaming.encode_stream),
-    Patch(IterablePackingDataset, "_worker_jobs", streaming.name_rows_in_workers),
     Patch(import_module("swift.model.model_meta"), "_get_model_info", loader.recognise_first),
     Patch(import_module("swift.pipelines.export.merge_lora"), "save_checkpoint", saving.complete_export),
     Patch(import_module("swift.pipelines.export.quant"), "save_checkpoint", saving.complete_export),

@@ -4,6 +4,11 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
+# Where models are kept, for the tests that download one. It would otherwise follow XDG_CACHE_HOME.
+os.environ.setdefault(
+    "HF_HOME", os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "huggingface")
+)
+
 # Before anything imports ms-swift or datasets, which read these once.
 _scratch = tempfile.TemporaryDirectory(prefix="swift-ext-tests-", ignore_cleanup_errors=True)
 os.environ.update(
@@ -12,6 +17,8 @@ os.environ.update(
     TOKENIZERS_PARALLELISM="false",
     MODELSCOPE_CACHE=os.path.join(_scratch.name, "modelscope"),
     XDG_CACHE_HOME=os.path.join(_scratch.name, "cache"),
+    HF_DATASETS_CACHE=os.path.join(_scratch.name, "datasets"),
+    HF_MODULES_CACHE=os.path.join(_scratch.name, "modules"),
     OMP_NUM_THREADS="1",
 )
 

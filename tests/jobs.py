@@ -81,7 +81,7 @@ def cli(*words, env=None, ranks=1, check=True, cwd=None, stdin=None, program=SWI
     return Result([process.returncode], log).checked(check)
 
 
-def job(command, *words, folder, env=None, ranks=1, check=True, cwd=None, **options):
+def job(command, *words, folder, env=None, ranks=1, check=True, cwd=None, deadline=DEADLINE, **options):
     """Logs go to `folder`. Nothing ends the other ranks when one fails: each must stop by itself."""
     Path(folder).mkdir(parents=True, exist_ok=True)
     line = swift_command(command, [*map(str, words), *flags(options)])[4:]
@@ -93,13 +93,13 @@ def job(command, *words, folder, env=None, ranks=1, check=True, cwd=None, **opti
         arguments = command, line, _environment({**launch, **(env or {})}), str(cwd or folder), str(log)
         processes.append(_server.Process(target=_run, args=arguments))
         processes[-1].start()
-    end = time.monotonic() + DEADLINE
+    end = time.monotonic() + deadline
     while (running := [each for each in processes if each.is_alive()]) and time.monotonic() < end:
         wait([each.sentinel for each in running], timeout=end - time.monotonic())
     for process in running:
         process.kill()
     text = "\n".join(log.read_text() for log in logs)
-    assert not running, f"Still running after {DEADLINE} s:\n{text[-6000:]}"
+    assert not running, f"Still running after {deadline} s:\n{text[-6000:]}"
     return Result([process.exitcode for process in processes], text).checked(check)
 
 

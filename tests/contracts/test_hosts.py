@@ -1,28 +1,28 @@
-"""Fails when ms-swift changes a function that the plugin wraps, overrides or depends on the details of.
+"""Fails when ms-swift, transformers, peft or trl changes a function that we wrap, override or know the inside of.
 
-After reading such a change and adapting swift_ext/bridge, record it with `python -m tests.contracts.test_hosts`.
+After reading such a change and adapting to it, record it with `python -m tests.contracts.test_hosts`.
 """
 
+import ast
 import hashlib
 import inspect
 import json
 import pkgutil
+import textwrap
 from dataclasses import is_dataclass
 from importlib import import_module
 from pathlib import Path
 
 import pytest
+from swift.rlhf_trainers import CPOTrainer, DPOTrainer, KTOTrainer, ORPOTrainer
 from swift.trainers import EmbeddingTrainer, Seq2SeqTrainer
 
-import swift_ext.bridge
-from swift_ext.bridge.training.guards import Guards
-from swift_ext.bridge.training.loss import SupervisedLoss
-from swift_ext.bridge.training.speed import Speed
 from swift_ext.bridge.wrappers import PATCHES
 from tests import support  # noqa: F401  (registers)
 
 RECORD = Path(__file__).with_name("fingerprints.json")
-MIXINS = (Guards, Speed, SupervisedLoss)
+HOSTS = ("swift", "transformers", "peft", "trl")
+TRAINERS = (Seq2SeqTrainer, EmbeddingTrainer, DPOTrainer, KTOTrainer, CPOTrainer, ORPOTrainer)
 RELIED_ON = (
     "swift.arguments:BaseArguments.__post_init__",
     "swift.arguments:BaseArguments.load_args_from_ckpt",
@@ -44,27 +44,67 @@ RELIED_ON = (
     "swift.pipelines.utils:prepare_model_template",
     "swift.trainers:Seq2SeqTrainer._fix_gradient_checkpointing",
     "swift.trainers:Seq2SeqTrainer._prepare_gradient_checkpointing",
+    "swift.pipelines.base:SwiftPipeline.__init__",
+    "transformers:Trainer._inner_training_loop",
+    "transformers.modeling_flash_attention_utils:_flash_attention_forward",
+    "transformers.modeling_layers:GradientCheckpointingLayer.__call__",
+    "transformers.models.idefics3.modeling_idefics3:Idefics3VisionEmbeddings.forward",
+    "transformers.models.idefics3.modeling_idefics3:Idefics3VisionTransformer.forward",
+    "peft.tuners.lora:Linear.forward",
 )
+GUARDS = ("_get_grad_norm", "_run_epoch", "_load_from_checkpoint", "_maybe_log_save_evaluate", "_save_checkpoint")
 
 
-def bridge_classes():
-    for module in pkgutil.walk_packages(swift_ext.bridge.__path__, "swift_ext.bridge."):
+def classes_in(package):
+    for module in pkgutil.walk_packages(import_module(package).__path__, f"{package}."):
         classes = inspect.getmembers(import_module(module.name), inspect.isclass)
         yield from (each for _, each in classes if each.__module__ == module.name)
 
 
+def overridden(ours, private_only=False):
+    """The hosts' methods that one of our classes overrides. A trainer's mixin has no base of its own to tell by."""
+    is_mixin = ours.__module__.startswith("swift_ext.bridge.training") and not any(map(is_hosts, ours.__mro__))
+    parents = {parent for each in (TRAINERS if is_mixin else [ours]) for parent in each.__mro__}
+    # A dataclass's generated methods have no source.
+    names = [name for name in vars(ours) if not (name.startswith("__") and (is_dataclass(ours) or private_only))]
+    names = [name for name in names if name.startswith("_") or not private_only]
+    return [getattr(parent, name) for parent in parents for name in names if name in vars(parent)]
+
+
+def is_hosts(thing):
+    return (getattr(thing, "__module__", None) or "").partition(".")[0] in HOSTS
+
+
+def fingerprint(source):
+    """Of the syntax tree without its docstrings, so that only a change to the code counts."""
+    tree = ast.parse("if True:\n" + textwrap.indent(source, " "))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) and ast.get_docstring(node):
+            node.body = node.body[1:]
+    # The tree's own dump, and its quotes and brackets when written out, differ among versions of Python.
+    words = [
+        f"{type(node).__name__} {[value for _, value in ast.iter_fields(node) if isinstance(value, str | int | float)]}"
+        for node in walk(tree)
+    ]
+    return hashlib.sha256(" ".join(words).encode()).hexdigest()[:16]
+
+
+def walk(node):
+    yield node
+    for child in ast.iter_child_nodes(node):
+        yield from walk(child)
+    yield ast.Pass()  # Marks where the node ends.
+
+
 def seams():
     found = [getattr(patch.owner, patch.name) for patch in PATCHES] + [*map(pkgutil.resolve_name, RELIED_ON)]
-    for ours in bridge_classes():
-        parents = (*Seq2SeqTrainer.__mro__, *EmbeddingTrainer.__mro__) if ours in MIXINS else ours.__mro__[1:]
-        # A dataclass's generated methods have no source.
-        names = [name for name in vars(ours) if not (name.startswith("__") and is_dataclass(ours))]
-        found += [getattr(parent, name) for parent in parents for name in names if name in vars(parent)]
+    found += [each for ours in classes_in("swift_ext.bridge") for each in overridden(ours)]
+    found += [each for ours in classes_in("swift_ext.modeling") for each in overridden(ours, private_only=True)]
     originals = (inspect.unwrap(each) for each in found if inspect.isroutine(each) or inspect.isclass(each))
     return {
-        f"{each.__module__}:{each.__qualname__}": hashlib.sha256(inspect.getsource(each).encode()).hexdigest()[:16]
+        f"{each.__module__}:{each.__qualname__}": fingerprint(inspect.getsource(each))
         for each in originals
-        if (getattr(each, "__module__", None) or "").startswith("swift.")
+        if is_hosts(each)
     }
 
 
@@ -78,6 +118,18 @@ FOUND = seams()
 @pytest.mark.parametrize("seam", sorted({*FOUND, *recorded()}))
 def test_the_seam_is_as_it_was_reviewed(seam):
     assert FOUND.get(seam) == recorded().get(seam)
+
+
+@pytest.mark.parametrize("name", GUARDS)
+def test_the_trainer_has_each_private_method_that_a_guard_overrides(name):
+    """Were one renamed, our override would never be called, and the guard would be off without a word."""
+    assert f"transformers.trainer:Trainer.{name}" in FOUND
+
+
+def test_a_fingerprint_follows_the_code_and_not_its_comments():
+    plain = fingerprint("def f(x):\n    return x + 1\n")
+    assert fingerprint('def f(x):\n    """Adds."""\n    return x + 1  # one\n') == plain
+    assert plain not in [fingerprint(f"def f(x):\n    return {other}\n") for other in ("x - 1", "x + 2", "1 + x")]
 
 
 if __name__ == "__main__":

@@ -1,5 +1,5 @@
 # Keye-VL 1.5 8B: LoRA on images.
-#   swift-ext sft configs/keye_vl_1_5_image.yaml --dataset yours.jsonl
+#   swift-ext sft keye_vl_1_5_image --dataset yours.jsonl
 model: Kwai-Keye/Keye-VL-1_5-8B
 dataset: examples/data/image.jsonl
 output_dir: output/keye_vl_1_5_image
@@ -13,6 +13,7 @@ ENV:
 tuner_type: lora
 lora_rank: 16
 lora_alpha: 32
+lora_dropout: 0
 freeze_vit: true
 freeze_aligner: true
 learning_rate: 1.0e-4

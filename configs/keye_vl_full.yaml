@@ -1,5 +1,7 @@
-# Keye-VL 8B Preview: every weight, tower included. Add `--deepspeed zero3` to shard it over several GPUs.
-#   swift-ext sft configs/keye_vl_full.yaml --dataset yours.jsonl
+# Keye-VL 8B Preview: every weight, tower included.
+#   swift-ext sft keye_vl_full --dataset yours.jsonl
+# Weights, gradients and Adam take 16 bytes a weight, about 140 GB. To shard them over several GPUs, add
+# `--deepspeed zero3 --torch_dtype bfloat16`: DeepSpeed keeps float32 copies of its own.
 model: Kwai-Keye/Keye-VL-8B-Preview
 dataset: examples/data/image.jsonl
 output_dir: output/keye_vl_full
@@ -14,7 +16,9 @@ freeze_vit: false
 freeze_aligner: false
 learning_rate: 1.0e-5
 vit_lr: 2.0e-6
-torch_dtype: bfloat16
+torch_dtype: float32  # in bfloat16, most updates would be too small to change a weight
+bf16: true  # the products still run in bfloat16
+fp16: false
 attn_impl: sdpa
 
 max_length: 4096  # two full-size images, and 1,500 tokens of text

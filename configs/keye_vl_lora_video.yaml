@@ -1,5 +1,5 @@
 # Keye-VL 8B Preview: LoRA on video files or lists of frames.
-#   swift-ext sft configs/keye_vl_lora_video.yaml --dataset yours.jsonl
+#   swift-ext sft keye_vl_lora_video --dataset yours.jsonl
 model: Kwai-Keye/Keye-VL-8B-Preview
 dataset: examples/data/video.jsonl
 output_dir: output/keye_vl_lora_video
@@ -15,6 +15,7 @@ ENV:
 tuner_type: lora
 lora_rank: 16
 lora_alpha: 32
+lora_dropout: 0
 freeze_vit: true
 freeze_aligner: true
 learning_rate: 1.0e-4

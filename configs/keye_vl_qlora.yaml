@@ -1,5 +1,5 @@
 # Keye-VL 8B Preview: LoRA on a 4-bit decoder, sized for a 24 GB card. Needs the `qlora` extra.
-#   swift-ext sft configs/keye_vl_qlora.yaml --dataset yours.jsonl
+#   swift-ext sft keye_vl_qlora --dataset yours.jsonl
 model: Kwai-Keye/Keye-VL-8B-Preview
 dataset: examples/data/image.jsonl
 output_dir: output/keye_vl_qlora
@@ -15,6 +15,7 @@ quant_bits: 4  # the tower and projector stay in bfloat16
 tuner_type: lora
 lora_rank: 16
 lora_alpha: 32
+lora_dropout: 0
 freeze_vit: true
 freeze_aligner: true
 learning_rate: 1.0e-4

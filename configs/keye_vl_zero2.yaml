@@ -1,5 +1,5 @@
 # Keye-VL 8B Preview: LoRA on any mix of text, images and video under ZeRO-2. Needs the `deepspeed` extra.
-#   NPROC_PER_NODE=8 swift-ext sft configs/keye_vl_zero2.yaml --dataset yours.jsonl
+#   NPROC_PER_NODE=8 swift-ext sft keye_vl_zero2 --dataset yours.jsonl
 model: Kwai-Keye/Keye-VL-8B-Preview
 dataset: [examples/data/text.jsonl, examples/data/image.jsonl, examples/data/video.jsonl]
 output_dir: output/keye_vl_zero2
@@ -16,6 +16,7 @@ deepspeed: zero2  # each GPU holds the whole model
 tuner_type: lora
 lora_rank: 16
 lora_alpha: 32
+lora_dropout: 0
 freeze_vit: true
 freeze_aligner: true
 learning_rate: 1.0e-4

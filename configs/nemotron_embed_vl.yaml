@@ -1,5 +1,5 @@
 # Nemotron Embed VL 1B: LoRA for retrieval. A query's negatives are its own and the batch's, over all ranks.
-#   swift-ext sft configs/nemotron_embed_vl.yaml --dataset yours.jsonl
+#   swift-ext sft nemotron_embed_vl --dataset yours.jsonl
 model: nvidia/llama-nemotron-embed-vl-1b-v2
 dataset: examples/data/embedding.jsonl
 output_dir: output/nemotron_embed_vl
@@ -14,6 +14,7 @@ loss_type: infonce
 tuner_type: lora
 lora_rank: 16
 lora_alpha: 32
+lora_dropout: 0
 freeze_vit: true
 freeze_aligner: true
 learning_rate: 1.0e-4

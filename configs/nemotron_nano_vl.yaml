@@ -1,5 +1,5 @@
 # Nemotron Nano VL 8B: LoRA on images and video.
-#   swift-ext sft configs/nemotron_nano_vl.yaml --dataset yours.jsonl
+#   swift-ext sft nemotron_nano_vl --dataset yours.jsonl
 model: nvidia/Llama-3.1-Nemotron-Nano-VL-8B-V1
 dataset: [examples/data/image.jsonl, examples/data/video.jsonl]
 output_dir: output/nemotron_nano_vl
@@ -13,6 +13,7 @@ ENV:
 tuner_type: lora
 lora_rank: 16
 lora_alpha: 32
+lora_dropout: 0
 freeze_vit: true
 freeze_aligner: true
 learning_rate: 1.0e-4

@@ -1,12 +1,16 @@
-"""Builds a `swift` command line with the plugin added to the user's own."""
+"""Builds a `swift` command line with the plugin added, and defines what the job can tell the launcher."""
 
 from __future__ import annotations
 
+import argparse
 import json
+import os
 import sys
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from enum import Enum
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import yaml
 
@@ -16,15 +20,66 @@ from swift_ext.json_files import read_json
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 RESTORING_COMMANDS = ("infer", "deploy", "export")
 """These take the plugins in a checkpoint's args.json when none are given."""
+FLAGS_READ = ("external_plugins", "load_args", "adapters", "model", "dataset", "val_dataset", "cached_dataset")
+CACHE_REMEDY = (
+    "If your home folder is read-only, set HOME to a folder that you can write, "
+    "or set MODELSCOPE_CACHE, HF_HOME and XDG_CACHE_HOME to such folders."
+)
+EVENT_MARK = "\x1eswift-ext "
+
+
+class Mode(str, Enum):
+    """How `swift-ext` shows a job's output."""
+
+    RELAYED = "relayed"
+    """The launcher reads the output, and shows a part of it or all."""
+    DIRECT = "direct"
+    """The job writes to the terminal itself, as an interactive one must."""
+
+
+@dataclass(frozen=True)
+class Event:
+    """A message from a relayed job to the launcher.
+
+    It travels as a marked line of the job's output, the one channel that ms-swift and torchrun both pass on.
+    `error` is a fault whose message says all, and `crash` one whose traceback may matter.
+    """
+
+    kind: Literal["say", "output_dir", "error", "crash"]
+    text: str
+
+    def send(self) -> None:
+        os.write(2, f"{EVENT_MARK}{json.dumps(asdict(self))}\n".encode())
+
+    @classmethod
+    def split(cls, line: str) -> tuple[str, Event | None]:
+        """What precedes the event in a line of output, and the event. A line without one is returned whole."""
+        before, _, payload = line.partition(EVENT_MARK)
+        try:
+            return before, cls(**json.loads(payload))
+        except (TypeError, ValueError):
+            return line, None
+
+
+def refuse_windows() -> None:
+    """Raise a `SetupError` on Windows, before an import fails there."""
+    if sys.platform == "win32":
+        raise SetupError(
+            "swift_ext does not run on Windows itself, as it needs POSIX processes and file locks. "
+            "Install it inside WSL 2 (`wsl --install`), or on Linux or macOS."
+        )
 
 
 def swift_command(command: str, arguments: Sequence[str]) -> list[str]:
-    """The last `--external_plugins` wins, so ours repeats the user's."""
-    options = {**_config_options(arguments), **_flag_options(arguments)}
-    plugins = options.get("external_plugins") or []
-    restoring = (options.get("load_args") or [str(command in RESTORING_COMMANDS)])[0].lower() in ("true", "1")
+    """The `swift` command line for `swift-ext COMMAND ARGUMENTS`.
+
+    The last `--external_plugins` wins, so ours repeats the user's.
+    """
+    options = read_options(arguments)
+    plugins = options["external_plugins"]
+    restoring = (options["load_args"] or [str(command in RESTORING_COMMANDS)])[0].lower() in ("true", "1")
     if not plugins and restoring:
-        plugins = _saved_plugins([*options.get("adapters", []), *options.get("model", [])])
+        plugins = _saved_plugins([*options["adapters"], *options["model"]])
     theirs = [plugin for plugin in plugins if not is_our_plugin(plugin)]
     return [sys.executable, "-m", "swift.cli.main", command, *arguments, "--external_plugins", plugin_path(), *theirs]
 
@@ -34,32 +89,30 @@ def is_our_plugin(path: str) -> bool:
     return path.replace("\\", "/").rpartition("/")[2] == Path(plugin_path()).name
 
 
-def _config_options(arguments: Sequence[str]) -> dict[str, list[str]]:
-    if not arguments or not arguments[0].endswith(CONFIG_SUFFIXES):
+def read_config(arguments: Sequence[str]) -> dict[str, object]:
+    """The config file that `arguments` start with. Empty if they start with none."""
+    if not arguments or arguments[0].startswith("-") or not arguments[0].endswith(CONFIG_SUFFIXES):
         return {}
     try:
         text = Path(arguments[0]).read_text(encoding="utf-8")
-        config: Any = json.loads(text) if arguments[0].endswith(".json") else yaml.safe_load(text)
+        config = json.loads(text) if arguments[0].endswith(".json") else yaml.safe_load(text)
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise SetupError(f"The config {arguments[0]} cannot be read: {error}") from error
     if not isinstance(config, dict):
         raise SetupError(f"The config {arguments[0]} must hold `flag: value` lines.")
-    return {
-        key: [str(each) for each in (value if isinstance(value, list) else [value]) if each is not None]
-        for key, value in config.items()
-    }
+    return config
 
 
-def _flag_options(arguments: Sequence[str]) -> dict[str, list[str]]:
-    options: dict[str, list[str]] = {}
-    values: list[str] = []
-    for argument in arguments:
-        if argument.startswith("--"):
-            name, equals, value = argument[2:].partition("=")
-            values = options[name.replace("-", "_")] = [value] if equals else []
-        else:
-            values.append(argument)
-    return options
+def read_options(arguments: Sequence[str]) -> dict[str, list[str]]:
+    """The values of each of `FLAGS_READ`, from the command line or else from its config."""
+    config = read_config(arguments)
+    parser = argparse.ArgumentParser("swift-ext", add_help=False)
+    for name in FLAGS_READ:
+        value = config.get(name)
+        default = [str(each) for each in (value if isinstance(value, list) else [value]) if each is not None]
+        spellings = dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}"))
+        parser.add_argument(*spellings, nargs="*", default=default)
+    return vars(parser.parse_known_args(arguments)[0])
 
 
 def _saved_plugins(checkpoints: Sequence[str]) -> list[str]:

@@ -2,48 +2,87 @@
 
 from __future__ import annotations
 
+import argparse
 import importlib
-import os
+import signal
 import sys
 from collections.abc import Sequence
 
-from swift_ext import SetupError, plugin_path
-from swift_ext.launch import swift_command
+from swift_ext import RowError, SetupError, plugin_path
+from swift_ext.cli import machine, recipes, usage
+from swift_ext.cli.process import Stopped
+from swift_ext.launch import refuse_windows
 
-SWIFT_COMMANDS = ("sft", "pt", "rlhf", "infer", "deploy", "export")
-OWN_COMMANDS = {name: f"swift_ext.{name}.command" for name in ("check", "score", "convert", "demo")}
-
-HELP = """\
-usage: swift-ext COMMAND [CONFIG.yaml] [FLAGS]
-
-Fine-tune Keye-VL and Nemotron VL with ms-swift.
-
-commands:
-  sft, pt, rlhf, infer, deploy, export
-            run that swift command with the plugin added; takes its YAML configs and flags
-  check     read a dataset as training will, and report every bad row
-  demo      train a miniature Keye-VL on handwritten digits, with no download
-  plugin    print the path to give to swift's --external_plugins
-
-`swift-ext COMMAND --help` lists a command's flags."""
+SWIFT_COMMANDS = tuple(usage.PAGES)
+OWN_COMMANDS = {
+    "check": "swift_ext.check.command:main",
+    "score": "swift_ext.score.command:main",
+    "convert": "swift_ext.data.convert:main",
+    "demo": "swift_ext.demo.command:main",
+    "recipes": "swift_ext.cli.recipes:list_main",
+    "init": "swift_ext.cli.recipes:init_main",
+    "miniature": "swift_ext.cli.miniature:main",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    command, *rest = (sys.argv[1:] if argv is None else argv) or [""]
-    if command in ("-h", "--help"):
-        print(HELP)
-        return 0
-    if command == "plugin":
-        print(plugin_path())
-        return 0
+    """Run one command, and return its exit status."""
+    command, *words = (sys.argv[1:] if argv is None else argv) or [""]
     try:
-        if command in OWN_COMMANDS:
-            return int(importlib.import_module(OWN_COMMANDS[command]).main(rest))
-        if command == "megatron":
-            raise SetupError("Megatron is not supported. Use `swift-ext sft --deepspeed zero3`.")
-        if command not in SWIFT_COMMANDS:
-            raise SetupError(f"{f'There is no command {command!r}.' if command else 'Give a command.'}\n\n{HELP}")
-        os.execv(sys.executable, swift_command(command, rest))
-    except SetupError as error:
+        return _dispatch(command, words)
+    except (SetupError, RowError) as error:
         print(f"swift-ext: {error}", file=sys.stderr)
         return 2
+    except Stopped as stopped:
+        return _end_by(stopped.signal)
+    except KeyboardInterrupt:
+        return _end_by(signal.SIGINT)
+
+
+def _dispatch(command: str, words: list[str]) -> int:
+    wants_help = bool({"-h", "--help"} & set(words))
+    if command in ("-h", "--help"):
+        print(usage.OVERVIEW)
+    elif command in ("-V", "--version"):
+        print(usage.versions())
+    elif command == "plugin":
+        argparse.ArgumentParser("swift-ext plugin", description=plugin_path.__doc__).parse_args(words)
+        print(plugin_path())
+    elif command in SWIFT_COMMANDS and wants_help:
+        print(usage.page(command))
+    elif command in SWIFT_COMMANDS and "--help-all" in words:
+        print(usage.all_flags(command))
+    elif command in (*SWIFT_COMMANDS, *OWN_COMMANDS):
+        if not wants_help:
+            refuse_windows()
+        return _run(command, words) if command in SWIFT_COMMANDS else _run_own(command, words, wants_help)
+    elif command == "megatron":
+        raise SetupError("Megatron is not supported. Use `swift-ext sft --deepspeed zero3`.")
+    else:
+        problem = f"There is no command {command!r}." if command else "Give a command."
+        raise SetupError(f"{problem}\n\n{usage.OVERVIEW}")
+    return 0
+
+
+def _run(command: str, words: list[str]) -> int:
+    from swift_ext.cli import job
+
+    return job.run(command, words)
+
+
+def _run_own(command: str, words: list[str], wants_help: bool) -> int:
+    module, _, function = OWN_COMMANDS[command].partition(":")
+    run = getattr(importlib.import_module(module), function)
+    if command not in ("check", "score") or wants_help:
+        return int(run(words))
+    with recipes.resolved(words) as arguments:
+        machine.require_cache(arguments)
+        return int(run(arguments))
+
+
+def _end_by(number: signal.Signals) -> int:
+    """End as a process that the signal killed, so that a shell stops its script and resets the terminal."""
+    print(f"\nswift-ext: Stopped by {number.name}.", file=sys.stderr, flush=True)
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+    return 128 + number

@@ -1,0 +1,90 @@
+"""The job's side of `swift-ext`'s short log and plain errors. Under bare `swift` none of it is switched on."""
+
+from __future__ import annotations
+
+import errno
+import logging
+import re
+import sys
+import traceback
+from functools import cache, partial
+from pathlib import Path
+from types import TracebackType
+
+from swift_ext import settings
+from swift_ext.errors import RowError, SetupError
+from swift_ext.launch import CACHE_REMEDY, Event, Mode
+
+LONGEST_INFO = 400
+"""ms-swift's longer messages are its dumps of the arguments, the configuration and the model."""
+NOISE = re.compile(
+    r"trust_remote_code=True|tokenizer has new PAD/BOS/EOS|`torch_dtype` is deprecated|mtime may not be reliable"
+)
+"""Warnings of the libraries that a sound job gets too, and that no user can act on."""
+WORKER_TRACEBACK = re.compile(r"Caught \w+ in DataLoader worker.*\n[\w.]+Error: ", re.DOTALL)
+
+
+@cache
+def attach() -> None:
+    """Report to `swift-ext`, if that started this process."""
+    if not settings.launch_mode():
+        return
+    relayed = settings.launch_mode() == Mode.RELAYED
+    sys.excepthook = partial(_report_failure, relayed)
+    if relayed:
+        for name, level in (("swift_ext", logging.INFO), ("swift", logging.WARNING), ("transformers", logging.WARNING)):
+            logging.getLogger(name).addHandler(_ToLauncher(level))
+    elif not settings.verbose():
+        logging.getLogger("swift").addFilter(_is_worth_reading)
+
+
+def say(text: str) -> None:
+    """Print `text`, and have it shown in the short log too."""
+    print(text, flush=True)
+    if settings.launch_mode() == Mode.RELAYED:
+        Event("say", text).send()
+
+
+class _ToLauncher(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if _is_worth_reading(record):
+            label = "Warning: " if record.levelno >= logging.WARNING else ""
+            Event("say", label + record.getMessage()).send()
+
+
+def _is_worth_reading(record: logging.LogRecord) -> bool:
+    if record.name.startswith("swift_ext"):
+        return True
+    message = record.getMessage()
+    if record.levelno >= logging.WARNING:
+        return not NOISE.search(message)
+    return len(message) <= LONGEST_INFO and "\n" not in message
+
+
+def _report_failure(
+    relayed: bool, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+) -> None:
+    plain = explain(error)
+    if relayed or not plain or settings.verbose():
+        traceback.print_exception(kind, error, trace)
+    if relayed:
+        (Event("error", plain) if plain else Event("crash", f"{kind.__name__}: {error}")).send()
+    elif plain:
+        print(f"swift-ext: {plain}", file=sys.stderr)
+
+
+def explain(error: BaseException) -> str | None:
+    """The message for a fault that the user can mend without a traceback. None for any other."""
+    if isinstance(error, SetupError | RowError):
+        return WORKER_TRACEBACK.sub("", str(error)).strip()
+    if str(error).startswith("remaining_argv: "):
+        words = str(error).removeprefix("remaining_argv: ")
+        return f"This command does not take {words}. Add --help for the common flags, or --help-all for every one."
+    if isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES) and _is_a_cache(error.filename):
+        return f"The cache {error.filename} cannot be used ({error.strerror}). {CACHE_REMEDY}"
+    return explain(error.__cause__) if error.__cause__ else None
+
+
+def _is_a_cache(path: object) -> bool:
+    """The libraries keep their caches in hidden folders of the home folder."""
+    return str(path).startswith(f"{Path.home()}/.")

@@ -1,0 +1,157 @@
+"""What a training job tells its user: a summary, warnings that save the run, and what to do with the checkpoint."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import shlex
+from pathlib import Path
+
+import torch
+from datasets import Dataset, IterableDataset
+from swift.arguments import BaseArguments, SftArguments
+from swift.pipelines.base import SwiftPipeline
+from swift.pipelines.train.sft import SwiftSft
+from swift.utils import is_local_master
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from swift_ext import settings
+from swift_ext.bridge.patches import extend, family_of
+from swift_ext.bridge.terminal import say
+from swift_ext.families.registry import FAMILIES
+from swift_ext.json_files import optional_json
+from swift_ext.launch import Event, Mode
+
+logger = logging.getLogger("swift_ext")
+
+FEWEST_STEPS = 50
+"""A rule of thumb: at the usual learning rates, a shorter run barely changes the model's answers."""
+
+
+def narrate(pipeline: SwiftPipeline) -> None:
+    """Under `swift-ext`, narrate any model's job. Under bare `swift`, only give our models their warnings."""
+    args, launched = pipeline.args, bool(settings.launch_mode())
+    if not is_local_master():
+        return
+    training = isinstance(pipeline, SwiftSft) and isinstance(args, SftArguments)
+    if training and settings.launch_mode() == Mode.RELAYED:
+        Event("output_dir", args.output_dir).send()
+    if launched and not family_of(args):
+        logger.warning(inactive_warning(args))
+    if training and (launched or family_of(args)):
+        extend(pipeline, NarratedTraining)
+
+
+def inactive_warning(args: BaseArguments) -> str:
+    """Says that a job runs on stock ms-swift, with the flag that opts in where there is one."""
+    warning = f"swift_ext is not active for this model ({args.model_type}), so ms-swift runs it as it would alone."
+    config = optional_json(Path(getattr(args, "model_dir", None) or "", "config.json"))
+    if "auto_map" in config:
+        warning += " That runs the Python code in the checkpoint."
+    for family in FAMILIES.values():
+        if getattr(family, "opt_in", False) and family.model.config_class.model_type == config.get("model_type"):
+            return f"{warning} Add --model_type {family.name} to turn it on."
+    return f"{warning} swift_ext's model types are {', '.join(FAMILIES)}."
+
+
+class NarratedTraining(SwiftSft):
+    """Speaks before the first step, when their number is known, and after the last."""
+
+    rows_read: int | None = None
+
+    def _get_dataset(self) -> tuple[Dataset | IterableDataset | None, ...]:
+        training, validation = super()._get_dataset()
+        if isinstance(training, Dataset) and not self.args.cached_dataset:
+            self.rows_read = len(training)
+        return training, validation
+
+    def train(self, trainer: Trainer) -> dict[str, object]:
+        trainer.add_callback(_Opening(self, trainer))
+        return super().train(trainer)
+
+    def run(self) -> dict[str, object]:
+        result = super().run()
+        if settings.launch_mode():
+            say(closing(self.args, result.get("last_model_checkpoint"), result.get("best_model_checkpoint")))
+        return result
+
+
+class _Opening(TrainerCallback):
+    def __init__(self, pipeline: NarratedTraining, trainer: Trainer) -> None:
+        self.pipeline, self.trainer = pipeline, trainer
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **keywords: object
+    ) -> None:
+        job = self.pipeline.args
+        learning = [weight for weight in self.trainer.model.parameters() if weight.requires_grad]
+        if settings.launch_mode():
+            say(self._summary(args, state, sum(getattr(weight, "ds_numel", weight.numel()) for weight in learning)))
+        if state.max_steps < FEWEST_STEPS:
+            logger.warning(few_steps_warning(job, state.max_steps))
+        keeps_float32 = self.trainer.is_deepspeed_enabled or self.trainer.is_fsdp_enabled
+        if job.tuner_type == "full" and not keeps_float32 and any(each.dtype == torch.bfloat16 for each in learning):
+            logger.warning(
+                "The weights are trained in bfloat16 with no float32 master copy, so most updates are too small to "
+                "change them. Add --torch_dtype float32 --bf16 true --fp16 false, or use --deepspeed zero2 or zero3."
+            )
+
+    def _summary(self, args: TrainingArguments, state: TrainerState, weights: int) -> str:
+        job, rows = self.pipeline.args, self.pipeline.rows_read
+        data = ", ".join([*job.dataset, *job.cached_dataset])
+        batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+        resumed = f", going on from step {state.global_step}" if state.global_step else ""
+        lines = {
+            "Model": f"{job.model} ({job.model_type}, {str(job.torch_dtype).removeprefix('torch.')})",
+            "Tuning": f"{getattr(job, 'rlhf_type', 'supervised')}, {job.tuner_type}, {weights:,} weights learn",
+            "Data": data if rows is None else f"{data}, {rows:,} rows read",
+            "Steps": f"{state.max_steps:,}, each of up to {batch} {'packs' if job.packing else 'rows'}{resumed}",
+            "Device": f"{args.world_size} x {args.device.type}",
+        }
+        return "\n".join(f"{name:<8}{text}" for name, text in lines.items())
+
+
+def few_steps_warning(args: SftArguments, steps: int) -> str:
+    """Says that a run of `steps` is too short, with each flag that would lengthen this one."""
+    remedies = []
+    if args.max_steps > 0:
+        remedies.append(f"--max_steps {FEWEST_STEPS} or more")
+    else:
+        if args.gradient_accumulation_steps > 1:
+            remedies.append("--gradient_accumulation_steps 1")
+        if args.per_device_train_batch_size > 1:
+            remedies.append("a lower --per_device_train_batch_size")
+        if args.packing:
+            remedies.append("--packing false (a pack holds many rows)")
+        remedies.append(f"--num_train_epochs {math.ceil(args.num_train_epochs * FEWEST_STEPS / max(steps, 1))}")
+    return (
+        f"This run takes only {steps} optimiser step{'' if steps == 1 else 's'}, probably too few to learn from. "
+        f"For more, use {' or '.join(remedies)}."
+    )
+
+
+def closing(args: SftArguments, last: str | None, best: str | None) -> str:
+    """Says where the checkpoint is, and gives the commands to score, try and merge it."""
+    if not last:
+        return "Training has ended, and saved no checkpoint. Set --save_strategy epoch or steps to keep one."
+    checkpoint = f"{'--adapters' if args.is_adapter else '--model'} {_as_typed(best or last)}"
+    split = Path(args.output_dir, "val_dataset.jsonl")
+    held_out = " ".join(map(_as_typed, args.val_dataset or [str(split) if split.is_file() else "val.jsonl"]))
+    commands = {}
+    if family_of(args):
+        against = " --against base" if args.is_adapter else ""
+        commands["Score it"] = f"score {checkpoint} --dataset {held_out}{against}"
+    # Only a generative model can chat.
+    commands["Try it"] = f"infer {checkpoint}" + ("" if args.task_type == "causal_lm" else f" --val_dataset {held_out}")
+    if args.tuner_type in args.adapters_can_be_merged:
+        commands["Merge it"] = f"export {checkpoint} --merge_lora true"
+    where = f"The checkpoint is {_as_typed(last)}"
+    if best and best != last:
+        where = f"The last checkpoint is {_as_typed(last)}, and the best on validation is {_as_typed(best)}"
+    return "\n".join([where, *(f"  {label + ':':<10}swift-ext {command}" for label, command in commands.items())])
+
+
+def _as_typed(path: str) -> str:
+    """A path as a shell in the working folder takes it."""
+    return shlex.quote(path.removeprefix(os.getcwd() + os.sep))

@@ -1,0 +1,85 @@
+"""Runs a job's processes, and stops them all at SIGTERM or Ctrl-C.
+
+A job is ms-swift's launcher, which passes no signal on, and beneath it the trainer, or torchrun and its ranks.
+"""
+
+from __future__ import annotations
+
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from types import FrameType
+from typing import IO, NoReturn
+
+import psutil
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+GRACE_SECONDS = 60
+"""How long a job that handles SIGTERM may take to end, such as one that saves a checkpoint first."""
+
+
+class Stopped(BaseException):
+    """The user or a scheduler asked for the job to stop."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.signal = signal.Signals(number)
+
+
+def run(line: Sequence[str], environment: Mapping[str, str], read: Callable[[IO[bytes]], None] | None) -> int:
+    """Run `line` to its end, and return its exit status. `read` gets all its output; without it the terminal does."""
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    # The job inherits this, so Ctrl-C reaches it only through `_stop`, and not as a traceback in every process.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    pipe, errors = (subprocess.PIPE, subprocess.STDOUT) if read else (None, None)
+    launcher = subprocess.Popen(line, env=environment, stdout=pipe, stderr=errors)
+    reader = threading.Thread(target=read, args=[launcher.stdout], daemon=True)
+    reader.start()
+    try:
+        for number in STOP_SIGNALS:
+            signal.signal(number, _raise_stopped)
+        return launcher.wait()
+    except Stopped:
+        _stop(launcher.pid)
+        raise
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        # A process that the job left behind may hold the pipe open.
+        reader.join(timeout=10)
+
+
+def _raise_stopped(number: int, frame: FrameType | None) -> NoReturn:
+    raise Stopped(number)
+
+
+def _stop(launcher_id: int) -> None:
+    """Ask the job to end, and kill what is left once it has, or after the grace time or a second signal."""
+    everything: list[psutil.Process] = []
+    with suppress(Stopped, psutil.NoSuchProcess):
+        launcher = psutil.Process(launcher_id)
+        launcher.suspend()  # so that it starts nothing after the count
+        everything = [launcher, *launcher.children(recursive=True)]
+        # Loader workers get no signal yet: a trainer that ends in good order would take their end for a fault.
+        leaders = launcher.children()
+        _send(leaders, signal.SIGTERM)
+        deadline = time.monotonic() + GRACE_SECONDS
+        while any(map(is_alive, leaders)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+    _send(everything, signal.SIGKILL)
+
+
+def _send(processes: Sequence[psutil.Process], number: signal.Signals) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+def is_alive(process: psutil.Process) -> bool:
+    """False also for a process that has ended and that its parent has not yet waited for."""
+    with suppress(psutil.NoSuchProcess):
+        return bool(process.status() != psutil.STATUS_ZOMBIE)
+    return False

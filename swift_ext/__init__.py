@@ -14,11 +14,14 @@ from swift_ext.errors import RowError, SetupError
 if TYPE_CHECKING:
     from swift_ext.chat import Chat
 
-__all__ = ["Chat", "RowError", "SetupError", "plugin_path", "register"]
+__all__ = ["Chat", "RowError", "SetupError", "build_miniature", "plugin_path", "register"]
 
 
 def register() -> None:
     """Register the model types and templates with ms-swift. Calling it again changes nothing."""
+    from swift_ext.launch import refuse_windows
+
+    refuse_windows()
     from swift_ext.bridge.register import register_all
 
     register_all()
@@ -27,6 +30,13 @@ def register() -> None:
 def plugin_path() -> str:
     """The file to give to ms-swift's `--external_plugins`."""
     return str(Path(__file__).resolve().parent / "plugin" / "swift_ext_plugin.py")
+
+
+def build_miniature(model_type: str, folder: str | Path) -> Path:
+    """Write a tiny model of one of our model types, with random weights, for dry runs. Returns its folder."""
+    from swift_ext.demo.miniature import build
+
+    return build(model_type, Path(folder))
 
 
 def __getattr__(name: str) -> Any:

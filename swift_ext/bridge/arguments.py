@@ -61,7 +61,7 @@ def _refuse_unsupported(args: BaseArguments, family: Family) -> None:
     }
     for name, asked in refused.items():
         if asked:
-            raise SetupError(f"{name} is not supported for {family.name}. docs/reference.md lists what is.")
+            raise SetupError(f"{name} is not supported for {family.name}. Run the job without it.")
 
 
 def _run_on_cpu(args: SftArguments) -> None:

@@ -29,6 +29,7 @@ from swift_ext.bridge.serving import engine
 from swift_ext.bridge.serving.deploy import DeployPipeline
 from swift_ext.bridge.serving.infer import InferPipeline
 from swift_ext.bridge.training import trainer
+from swift_ext.bridge.training.narration import narrate
 from swift_ext.bridge.training.pipeline import TrainingPipeline
 
 PIPELINES = (DeployPipeline, InferPipeline, TrainingPipeline)
@@ -41,6 +42,7 @@ def extend_pipeline(original: Callable[[SwiftPipeline], None], pipeline: SwiftPi
     ours = next((each for each in PIPELINES if isinstance(pipeline, each.__bases__)), None)
     if ours and family_of(pipeline.args):
         extend(pipeline, ours)
+    narrate(pipeline)
 
 
 PATCHES = (

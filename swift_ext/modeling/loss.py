@@ -41,7 +41,7 @@ class ChunkedHead(nn.Linear):
     The chunks run inside one `forward`, so ZeRO-3 gathers the weights once, however many tokens a rank has.
     """
 
-    def forward(
+    def forward(  # type: ignore[override]
         self,
         input: Tensor,
         targets: Tensor | None = None,

@@ -10,7 +10,11 @@ from swift.trainers import Seq2SeqTrainer
 from swift_ext.bridge.patches import family_of
 from swift_ext.bridge.training.guards import Guards
 from swift_ext.bridge.training.loss import SupervisedLoss
+from swift_ext.bridge.training.preference import SharedDpo, SharedKto, SharedWithoutReference
 from swift_ext.bridge.training.speed import Speed
+
+PREFERENCE = {"dpo": SharedDpo, "orpo": SharedWithoutReference, "cpo": SharedWithoutReference, "kto": SharedKto}
+"""ms-swift runs SimPO as "cpo"."""
 
 
 def extend_trainer(original: Callable[..., type], factory: type, args: SftArguments) -> type:
@@ -18,6 +22,18 @@ def extend_trainer(original: Callable[..., type], factory: type, args: SftArgume
     trainer = original(factory, args)
     if not family_of(args):
         return trainer
-    loss = (SupervisedLoss,) if issubclass(trainer, Seq2SeqTrainer) else ()
     # ms-swift tells some trainers apart by their class's name.
-    return type(trainer.__name__, (Speed, Guards, *loss, trainer), {})
+    return type(trainer.__name__, (Speed, Guards, *_method(trainer, args), trainer), {"job": args})
+
+
+def _method(trainer: type, args: SftArguments) -> tuple[type, ...]:
+    """The mixin for the run's training method, if it has one."""
+    method = getattr(args, "rlhf_type", None)
+    if method == "grpo":
+        # It imports trl, which no other command needs.
+        from swift_ext.bridge.training.grpo import Grpo
+
+        return (Grpo,)
+    if method in PREFERENCE:
+        return (PREFERENCE[method],)
+    return (SupervisedLoss,) if issubclass(trainer, Seq2SeqTrainer) else ()

@@ -1,0 +1,92 @@
+"""GRPO's samples, and the template that turns them into batches for the passes that score them."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+import torch
+from swift.infer_engine.protocol import RolloutInferRequest
+from swift.rl_core.data import GRPOSample
+
+from swift_ext.bridge.patches import extend
+from swift_ext.bridge.templates.chat import ChatTemplate
+from swift_ext.bridge.templates.encoded import Encoded, as_encoded, row_plan
+from swift_ext.bridge.training.prompts import REFERENCE, Prompt, Row
+from swift_ext.bridge.training.sharing import Batch, TowerOutputs, common_prefix, load_once, swapped, target_mask
+from swift_ext.data.collate import Loaded
+from swift_ext.geometry.plan import IGNORE, MediaPlan, RowPlan
+
+SAMPLE = "swift_ext_sample"
+TOWER = "tower_outputs"
+"""The key of a shared batch's `TowerOutputs`."""
+
+
+@dataclass(kw_only=True)
+class Sample(GRPOSample):
+    """A row on its way through rollout, reward and loss, with its planned prompt."""
+
+    planned: Prompt
+
+    def to_template_dict(self) -> Row:
+        return {**super().to_template_dict(), SAMPLE: self}
+
+    def to_reward_row(self) -> Row:
+        row = super().to_reward_row()
+        return {**row, REFERENCE: self.planned.reference} if self.planned.reference else row
+
+    def to_infer_request(self, include_extra: bool = False) -> RolloutInferRequest:
+        """ms-swift checks the request's types, and would refuse a video that is a list of frames."""
+        with swapped(self, "videos", []):
+            request = super().to_infer_request(include_extra)
+        request.videos = list(self.videos or ())
+        return request
+
+
+class CompletionTemplate(ChatTemplate):
+    """A copy of the trainer's template for one generation batch, whose media it decodes once."""
+
+    decoded: dict[MediaPlan, Loaded]
+    tower: TowerOutputs
+    shares: bool
+    one_reply: bool
+    """Whether a sample is just its prompt and one reply. Otherwise ms-swift encodes its conversation anew."""
+
+    @classmethod
+    def of(cls, template: ChatTemplate, tower: TowerOutputs, shares: bool, one_reply: bool) -> CompletionTemplate:
+        own = extend(copy.copy(template), cls)
+        own.decoded, own.tower, own.shares, own.one_reply = {}, tower, shares, one_reply
+        # ms-swift would look for the rows of a pack by their first positions, which a continuation lacks.
+        own.padding_free = template.padding_free and not shares
+        return own
+
+    def encode(self, inputs: Row, return_template_inputs: bool = False, return_length: bool = False) -> Encoded:
+        """The very tokens that were prompted and sampled, so that truncation cannot set the two apart."""
+        sample = inputs.pop(SAMPLE, None)
+        if sample is not None and self.one_reply:
+            prompt, reply = sample.planned.plan, sample.response_token_ids
+            encoded = as_encoded(RowPlan(prompt.ids + reply, [IGNORE] * len(prompt) + reply, None, prompt.spans))
+        else:
+            encoded = self.plan(inputs, return_template_inputs=return_template_inputs, return_length=return_length)
+        return {**encoded, "group": sample and sample.planned.index}
+
+    def _data_collator(self, batch: list[Encoded], *, padding_to: int | None = None) -> Batch:
+        rows = []
+        for _, members in groupby(batch, key=lambda row: row["group"]):
+            plans = [row_plan(each) for each in members]
+            prefix = common_prefix(plans) if self.shares else 0
+            for place, plan in enumerate(plans):
+                shared = prefix if place else 0
+                rows.append(
+                    {**as_encoded(plan), "shared": shared, "loaded": load_once(self, plan, self.decoded, shared)}
+                )
+        with swapped(self, "padding_free", self.padding_free or self.shares):
+            collated = super()._data_collator(rows, padding_to=padding_to)
+        collated["media"] = replace(collated["media"], sampled=True)
+        if self.shares:
+            # ms-swift reads `labels` only for the mask of the completions, which must match our scores.
+            mask = target_mask(collated)
+            collated["labels"] = torch.full(mask.shape, IGNORE).masked_scatter(mask, collated["targets"]["ids"])
+            collated[TOWER] = self.tower
+        return collated

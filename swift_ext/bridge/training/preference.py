@@ -1,0 +1,141 @@
+"""DPO, ORPO, CPO, SimPO and KTO with each prompt computed once. The losses stay ms-swift's and trl's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from swift_ext.bridge.patches import extend
+from swift_ext.bridge.templates.chat import ChatTemplate
+from swift_ext.bridge.templates.encoded import Encoded, row_plan
+from swift_ext.bridge.training.sharing import (
+    Batch,
+    RowScores,
+    Sharing,
+    TowerOutputs,
+    common_prefix,
+    load_once,
+    swapped,
+)
+from swift_ext.data.collate import Loaded
+from swift_ext.geometry.plan import MediaPlan
+from swift_ext.modeling.loss import Scoring
+
+SIDES = ("chosen_", "rejected_")
+"""In KTO the second is the same prompt with another row's reply, from which the KL term is estimated."""
+KTO_PREFIX = "completion_"
+
+
+class PairTemplate(ChatTemplate):
+    """Packs a batch pair by pair, each rejected row continuing from what it has in common with its chosen one."""
+
+    def load(self, encoded: Encoded) -> None:
+        plans = [row_plan(encoded, side) for side in SIDES if f"{side}input_ids" in encoded]
+        if not plans:
+            super().load(encoded)
+            return
+        decoded: dict[MediaPlan, Loaded] = {}
+        for side, plan, shared in zip(SIDES, plans, (0, common_prefix(plans)), strict=False):
+            encoded.update({f"{side}loaded": load_once(self, plan, decoded, shared), f"{side}shared": shared})
+
+    def _rlhf_data_collator(self, batch: list[Encoded], *, padding_to: int | None = None) -> Batch:
+        return self._pack(batch, SIDES)
+
+    def _kto_data_collator(self, batch: list[Encoded], *, padding_to: int | None = None) -> Batch:
+        packed = self._pack(batch, SIDES if all("rejected_input_ids" in row for row in batch) else SIDES[:1])
+        return {
+            **{KTO_PREFIX + name: value for name, value in packed.items()},
+            "label": [row["label"] for row in batch],
+        }
+
+    def _pack(self, batch: list[Encoded], sides: Sequence[str]) -> Batch:
+        pairs = zip(*(self._fetch_inputs_startswith(batch, side) for side in sides), strict=True)
+        with swapped(self, "padding_free", True):
+            return self._data_collator([row for pair in pairs for row in pair])
+
+
+class _Pairs(Sharing):
+    def __init__(self, *arguments: object, template: ChatTemplate, **keywords: object) -> None:
+        job = self.job
+        obstacles = {
+            "--use_logits_to_keep false asks for full logits": job.use_logits_to_keep is False,
+            "--use_liger_kernel computes KTO's loss itself": job.use_liger_kernel and job.rlhf_type == "kto",
+            "--router_aux_loss_coef weighs every row's tokens": job.model_info.is_moe_model
+            and job.router_aux_loss_coef,
+        }
+        self.decide_sharing(template, "both replies of a pair", obstacles)
+        if self.shares:
+            extend(template, PairTemplate)
+        super().__init__(*arguments, template=template, **keywords)
+        self._tower = TowerOutputs(enabled=False)
+
+    def get_batch_loss_metrics(self, *arguments: object, **keywords: object) -> tuple[Tensor, dict[str, float]]:
+        """The policy's pass and the reference's both lie within this call."""
+        with swapped(self, "_tower", self.tower_outputs()):
+            return super().get_batch_loss_metrics(*arguments, **keywords)
+
+    def score_pairs(self, model: nn.Module, batch: Batch) -> tuple[RowScores, RowScores]:
+        """The scores of the chosen replies, and of the rejected ones."""
+        scores = self.score_rows(model, batch, self._tower, Scoring())
+        return scores[0::2], scores[1::2]
+
+
+class SharedDpo(_Pairs):
+    """For ms-swift's `DPOTrainer`."""
+
+    def get_batch_samples(self, batches: Iterator[Batch], *arguments: object) -> tuple[list[Batch], Tensor | None]:
+        """ms-swift counts a pack's pairs by its rows' first positions, which a continuation lacks."""
+        taken, items = super().get_batch_samples(batches, *arguments)
+        if self.shares and self.template.packing and taken:
+            pairs = sum(len(batch["layout"].last_segments) for batch in taken) / 2
+            items = self.accelerator.gather(torch.tensor(pairs, device=self.args.device)).mean()
+        return taken, items
+
+    def concatenated_forward(self, model: nn.Module, batch: Batch, is_ref_model: bool = False) -> dict[str, Tensor]:
+        if not self.shares:
+            return super().concatenated_forward(model, batch, is_ref_model)
+        chosen, rejected = self.score_pairs(model, batch)
+        weights: Tensor | float = 1.0
+        if self.args.ld_alpha is not None and not is_ref_model:
+            # LD-DPO discounts what one reply has beyond the other's length.
+            weights = torch.where(chosen.mask & rejected.mask, 1.0, self.args.ld_alpha)
+        output = {"nll_loss": -chosen.token_mean(chosen.logps)}
+        for name, side in (("chosen", chosen), ("rejected", rejected)):
+            output[f"{name}_logps"] = (side.logps * weights).sum(1)
+            output[f"mean_{name}_logits"] = side.token_mean(side.mean_logits)
+            output[f"{name}_completion_token_counts"] = side.counts
+        return output
+
+
+class SharedWithoutReference(_Pairs):
+    """For ms-swift's `ORPOTrainer` and `CPOTrainer`, which also runs SimPO."""
+
+    def concatenated_forward(self, model: nn.Module, batch: Batch) -> tuple[Tensor, ...]:
+        if not self.shares:
+            return super().concatenated_forward(model, batch)
+        sides = self.score_pairs(model, batch)
+        is_orpo = self.job.rlhf_type == "orpo"
+        averaged = is_orpo or self.loss_type in ("ipo", "simpo")
+        logps = (side.logps.sum(1) / (side.counts if averaged else 1) for side in sides)
+        nll = -sides[0].token_mean(sides[0].logps)
+        if not is_orpo and self.cpo_alpha == 0:
+            nll = torch.zeros_like(nll)
+        return (*logps, *(side.token_mean(side.mean_logits) for side in sides), nll)
+
+
+class SharedKto(_Pairs):
+    """For ms-swift's `KTOTrainer`."""
+
+    def forward(self, model: nn.Module, batch: Batch) -> tuple[Tensor | None, ...]:
+        if not self.shares:
+            return super().forward(model, batch)
+        packed = {name.removeprefix(KTO_PREFIX): value for name, value in batch.items() if name.startswith(KTO_PREFIX)}
+        scores, kl_logps = self.score_rows(model, packed, self._tower, Scoring()), None
+        if len(scores.mask) > len(batch["label"]):
+            scores, kl_logps = scores[0::2], scores[1::2].logps.sum(1).detach()
+        vocabulary = self.base_of(model).get_decoder().config.vocab_size
+        logps, logits = scores.logps.sum(1), scores.mean_logits.sum(1) * vocabulary
+        desirable = torch.tensor(batch["label"], device=logps.device)
+        return logps[desirable], logps[~desirable], logits[desirable], logits[~desirable], kl_logps

@@ -1,0 +1,138 @@
+"""GRPO's rows: each is planned as a prompt, exactly as inference would, with the answer that rewards compare with."""
+
+from __future__ import annotations
+
+import copy
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from datasets import Dataset as Table
+from swift.arguments import RLHFArguments
+from swift.rewards import orms
+from swift.template import StdTemplateInputs
+from torch.utils.data import Dataset
+
+from swift_ext import metrics
+from swift_ext.bridge.datasets import planned
+from swift_ext.bridge.patches import extend
+from swift_ext.bridge.templates.chat import ChatTemplate
+from swift_ext.bridge.templates.encoded import Encoded, row_plan
+from swift_ext.errors import RowError, SetupError
+from swift_ext.geometry.plan import RowPlan
+from swift_ext.metrics.reference import Notation
+
+logger = logging.getLogger("swift_ext")
+
+INDEX = "swift_ext_index"
+"""The key under which a row of `Prompts` holds its place there."""
+REFERENCE = "swift_ext_reference"
+"""The keyword under which rewards get each row's `Reference`."""
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """A planned prompt. All completions of one row refer to the same one."""
+
+    index: int
+    plan: RowPlan
+    inputs: StdTemplateInputs
+    """ms-swift's record of the row, which it reads when it decodes a reply."""
+    reference: metrics.Reference | None = None
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Prompt:
+        return self
+
+
+class PromptTemplate(ChatTemplate):
+    """Plans a row without its last reply, if it has one."""
+
+    metric_names: tuple[str, ...]
+    only_metrics: bool
+    """Whether the run has no other reward, so that a row to which none of them applies could teach nothing."""
+
+    @classmethod
+    def of(cls, template: ChatTemplate, reward_names: Sequence[str]) -> PromptTemplate:
+        """A copy of `template` for a run with these `--reward_funcs`."""
+        own = extend(copy.copy(template), cls)
+        own.set_mode("transformers")
+        own.padding_free, own.metric_names = False, tuple(filter(is_metric, reward_names))
+        own.only_metrics = len(own.metric_names) == len(reward_names)
+        return own
+
+    def plan(self, row: Row, **options: bool) -> Encoded:
+        with self.naming(row):
+            messages = row["messages"]
+            if messages and messages[-1]["role"] == "assistant":
+                messages = messages[:-1]
+            if all(message["role"] == "system" for message in messages):
+                raise RowError("malformed_row", "The row has no prompt.", 'Add a user message to "messages".')
+            encoded = super().plan({**row, "messages": messages}, **{**options, "return_template_inputs": True})
+            if self.metric_names:
+                encoded["reference"] = self._reference(row, encoded["template_inputs"])
+        return encoded
+
+    def prompt(self, row: Row, index: int) -> Prompt:
+        encoded = self.plan(row)
+        return Prompt(index, row_plan(encoded), encoded["template_inputs"], encoded.get("reference"))
+
+    def _reference(self, row: Row, inputs: StdTemplateInputs) -> metrics.Reference:
+        reference = metrics.Reference.of(row, self._notation(inputs))
+        if self.only_metrics and all(metrics.reward(name, "", reference) is None for name in self.metric_names):
+            detail = (
+                f"The reward {' or '.join(self.metric_names)} finds nothing to compare with in {reference.text[:80]!r}."
+            )
+            raise RowError("no_reference", detail, "Give the row an answer of that kind, or add a reward that fits it.")
+        return reference
+
+    def _notation(self, inputs: StdTemplateInputs) -> Notation:
+        images = inputs.media_plans["image"]
+        return Notation(
+            [image.original for image in images],
+            [image.sizes[0] for image in images] if self.norm_bbox == "none" else (),
+            lambda box: "".join(self.replace_bbox(box, 0, inputs)),
+            lambda name: "".join(self.replace_ref(name, 0, inputs)),
+        )
+
+
+def is_metric(name: object) -> bool:
+    """Whether a name in `--reward_funcs` is a metric's. A plugin's reward of the same name goes first."""
+    return name not in orms and name in metrics.names()
+
+
+def metric_reward(name: str) -> Callable[..., list[float | None]]:
+    """The metric as one of ms-swift's reward functions."""
+
+    def reward(completions: Sequence[str], **columns: Sequence[metrics.Reference]) -> list[float | None]:
+        return [metrics.reward(name, *each) for each in zip(completions, columns[REFERENCE], strict=True)]
+
+    reward.__name__ = name
+    return reward
+
+
+class Prompts(Dataset[Row]):
+    """The rows of a split that can be planned. The others are named and left out."""
+
+    def __init__(self, template: PromptTemplate, rows: Table, args: RLHFArguments) -> None:
+        self.rows = rows
+        entries = planned.plan_rows(template, rows, args)
+        self.indices = [entry.index for entry in entries]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> Row:
+        return {**self.rows[self.indices[index]], INDEX: index}
+
+    def require_batch(self, size: int, split: str, flags: str) -> None:
+        """GRPO drops a last batch that is not full, so fewer than `size` rows would give no step at all."""
+        if len(self) < size:
+            raise SetupError(
+                f"One batch takes {size} prompts, but there are {len(self)} usable {split} rows of {len(self.rows)}. "
+                f"Add rows, lower {flags}, or raise the number of generations."
+            )
+        if spare := len(self) % size:
+            logger.info("GRPO takes whole batches, so each pass leaves out %d of %d %s rows.", spare, len(self), split)

@@ -15,6 +15,7 @@ from swift.template import Template
 
 from swift_ext import limits, plugin_path
 from swift_ext.bridge.patches import family_of
+from swift_ext.bridge.training.grpo_arguments import check_grpo
 from swift_ext.errors import SetupError
 from swift_ext.families.spec import Family
 from swift_ext.launch import is_our_plugin
@@ -22,7 +23,7 @@ from swift_ext.modeling.speedups.allocator import return_freed_memory
 
 logger = logging.getLogger("swift_ext")
 
-PREFERENCE_METHODS = ("dpo", "kto", "cpo", "orpo", "simpo")
+RLHF_METHODS = ("dpo", "kto", "cpo", "orpo", "simpo", "grpo")
 KERNELS = (None, "eager", "sdpa", "flash_attn", "flash_attention_2", "flash_attention_3", "flash_attention_4")
 
 
@@ -38,6 +39,8 @@ def start_up(original: Callable[..., Any], args: BaseArguments) -> None:
     original(args)
     if family := family_of(args):
         _refuse_unsupported(args, family)
+        if getattr(args, "rlhf_type", None) == "grpo":
+            check_grpo(args)
         if isinstance(args, SftArguments) and (not torch.accelerator.is_available() or args.use_cpu):
             _run_on_cpu(args)
 
@@ -52,7 +55,7 @@ def _refuse_unsupported(args: BaseArguments, family: Family) -> None:
         "Sequence parallelism (--sequence_parallel_size)": (given("sequence_parallel_size") or 1) > 1,
         "Tensor parallelism (--deepspeed_autotp_size)": (given("deepspeed_autotp_size") or 1) > 1,
         "Unsloth (--tuner_backend unsloth)": given("tuner_backend") == "unsloth",
-        f"--rlhf_type {given('rlhf_type')}": given("rlhf_type") not in (None, *PREFERENCE_METHODS),
+        f"--rlhf_type {given('rlhf_type')}": given("rlhf_type") not in (None, *RLHF_METHODS),
         f"--task_type {given('task_type')}": given("task_type") not in (None, family.task),
         # Ranks would then gather weights module by module, while each generates from media of its own.
         "--ds3_gather_for_generation false": given("predict_with_generate") and not given("ds3_gather_for_generation"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from swift_ext.errors import SetupError
@@ -39,10 +39,12 @@ class Limits:
     fps_max_frames: int = 0
     min_num: int = 0
     max_num: int = 0
+    given: frozenset[str] = field(default=frozenset(), compare=False)
+    """The names of those that the user set, now or in training. A value may be given and equal its default."""
 
     def in_force(self) -> dict[str, float]:
         """The limits that the family uses, by name."""
-        return {name: value for name, value in vars(self).items() if value}
+        return {name: value for name, value in vars(self).items() if value and name != "given"}
 
     def __str__(self) -> str:
         return ", ".join(f"{name.upper()}={value}" for name, value in self.in_force().items())
@@ -61,9 +63,10 @@ def chosen_limits(defaults: Limits, settings: Settings, max_pixels: int | None) 
     return chosen
 
 
-def resolve_limits(defaults: Limits, saved: Mapping[str, float], chosen: Mapping[str, float]) -> Limits:
+def resolve_limits(defaults: Limits, saved: Limits | None, chosen: Mapping[str, float]) -> Limits:
     """The limits in force: what the user has chosen, else what training saved, else the checkpoint's defaults."""
-    values = {name: chosen.get(name, saved.get(name, default)) for name, default in defaults.in_force().items()}
+    saved = saved or Limits()
+    values = {name: chosen.get(name, getattr(saved, name) or default) for name, default in defaults.in_force().items()}
     for low, high, floor in _RANGES:
         if values.get(low, 0) <= values.get(high, math.inf):
             continue
@@ -73,26 +76,30 @@ def resolve_limits(defaults: Limits, saved: Mapping[str, float], chosen: Mapping
                 "Lower the first or raise the second."
             )
         values[low] = min(floor, values[high])
-    return Limits(**values)  # type: ignore[arg-type]
+    return Limits(**values, given=saved.given.union(chosen))  # type: ignore[arg-type]
 
 
-def read_saved(folder: str | os.PathLike[str]) -> dict[str, float]:
-    """The limits that a checkpoint or adapter was trained with. Empty if it has none."""
+def read_saved(folder: str | os.PathLike[str]) -> Limits | None:
+    """The limits that a checkpoint or adapter was trained with. None if it has none."""
     path = Path(folder, SAVED_FILE)
     if not path.is_file():
-        return {}
+        return None
     saved = read_json(path)
     if saved.get("format") != SAVED_FORMAT or not isinstance(saved.get("limits"), dict):
         raise SetupError(
             f"{path} is not in format {SAVED_FORMAT}, which this swift_ext reads. "
             "Upgrade swift_ext, or delete the file and set the limits yourself."
         )
-    return {name: _parse(name, f"{name} in {path}", value) for name, value in saved["limits"].items()}
+    values = {name: _parse(name, f"{name} in {path}", value) for name, value in saved["limits"].items()}
+    known = {name: value for name, value in values.items() if name in vars(Limits())}
+    # Older files lack "given".
+    return Limits(**known, given=frozenset(saved.get("given") or ()))  # type: ignore[arg-type]
 
 
 def write_saved(folder: str | os.PathLike[str], limits: Limits) -> None:
     """Record `limits` beside a checkpoint's weights."""
-    write_json(Path(folder, SAVED_FILE), {"format": SAVED_FORMAT, "limits": limits.in_force()})
+    saved = {"format": SAVED_FORMAT, "limits": limits.in_force(), "given": sorted(limits.given)}
+    write_json(Path(folder, SAVED_FILE), saved)
 
 
 def _parse(name: str, label: str, value: object) -> float:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tempfile
 from contextlib import contextmanager
 from functools import cache
@@ -9,7 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from swift.model import get_model_processor
 from swift.template import get_template
 
@@ -31,6 +32,8 @@ KEYE = FAMILIES[:2]
 GENERATIVE = FAMILIES[:3]
 EMBED = FAMILIES[3]
 SMOL = "smolvlm"
+QWEN = ["qwen2_5_vl_ext", "qwen3_vl_ext", "qwen3_5_ext"]
+"""These need `model_type`, which `load` and `tests.training.train` give."""
 ANSWERING = [*GENERATIVE, SMOL]
 """Every family that writes replies. Those in `GENERATIVE` also take video."""
 EVERY = [*FAMILIES, SMOL]
@@ -51,8 +54,33 @@ _built = tempfile.TemporaryDirectory(prefix="swift-ext-miniatures-")
 def checkpoint(family):
     if family in FOLDERS:
         return str(FOLDERS[family] / "checkpoint")
+    if family in QWEN:
+        return str(_qwen_miniature(family, Path(_built.name, family)))
     # Weights this large make a wrong position or feature show in the logits.
     return str(miniature.build(family, Path(_built.name, family), init_std=0.1, phrases=["\n\n"]))
+
+
+def _qwen_miniature(family, folder):
+    """With two DeepStack layers or small attention windows, and no norm, bias or decay at a neutral value."""
+    vision = {"num_hidden_layers": 3, **({"window_size": 56} if family == QWEN[0] else {})}
+    miniature.build(family, folder, text={"num_hidden_layers": 3}, vision=vision, init_std=0.1)
+    weights, generator = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(0)
+    for name, tensor in weights.items():
+        if tensor.ndim == 1:
+            tensor += 0.1 * torch.randn(tensor.shape, generator=generator)
+        if name.endswith("A_log"):
+            tensor -= 4  # A recurrent state then lasts for dozens of tokens.
+        if family == QWEN[2] and re.search(r"(language_model\.|layer|[qk]_)norm\.weight", name):
+            tensor -= 1  # These norms multiply by one plus their weight.
+    save_file(
+        {name: tensor.clone() for name, tensor in weights.items()}, folder / "model.safetensors", {"format": "pt"}
+    )
+    return folder
+
+
+def opt_in(family):
+    """The option that chooses a family which ms-swift would not choose by itself."""
+    return {"model_type": family} if family in QWEN else {}
 
 
 @contextmanager
@@ -63,7 +91,7 @@ def environment(values):
 
 def load(family, folder=None, **options):
     """The model and its processor, in float32 on the CPU unless told otherwise."""
-    options = {"torch_dtype": torch.float32, "device_map": "cpu", **options}
+    options = {"torch_dtype": torch.float32, "device_map": "cpu", **opt_in(family), **options}
     return get_model_processor(str(folder or checkpoint(family)), **options)
 
 

@@ -8,7 +8,7 @@ import swift
 from safetensors.torch import load_file
 
 from tests import jobs
-from tests.support import CLIP, EMBED, FRAMES, ODD, SMALL_VIDEO, SMOL, TALL, WIDE, assert_same, chat, checkpoint
+from tests.support import CLIP, EMBED, FRAMES, ODD, SMALL_VIDEO, SMOL, TALL, WIDE, assert_same, chat, checkpoint, opt_in
 
 PLAIN = {
     # Plain SGD without clipping shows a wrongly scaled gradient, which Adam would hide.
@@ -118,6 +118,7 @@ def train(folder, family, rows, *, command="sft", env=None, real_cli=False, prob
         "output_dir": folder / "out",
         **PLAIN,
         **task,
+        **opt_in(family),
         **options,
     }
     env = {**SMALL_VIDEO, **(env or {})}

@@ -81,7 +81,19 @@ def recognise_first(
             f"{path} has model_type {config.get('model_type')!r}, but {family.name} is for "
             f"{family.model.config_class.model_type!r}. Leave out --model_type, or check --model."
         )
+    if family and family.beside:
+        _refuse_quantised(model_dir, config, family)
     return original(model_dir, model_type, *arguments, **keywords)
+
+
+def _refuse_quantised(model_dir: str, config: Keys, family: Family) -> None:
+    """AWQ, GPTQ and FP8 layers need the repairs that ms-swift's own loader makes."""
+    method = (config.get("quantization_config") or {}).get("quant_method", "bitsandbytes")
+    if method != "bitsandbytes":
+        raise SetupError(
+            f"{model_dir} is quantised with {method}, which {family.name} does not load. Use the unquantised "
+            f"checkpoint, with --quant_method bnb --quant_bits 4 to save memory, or --model_type {family.beside}."
+        )
 
 
 def _recognised(model_dir: str, config: Keys, asked: str | None) -> str | None:
@@ -103,4 +115,5 @@ def _refuse_look_alike(model_dir: str, architecture: str | None, config_type: st
             raise SetupError(
                 f"{model_dir} is {other} ({architecture}), a different model from {family.hub_id}. "
                 "swift_ext does not support it."
+                + (" Leave out --model_type to use ms-swift's own." if family.beside else "")
             )

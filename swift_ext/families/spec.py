@@ -43,6 +43,20 @@ class Prompt:
     default_system: str | None = None
     stop_words: Pieces = field(default_factory=list)
     agent_template: str | None = None
+    is_thinking: bool = False
+    """Whether earlier replies lose their reasoning in a prompt."""
+    thinking_prefix: str = ""
+    non_thinking_prefix: str = ""
+    """What opens a reply with reasoning, and one without."""
+
+
+@dataclass(frozen=True)
+class BoxFormat:
+    """How a grounding row's objects and boxes are written. The default is ms-swift's."""
+
+    ref: str = "{name}"
+    box: str = "[{points}]"
+    """`points` is `(x1,y1),(x2,y2)`, and `numbers` is `x1, y1, x2, y2`."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +128,10 @@ class Preparer(ABC):
         """The limits that the user sets now, by the names of `Limits`. `max_pixels` is the flag."""
         return chosen_limits(self.defaults, settings, max_pixels)
 
+    def is_set(self, name: str) -> bool:
+        """Whether the limit `name` comes from the user or a row, and not from the checkpoint's defaults."""
+        return name in self.limits.given or getattr(self.limits, name) != getattr(self.defaults, name)
+
     def with_limits(self, limits: Limits) -> Preparer:
         """A copy that plans under `limits`."""
         other = copy.copy(self)
@@ -137,12 +155,19 @@ class Family:
     task: Literal["causal_lm", "embedding"] = "causal_lm"
     trims_turns: bool = False
     """Whether the publisher's chat template strips the space around each turn."""
+    tidy_reply: Callable[[str], str] | None = None
+    """What else the publisher's chat template does to a reply's text."""
     spaces_turns: bool = False
     """Whether each turn begins with a space, unless it opens with an image. A reply's is generated, and taught."""
     server_system: str | None = None
     """The system prompt that servers add to a conversation that has none."""
     pad_token: str | None = None
     """The token to pad with where the tokenizer names none."""
+    norm_bbox: Literal["norm1000", "none"] = "norm1000"
+    """The default of `--norm_bbox`: boxes count thousandths of the image, or pixels of the resized image."""
+    box_format: Callable[[Settings], BoxFormat] = lambda _: BoxFormat()
+    beside: str | None = None
+    """ms-swift's own model type for these checkpoints. That stays the default, and this family needs `--model_type`."""
     claims_architecture: bool = True
     """Whether every checkpoint with the model's class name is this family's. If not, `recognises` decides."""
     recognises: Callable[[Keys], bool] | None = None

@@ -64,6 +64,11 @@ class CuSeqLens:
         return tensor.to(self.device, non_blocking=True)
 
 
+def tower_segments(lengths: Tensor, device: torch.device) -> CuSeqLens | Tensor:
+    """What `attend` takes for a tower's segments: while compiling, their lengths as they are."""
+    return lengths if torch.compiler.is_compiling() else CuSeqLens(separate(lengths.tolist()), False, device)
+
+
 def attend(
     query: Tensor, key: Tensor, value: Tensor, cu_seqlens: CuSeqLens | Tensor, kernel: str, scale: float, dropout: float
 ) -> Tensor:

@@ -10,7 +10,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from swift.template import StdTemplateInputs, Template
+from swift.template import StdTemplateInputs, Template, TemplateMeta
+from swift.template.utils import get_last_user_round
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
@@ -20,6 +21,7 @@ from swift_ext.bridge.patches import family_of
 from swift_ext.bridge.templates.encoded import Encoded, row_plan
 from swift_ext.data import collate
 from swift_ext.errors import SetupError
+from swift_ext.families.registry import FAMILIES
 from swift_ext.families.spec import Family, Preparer
 from swift_ext.settings import Settings
 
@@ -36,6 +38,16 @@ class FamilyTemplate(Template):
     preparer: Preparer
     settings: Settings
 
+    def __init__(
+        self,
+        processor: PreTrainedTokenizerBase | None,
+        template_meta: TemplateMeta,
+        *arguments: object,
+        **keywords: object,
+    ) -> None:
+        self.norm_bbox = FAMILIES[template_meta.template_type].norm_bbox
+        super().__init__(processor, template_meta, *arguments, **keywords)
+
     def init_processor(self, processor: PreTrainedTokenizerBase | None) -> None:
         if processor is None or self._processor_inited:
             return
@@ -51,6 +63,7 @@ class FamilyTemplate(Template):
         super().init_processor(processor)
         self.preparer = family.preparer(Path(self.model_info.model_dir), self.config, self.tokenizer)
         self.placeholder_tokens += self.preparer.pad_ids
+        self.box_format = family.box_format(self.settings)
         self.buckets = self.settings.vision_buckets(self.preparer.auto_buckets)
         self.restore_limits(self.model_info.model_dir)
 
@@ -70,6 +83,8 @@ class FamilyTemplate(Template):
             for message in inputs.messages:
                 if isinstance(message["content"], str):
                     message["content"] = message["content"].strip()
+                    if self.family.tidy_reply and message["role"] == "assistant":
+                        message["content"] = self.family.tidy_reply(message["content"])
         super()._swift_prepare_inputs(inputs)
         if self._spaces_turns:
             for message in inputs.messages:
@@ -84,6 +99,18 @@ class FamilyTemplate(Template):
                 ):
                     # ms-swift keeps the parts of a reply, such as its text and a tool call, as a list.
                     content[0] = _spaced(content[0])
+
+    def _is_add_non_thinking_round(self, messages: list[dict[str, object]], i: int, start_idx: int) -> bool:
+        """Earlier turns get no empty reasoning block, since a served prompt has none. `--preserve_thinking` adds it."""
+        if not self.preserve_thinking:
+            start_idx = get_last_user_round(messages)
+        return bool(super()._is_add_non_thinking_round(messages, i, start_idx))
+
+    def replace_ref(self, ref: str, index: int, inputs: StdTemplateInputs) -> list[str]:
+        return [self.box_format.ref.format(name=ref)]
+
+    def replace_bbox(self, bbox: list[int], index: int, inputs: StdTemplateInputs) -> list[str]:
+        return [self.box_format.box.format(points=self._get_bbox_str(bbox), numbers=", ".join(map(str, bbox)))]
 
     @property
     def _spaces_turns(self) -> bool:

@@ -17,6 +17,7 @@ from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.data.collate import Loaded
 from swift_ext.families.spec import media_key
 from swift_ext.geometry.plan import MediaPlan
+from swift_ext.modeling.caches import recurrent
 from swift_ext.modeling.caches.prefix import MediaSpan, PrefixCache, Tokens
 from swift_ext.modeling.inputs import MediaItem
 from swift_ext.modeling.model import GenerativeModel
@@ -87,19 +88,37 @@ class ChatTemplate(MediaTemplate):
         """transformers gets the whole prompt, for penalties and counts, and feeds only what the cache lacks."""
         spans = tuple(MediaSpan(item.span.start, item.span.end, item.key) for item in keywords["media"].items)
         prompt = Tokens(keywords["input_ids"][0].cpu().numpy(), spans)
-        if (cache := prefix_cache.resume(adapter, prompt)) is not None:
-            keywords = {**keywords, "past_key_values": cache}
-        stage = self.get_base_model(model).vision_stage
+        cache, base = prefix_cache.resume(adapter, prompt), self.get_base_model(model)
+        stage, stops = (
+            base.vision_stage,
+            self._stops(prompt) if recurrent.is_recurrent(base.get_decoder().config) else [],
+        )
+        snapshots = {stop: state for stop, state in prefix_cache.snapshots(adapter, prompt).items() if stop in stops}
         outputs, start = prefix_cache.features(adapter), 0 if cache is None else cache.get_seq_length()
         keywords = self._with_pixels(model, keywords, lambda item: item.span.end <= start or outputs.has(item.key))
         store, stage.store = stage.store, outputs
         try:
+            for stop in stops:
+                if stop > start:
+                    cache = recurrent.prefill(model, keywords, cache, stop)
+                    snapshots[stop] = recurrent.snapshot(cache)
+            if cache is not None:
+                keywords = {**keywords, "past_key_values": cache}
             output = super().generate(model, **keywords)
         finally:
             stage.store = store
         if output.past_key_values is not None:
-            prefix_cache.keep(adapter, prompt, output.sequences[0], output.past_key_values)
+            prefix_cache.keep(adapter, prompt, output.sequences[0], output.past_key_values, snapshots)
         return output
+
+    def _stops(self, prompt: Tokens) -> list[int]:
+        """Where later prompts are likely to part from this one, for a model that can resume only at chosen places.
+
+        Another question follows the last image or clip. The next turn holds this reply without its reasoning block.
+        """
+        opening = max(1, len(self._tokenize(self.template_meta.non_thinking_prefix)))
+        stops = {len(prompt.first(max(0, len(prompt) - opening))), *(span.end for span in prompt.spans[-1:])}
+        return sorted(stop for stop in stops if 0 < stop < len(prompt))
 
     def _with_pixels(
         self, model: nn.Module, keywords: dict[str, Any], cached: Callable[[MediaItem], bool] = lambda _: False

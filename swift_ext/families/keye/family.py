@@ -4,24 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from swift_ext.families.chatml import CHATML, SYSTEM
 from swift_ext.families.keye import miniature
 from swift_ext.families.keye.model import KeyeForConditionalGeneration, KeyeVL1_5ForConditionalGeneration
 from swift_ext.families.keye.prepare import KeyePreparer
 from swift_ext.families.keye.slow_fast import SlowFastPreparer
-from swift_ext.families.spec import Family, Prompt
-
-SYSTEM = "You are a helpful assistant."
-
-CHATML = Prompt(
-    prefix=[],
-    prompt=["<|im_start|>user\n{{QUERY}}<|im_end|>\n<|im_start|>assistant\n"],
-    chat_sep=["<|im_end|>\n"],
-    # Generation stops at the end-of-turn token, so a newline after it is never produced and is not taught.
-    suffix=["<|im_end|>"],
-    system_prefix=["<|im_start|>system\n{{SYSTEM}}<|im_end|>\n"],
-    stop_words=["<|endoftext|>"],
-    agent_template="hermes",
-)
+from swift_ext.families.spec import Family
 
 KEYE_VL = Family(
     name="keye_vl",

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,30 +19,28 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from swift_ext import media
 from swift_ext.families.frames import bicubic, channels_first, evenly, first_header, read
 from swift_ext.families.keye import probes
-from swift_ext.families.keye.prepare import TOKEN_AREA, KeyePreparer
-from swift_ext.families.spec import VideoInput, media_key, token_id
+from swift_ext.families.keye.prepare import KeyePreparer
+from swift_ext.families.spec import Keys, VideoInput, media_key, token_id
 from swift_ext.geometry import sizes
 from swift_ext.geometry.plan import MediaPlan, Size
-from swift_ext.limits import Limits
 
+TOKEN_AREA = 28 * 28
 PROBE_PIXELS = 256 * TOKEN_AREA
 FAST_SHARE = 0.3
 """A fast frame's tokens, as a share of a slow frame's."""
 
 
 class SlowFastPreparer(KeyePreparer):
-    video_defaults = Limits(
-        video_min_pixels=48 * TOKEN_AREA,
-        video_max_pixels=768 * TOKEN_AREA,
-        video_total_pixels=65536 * TOKEN_AREA,
-        fps=2.0,
-        fps_min_frames=1,
-        # No cap of its own: the total budget sets one.
-        fps_max_frames=65536,
-    )
-
     def __init__(self, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__(folder, config, tokenizer)
+        self.limits = self.defaults = replace(
+            self.defaults,
+            video_min_pixels=48 * TOKEN_AREA,
+            video_total_pixels=65536 * TOKEN_AREA,
+            fps_min_frames=1,
+            # No cap of its own: the total budget sets one.
+            fps_max_frames=65536,
+        )
         self.frame, self.fast_start, self.fast_end = (
             token_id(tokenizer, token) for token in ("<|frame|>", "<|fast_start|>", "<|fast_end|>")
         )
@@ -94,9 +91,13 @@ class SlowFastPreparer(KeyePreparer):
         stamps = [f"{time:.1f}" for time in plan.times] or [""] * len(plan.grids)
         ids, offsets = [self.start], []
         for grid, is_fast, stamp in zip(plan.grids, plan.fast, stamps, strict=True):
-            ids += [self.frame, *(self.digits[character] for character in stamp), *[self.fast_start] * is_fast]
+            ids += [self.frame, *(self.digits[character] for character in stamp)]
+            if is_fast:
+                ids.append(self.fast_start)
             offsets.append(len(ids))
-            ids += [self.pads["video"]] * (grid.patches // self.merge**2) + [self.fast_end] * is_fast
+            ids += [self.pads["video"]] * (grid.patches // self.merge**2)
+            if is_fast:
+                ids.append(self.fast_end)
         return [*ids, self.end], tuple(offsets)
 
     def frames(self, plan: MediaPlan) -> Iterator[Tensor]:
@@ -107,11 +108,11 @@ class SlowFastPreparer(KeyePreparer):
     def serving_notes(self, has_video: bool) -> list[str]:
         return []
 
-    def video_for_server(self, plan: MediaPlan) -> tuple[Tensor, dict[str, Any]]:
+    def video_for_server(self, plan: MediaPlan) -> tuple[Tensor, Keys]:
         """vLLM's processor takes all frames at one size, and resizes each to the size given for its type."""
         slow = plan.sizes[0]
         fast = plan.sizes[plan.fast.index(True)] if any(plan.fast) else slow
-        options: dict[str, Any] = {
+        options: Keys = {
             "frame_types": [torch.tensor(plan.fast, dtype=torch.int32)],
             "width": [slow[0]],
             "height": [slow[1]],

@@ -9,14 +9,16 @@ from __future__ import annotations
 import copy
 import threading
 from collections import OrderedDict, defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import Cache, DynamicLayer, LinearAttentionLayer
+
+from swift_ext.modeling.caches.recurrent import Snapshot, snapshot, snapshot_bytes
 
 MOST_ENTRIES = 1024
 """Every lookup reads them all, however small they are."""
@@ -62,6 +64,13 @@ class _Covered:
     adapter: Hashable
     tokens: Tokens
     asked: int
+    snapshots: Mapping[int, Snapshot]
+    """Empty unless the cache has recurrent layers."""
+
+    def reusable(self, wanted: Tokens) -> int:
+        """How many of the first tokens of `wanted` need not be computed again."""
+        common = self.tokens.common(wanted)
+        return max((length for length in self.snapshots if length <= common), default=0) if self.snapshots else common
 
 
 @dataclass(frozen=True)
@@ -75,7 +84,7 @@ class PrefixCache:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._entries: OrderedDict[_Covered | _Seen, tuple[Any, int]] = OrderedDict()
+        self._entries: OrderedDict[_Covered | _Seen, tuple[Cache | Tensor, int]] = OrderedDict()
         self._weights: object = None
         self._lock = threading.RLock()
 
@@ -110,37 +119,57 @@ class PrefixCache:
                 for key in self._entries
             )
 
-    def resume(self, adapter: Hashable, prompt: Tokens) -> Any:
+    def resume(self, adapter: Hashable, prompt: Tokens) -> Cache | None:
         """A cache for the longest known start of `prompt`, or None. It leaves a token to predict the reply from."""
         wanted = prompt.first(len(prompt) - 1)
         with self._lock:
-            found = [(key.tokens.common(wanted), key) for key in self._caches(adapter)]
+            found = [(key.reusable(wanted), key) for key in self._caches(adapter)]
             length, best = max(reversed(found), key=lambda each: each[0], default=(0, None))
-            return _cropped(self._get(best), length) if length and best else None
+            return _cropped(self._get(best), length, best.snapshots.get(length, {})) if length and best else None
 
-    def keep(self, adapter: Hashable, prompt: Tokens, sequence: Tensor, cache: Any) -> None:
+    def snapshots(self, adapter: Hashable, prompt: Tokens) -> dict[int, Snapshot]:
+        """The known states of the recurrent layers within `prompt`, by the number of tokens before each."""
+        with self._lock:
+            shared = [(key.tokens.common(prompt), key.snapshots) for key in self._caches(adapter)]
+        return {length: state for common, states in shared for length, state in states.items() if length <= common}
+
+    def keep(
+        self,
+        adapter: Hashable,
+        prompt: Tokens,
+        sequence: Tensor,
+        cache: Cache,
+        snapshots: Mapping[int, Snapshot] | None = None,
+    ) -> None:
         """Take over the `cache` that generating `sequence`, which begins with `prompt`, has left.
 
-        The cache says how much it covers: never the last token, which was not fed to the model.
+        The cache says how much it covers: never the last token, which was not fed to the model. If it has recurrent
+        layers, it can be resumed only at its end and at `snapshots`.
         """
-        if any(type(layer) is not DynamicLayer for layer in cache.layers):
+        if any(type(layer) not in (DynamicLayer, LinearAttentionLayer) for layer in cache.layers):
             # A sliding window has dropped the start that a later prompt would need.
             return
-        length = cache.get_seq_length()
-        per_token = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers) // length
-        tokens = Tokens(sequence.cpu().numpy().copy(), prompt.spans).first(min(length, self.capacity // per_token))
+        length, asked = cache.get_seq_length(), max(snapshots or [len(prompt)])
+        states = {**(snapshots or {}), length: last} if (last := snapshot(cache)) else {}
+        fixed = sum(map(snapshot_bytes, states.values()))
+        per_token = sum(layer.keys.nbytes + layer.values.nbytes for layer in _growing(cache)) // length
+        room = max(0, self.capacity - fixed) // per_token
+        tokens = Tokens(sequence.cpu().numpy().copy(), prompt.spans).first(min(length, room))
         if not len(tokens):
             return
+        cache = _cropped(cache, len(tokens), {})
         if len(tokens) < length:
-            cache = _cropped(cache, len(tokens))
-            for layer in cache.layers:
+            for layer in _growing(cache):
                 layer.keys, layer.values = layer.keys.clone(), layer.values.clone()
+        for index, layer in last.items():
+            cache.layers[index] = layer
         with self._lock:
             # The conversation has moved on from its earlier turns, even where it holds their replies otherwise.
             for key in self._caches(adapter):
                 if key.tokens.common(tokens) >= key.asked:
                     del self._entries[key]
-            self._put(_Covered(adapter, tokens, min(len(prompt), len(tokens))), cache, len(tokens) * per_token)
+            covered = _Covered(adapter, tokens, min(asked, len(tokens)), states)
+            self._put(covered, cache, fixed + len(tokens) * per_token)
 
     def features(self, adapter: Hashable) -> TowerOutputs:
         return TowerOutputs(self, adapter)
@@ -148,14 +177,14 @@ class PrefixCache:
     def _caches(self, adapter: Hashable) -> list[_Covered]:
         return [key for key in self._entries if isinstance(key, _Covered) and key.adapter == adapter]
 
-    def _get(self, key: _Covered | _Seen) -> Any:
+    def _get(self, key: _Covered | _Seen) -> Cache | Tensor | None:
         with self._lock:
             if key not in self._entries:
                 return None
             self._entries.move_to_end(key)
             return self._entries[key][0]
 
-    def _put(self, key: _Covered | _Seen, value: Any, size: int) -> None:
+    def _put(self, key: _Covered | _Seen, value: Cache | Tensor, size: int) -> None:
         with self._lock:
             self._entries[key] = value, size
             excess = self.size - self.capacity
@@ -183,20 +212,29 @@ class TowerOutputs:
                 self.prefix_cache._put(_Seen(self.adapter, key), output.clone(), output.nbytes)
 
 
-def _cropped(cache: Any, length: int) -> Any:
-    """It shares the tensors of `cache`, which is safe because a dynamic layer grows by making new ones."""
-    other = copy.copy(cache)
-    other.layers = [copy.copy(layer) for layer in cache.layers]
-    other.crop(length - cache.get_seq_length())
+def _growing(cache: Cache) -> list[DynamicLayer]:
+    """The layers that hold keys and values for each token."""
+    return [layer for layer in cache.layers if type(layer) is DynamicLayer]
+
+
+def _cropped(cache: Cache, length: int, state: Snapshot) -> Cache:
+    """The first `length` tokens, with a copy of `state` in the recurrent layers.
+
+    It shares the keys and values of `cache`, which is safe because a dynamic layer grows by making new ones.
+    """
+    other, own = copy.copy(cache), copy.deepcopy(state)
+    other.layers = [own[index] if index in own else copy.copy(layer) for index, layer in enumerate(cache.layers)]
+    for layer in _growing(other):
+        layer.crop(length - layer.get_seq_length())
     return other
 
 
-def _state_of(model: nn.Module) -> list[Any]:
+def _state_of(model: nn.Module) -> list[object]:
     """Differs once a weight is replaced or written to, or an adapter is added, switched, scaled or merged.
 
     torch counts no write through `.data`, as in merging and in DeepSpeed, so a few values of each weight are read too.
     """
-    state: list[Any] = []
+    state: list[object] = []
     samples = defaultdict(list)
     for module in model.modules():
         attributes = vars(module)

@@ -9,19 +9,36 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
+from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VLDecoderLayer
+from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer
+from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5DecoderLayer
+from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLTextDecoderLayer
 
 from swift_ext.modeling.precision import computed_in
 
+TESTED_LAYERS = (
+    LlamaDecoderLayer,
+    Qwen3DecoderLayer,
+    Qwen2_5_VLDecoderLayer,
+    Qwen3VLTextDecoderLayer,
+    Qwen3_5DecoderLayer,
+)
+"""Other classes are left alone. One that normalises `down_proj`'s output, as Gemma's do, would get wrong gradients."""
 
-def speed_up_layers(decoder: Any) -> None:
+
+def speed_up_layers(decoder: nn.Module) -> None:
     """For full tuning and plain LoRA. Anything that reads `down_proj`'s output, such as DoRA, is left alone."""
     for layer in decoder.layers:
+        if type(layer) not in TESTED_LAYERS:
+            continue
         for module in layer.modules():
             if _is_plain_lora(module):
                 module.forward = partial(_lora, module)
@@ -38,7 +55,7 @@ def _is_stock(module: nn.Module, kind: type) -> bool:
     return type(module) is kind and "forward" not in vars(module)
 
 
-def _is_plain_lora(module: Any) -> bool:
+def _is_plain_lora(module: nn.Module) -> bool:
     return (
         _is_stock(module, lora.Linear)
         and not module.lora_variant
@@ -46,7 +63,7 @@ def _is_plain_lora(module: Any) -> bool:
     )
 
 
-def _lora(module: Any, x: Tensor, **keywords: Any) -> Tensor:
+def _lora(module: lora.Linear, x: Tensor, **keywords: object) -> Tensor:
     name, *others = module.active_adapters or [None]
     if keywords or others or name not in module.lora_A or module.disable_adapters or module.merged:
         return lora.Linear.forward(module, x, **keywords)
@@ -63,7 +80,7 @@ def _onto(module: nn.Linear, x: Tensor, onto: Tensor | None = None) -> Tensor:
     return torch.addmm(onto.flatten(0, -2), x.flatten(0, -2), module.weight.T).view(onto.shape)
 
 
-def _last_product(module: nn.Linear, layer: Any, x: Tensor) -> Tensor:
+def _last_product(module: nn.Linear, layer: GradientCheckpointingLayer, x: Tensor) -> Tensor:
     if not (layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()):
         return F.linear(x, module.weight)
     dtype = computed_in(module.weight)
@@ -75,12 +92,12 @@ class _Product(torch.autograd.Function):
     """A linear layer whose value can be left at zero. It saves the same tensors either way, as checkpoints require."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, unread: bool) -> Tensor:
+    def forward(ctx: FunctionCtx, x: Tensor, weight: Tensor, unread: bool) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         return x.new_zeros(*x.shape[:-1], len(weight)) if unread else F.linear(x, weight)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    def backward(ctx: FunctionCtx, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         x, weight = ctx.saved_tensors
         to_x = gradient @ weight if ctx.needs_input_grad[0] else None
         return to_x, None if x is None else gradient.flatten(0, -2).T @ x.flatten(0, -2), None

@@ -7,14 +7,15 @@ become. `width` is the tower's feature size and `hidden` the decoder's.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swift_ext.geometry.buckets import cover
+from swift_ext.geometry.buckets import cover, smallest_fit
 from swift_ext.geometry.plan import Grid, MediaPlan
 
 
@@ -86,6 +87,43 @@ class VisionEncoder(ABC):
         index = window_index([grid for plan in plans for grid in plan.grids], merge, column_major)
         windows = features.index_select(0, index.to(features.device, non_blocking=True))
         return projector(windows.view(-1, merge**2 * features.shape[1]).to(next(projector.parameters()).dtype))
+
+
+class PatchEncoder(VisionEncoder):
+    """For a tower that takes grids of any shape, as one sequence of patches. Its buckets count a batch's patches.
+
+    `run_tower` gets the pixels, then each tensor of `patch_geometry`, then each of `segment_lengths`.
+    """
+
+    @abstractmethod
+    def patch_geometry(self, grid: Grid) -> list[Tensor]:
+        """What the tower must know of each patch's place: tensors with a row for each patch."""
+
+    def segment_lengths(self, grid: Grid) -> list[Tensor]:
+        """For each pattern of attention in the tower, the lengths of the runs of patches that attend to each other."""
+        return [torch.full((grid.frames,), grid.rows * grid.columns)]
+
+    def pixel_count(self, grids: Sequence[Grid]) -> int:
+        return sum(grid.patches for grid in grids)
+
+    def calls(self, pixels: Tensor, grids: Sequence[Grid], buckets: Sequence[int], least: int = 1) -> list[TowerCall]:
+        geometry = (each.to(pixels.device, non_blocking=True) for each in _joined(self.patch_geometry, grids))
+        tensors, lengths = [pixels, *geometry], _joined(self.segment_lengths, grids)
+        bucket = smallest_fit(len(pixels), buckets)
+        if bucket is None:
+            return [TowerCall((*tensors, *lengths), len(pixels))]
+        # Padding repeats real patches, so it is no likelier to overflow than they are.
+        index = torch.arange(bucket, device=pixels.device) % len(pixels)
+        padding = bucket - len(pixels)
+        most = bucket // self.tower.config.spatial_merge_size**2
+        lengths = [F.pad(F.pad(each, (0, 1), value=padding), (0, most - len(each))) for each in lengths]
+        return [TowerCall((*(each[index] for each in tensors), *lengths), len(pixels), padding, static=True)]
+
+
+def _joined(describe: Callable[[Grid], list[Tensor]], grids: Sequence[Grid]) -> list[Tensor]:
+    """Each of the tensors that describe a grid, for all `grids` one after another."""
+    described = {grid: describe(grid) for grid in set(grids)}
+    return [torch.cat(parts) for parts in zip(*(described[grid] for grid in grids), strict=True)]
 
 
 class TileEncoder(VisionEncoder):

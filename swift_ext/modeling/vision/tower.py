@@ -15,7 +15,7 @@ class Tower(nn.Module):
     """A base or mixin for a tower, whose layers are checkpointed in the way that each ZeRO stage needs."""
 
     @staticmethod
-    def run_layers(layers: nn.ModuleList, hidden: Tensor, *arguments: object, **keywords: object) -> Tensor:
+    def run_layers(layers: Sequence[nn.Module], hidden: Tensor, *arguments: object, **keywords: object) -> Tensor:
         """Pass `hidden` through `layers`, each of which also gets the other arguments."""
         # Reentrant checkpointing finds a layer's adapters only through an input that asks for a gradient.
         if torch.is_grad_enabled() and layers[0].gradient_checkpointing and not torch.compiler.is_compiling():
@@ -49,6 +49,16 @@ class Tower(nn.Module):
 
     def _layers(self) -> list[GradientCheckpointingLayer]:
         return [module for module in self.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def interpolate_table(table: nn.Module, side: int, taps: Tensor, weights: Tensor) -> Tensor:
+    """A learnt `side` x `side` table of positions, resized: each patch's weighted sum of the rows in `taps`."""
+    # The table is read through its module, so that ZeRO-3 gathers it.
+    rows = table(torch.arange(side**2, device=taps.device)).float()
+    position = rows[taps[:, 0]] * weights[:, :1]
+    for tap in range(1, taps.shape[1]):
+        position = position.addcmul(rows[taps[:, tap]], weights[:, tap, None])
+    return position
 
 
 def normalise(pixels: Tensor, mean: Sequence[float] | Tensor, std: Sequence[float] | Tensor) -> Tensor:

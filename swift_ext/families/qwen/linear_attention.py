@@ -1,0 +1,90 @@
+"""Qwen3.5's linear attention over packed rows and shared prefixes.
+
+Such a layer (a gated delta net) is a short causal convolution and then a recurrent state for each head, so no mask can
+keep rows apart. Here each segment starts from nothing, and a continuation from where its prefix ended.
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from itertools import accumulate, groupby
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers.activations import ACT2FN
+from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
+
+from swift_ext.modeling.attention import CuSeqLens
+
+
+class SegmentDeltaNet(nn.Module):
+    """A mixin for `Qwen3_5GatedDeltaNet`. Each of its modules runs once, however many segments a rank has."""
+
+    def forward(self, hidden_states: Tensor, cu_seqlens: CuSeqLens | None = None, **keywords: object) -> Tensor:
+        if cu_seqlens is None:
+            return super().forward(hidden_states, **keywords)
+        hidden = hidden_states.flatten(0, 1)
+        mixed, gate = self.in_proj_qkv(hidden), self.in_proj_z(hidden)
+        beta = self.in_proj_b(hidden).sigmoid()
+        decay = -self.A_log.float().exp() * F.softplus(self.in_proj_a(hidden).float() + self.dt_bias)
+        query, key, value = self._convolve(mixed, cu_seqlens).split([self.key_dim, self.key_dim, self.value_dim], 1)
+        query, key = (
+            each.unflatten(1, (self.num_k_heads, -1)).repeat_interleave(self.num_v_heads // self.num_k_heads, dim=1)
+            for each in (query, key)
+        )
+        read = _scan([query, key, value.unflatten(1, (self.num_v_heads, -1)), decay, beta], cu_seqlens)
+        normalised = self.norm(read.reshape(-1, self.head_v_dim), gate.reshape(-1, self.head_v_dim))
+        return self.out_proj(normalised.view(*hidden_states.shape[:2], -1))
+
+    def _convolve(self, mixed: Tensor, cu_seqlens: CuSeqLens) -> Tensor:
+        """The convolution of `[tokens, channels]`, with each segment's own past put in front of it."""
+        with_past, own = _past_index(cu_seqlens, self.conv_kernel_size - 1, mixed.device)
+        spaced = F.pad(mixed, (0, 0, 0, 1)).index_select(0, with_past)
+        return ACT2FN[self.activation](self.conv1d(spaced.T[None])[0].T.index_select(0, own))
+
+
+@lru_cache(maxsize=1)
+def _past_index(cu_seqlens: CuSeqLens, reach: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The index that puts `reach` tokens before each segment, and the one that takes the segments out again.
+
+    They are the last of the segment's prefix. Where it has none or too few, the index points one past the end.
+    """
+    segments = cu_seqlens.segments
+    starts = [0, *accumulate(segment.length for segment in segments)]
+    with_past, own = [], []
+    for index, segment in enumerate(segments):
+        prefix = () if segment.parent is None else range(starts[segment.parent], starts[segment.parent + 1])
+        tokens = torch.arange(starts[index], starts[index + 1])
+        with_past += [torch.tensor([*[starts[-1]] * reach, *prefix[-reach:]][-reach:]), tokens]
+        own.append(tokens + reach * (index + 1))
+    return torch.cat(with_past).to(device, non_blocking=True), torch.cat(own).to(device, non_blocking=True)
+
+
+def _scan(inputs: list[Tensor], cu_seqlens: CuSeqLens) -> Tensor:
+    """The recurrence over query, key, value, decay and beta, each `[tokens, heads, ...]`.
+
+    The continuations of one prefix run as one batch, padded at their ends.
+    """
+    segments = cu_seqlens.segments
+    parts = [each.split([segment.length for segment in segments]) for each in inputs]
+    parents = {segment.parent for segment in segments}
+    states: dict[int, Tensor] = {}
+    outputs = []
+    runs = groupby(range(len(segments)), lambda i: (None, i) if segments[i].parent is None else (segments[i].parent, 0))
+    for (parent, _), run in runs:
+        members = list(run)
+        query, key, value, decay, beta = (pad_sequence([part[i] for i in members], batch_first=True) for part in parts)
+        output, states[members[0]] = torch_chunk_gated_delta_rule(
+            query,
+            key,
+            value,
+            g=decay,
+            beta=beta,
+            initial_state=None if parent is None else states[parent].repeat(len(members), 1, 1, 1),
+            output_final_state=members[0] in parents,
+            use_qk_l2norm_in_kernel=True,
+        )
+        outputs += [row[: segments[i].length] for i, row in zip(members, output, strict=True)]
+    return torch.cat(outputs)

@@ -1,0 +1,72 @@
+"""transformers' Qwen classes, joined to the shared forward pass. Module names, loading and saving stay theirs."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import transformers
+from transformers import PreTrainedConfig
+
+from swift_ext.errors import SetupError
+from swift_ext.families.qwen.linear_attention import SegmentDeltaNet
+from swift_ext.families.qwen.processor_files import image_settings
+from swift_ext.families.qwen.tower import DeepStackEncoder, PatchProduct, PixelScaling, SegmentAttention, WindowEncoder
+from swift_ext.modeling.precision import Float32Frequencies
+from swift_ext.modeling.transformers_models import TransformersModel, mix_in
+
+MERGER = "model.visual.merger"
+
+
+class QwenModel(TransformersModel):
+    """What the three share."""
+
+    tower_name, decoder_name, head_name = "model.visual", "model.language_model", "lm_head"
+    projector_names = (MERGER,)
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        if getattr(config.text_config, "use_sliding_window", False):
+            raise SetupError(
+                "This checkpoint's config.json sets use_sliding_window, and swift_ext has no sliding-window attention. "
+                "Leave out --model_type to use ms-swift's own support for it."
+            )
+        super().__init__(config)
+        tower = self.tower
+        mix_in(tower, PixelScaling)
+        mix_in(tower.patch_embed.proj, PatchProduct)
+        mix_in(tower.rotary_pos_emb, Float32Frequencies)
+        for block in tower.blocks:
+            mix_in(block.attn, SegmentAttention)
+
+    @classmethod
+    def from_pretrained(cls, path: str | os.PathLike[str], **keywords: object) -> TransformersModel:
+        """Also give the tower the processor's normalisation, since it takes plain pixels."""
+        settings = image_settings(Path(path))
+        model = super().from_pretrained(path, **keywords)
+        for name in {"image_mean", "image_std"} & set(settings):
+            setattr(model.tower, name, settings[name])
+        return model
+
+
+class Qwen2_5_VLForConditionalGeneration(QwenModel, transformers.Qwen2_5_VLForConditionalGeneration):
+    config_class = transformers.Qwen2_5_VLConfig
+    encoder_class = WindowEncoder
+
+
+class Qwen3VLForConditionalGeneration(QwenModel, transformers.Qwen3VLForConditionalGeneration):
+    config_class = transformers.Qwen3VLConfig
+    encoder_class = DeepStackEncoder
+    projector_names = (MERGER, "model.visual.deepstack_merger_list")
+
+
+class Qwen3_5ForConditionalGeneration(QwenModel, transformers.Qwen3_5ForConditionalGeneration):
+    config_class = transformers.Qwen3_5Config
+    encoder_class = DeepStackEncoder
+    # The published checkpoints store these two in float32.
+    _keep_in_fp32_modules_strict = ["linear_attn.A_log", "linear_attn.norm.weight"]
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        super().__init__(config)
+        for layer in self.get_decoder().layers:
+            if layer.block_type == "linear_attention":
+                mix_in(layer.linear_attn, SegmentDeltaNet)

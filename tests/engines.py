@@ -62,13 +62,16 @@ class Rig:
         self.template = template_for(processor, mode="transformers")
         with environment(env or {}):
             self.engine = TransformersEngine(self.model, template=self.template, **options)
-        self.fed, self.decoded = [], []
+        self.fed, self.decoded, self._in_pieces = [], [], False
         self.model.register_forward_pre_hook(self._record, with_kwargs=True)
         pixels = self.template.preparer.pixels
         self.template.preparer.pixels = lambda plan: self.decoded.append(plan) or pixels(plan)
 
     def _record(self, module, arguments, keywords):
-        self.fed.append(keywords["input_ids"][0].tolist())
+        """A prompt that is fed in pieces counts as one call. Only the last piece comes from `generate`."""
+        earlier = self.fed.pop() if self._in_pieces else []
+        self.fed.append(earlier + keywords["input_ids"][0].tolist())
+        self._in_pieces = "past_key_values" in keywords and "return_dict" not in keywords
 
     def start_counting(self):
         with exclusive(self.model):

@@ -46,11 +46,11 @@ def _register(family: Family) -> None:
     register_model_arch(parts, exist_ok=True)
     meta = ModelMeta(
         family.name,
-        [] if family.beside else [ModelGroup([Model(family.hub_id, family.hub_id)])],
+        [] if family.opt_in else [ModelGroup([Model(family.hub_id, family.hub_id)])],
         FamilyLoader,
         template=family.name,
         model_arch=parts.arch_name,
-        architectures=[model.__name__] if family.claims_architecture and not family.beside else [],
+        architectures=[model.__name__] if family.claims_architecture and not family.opt_in else [],
         is_multimodal=True,
         task_type="embedding" if family.task == "embedding" else None,
         tags=["vision"],

@@ -175,6 +175,11 @@ class Family:
     look_alikes: Mapping[str, str] = field(default_factory=dict)
     """Other models that users take for this one, by architecture. They are refused by name."""
 
+    @property
+    def opt_in(self) -> bool:
+        """Whether it is used only when `--model_type` names it."""
+        return self.beside is not None
+
 
 def media_key(plan: MediaPlan, digest: Callable[[media.Source], str] = media.digest) -> str:
     """A hex hash of the media's content and its preprocessing: equal only where the tower's input is."""

@@ -17,6 +17,7 @@ from tests.support import (
     EMBED,
     EVERY,
     FAMILIES,
+    QWEN,
     ROOT,
     WIDE,
     assert_same,
@@ -70,7 +71,7 @@ def test_a_sharded_save_has_the_official_layout_and_loads(tmp_path, family):
 
 
 @pytest.mark.parametrize("kernel", ["sdpa", "eager"])
-@pytest.mark.parametrize("family", EVERY)
+@pytest.mark.parametrize("family", [*EVERY, *QWEN])
 def test_bfloat16_is_close_to_float32(family, kernel):
     exact, rounded = output(family), output(family, torch_dtype=torch.bfloat16, attn_impl=kernel)
     assert 0 < (exact - rounded).norm() / exact.norm() < 0.1

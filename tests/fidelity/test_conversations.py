@@ -8,8 +8,9 @@ import pytest
 
 from swift_ext.bridge.serving.adapters import exclusive
 from tests.engines import NO_REUSE, Rig, assert_same_answer, greedy, write_adapter, write_picture
-from tests.support import ANSWERING, CLIP, FOLDERS, FRAMES, NO_VIDEO, chat
+from tests.support import ANSWERING, CLIP, FOLDERS, FRAMES, NO_VIDEO, QWEN, chat
 
+CHATTING = [*ANSWERING, *QWEN]
 EVENTS = (
     *("text", "image", "video", "swap image", "edit", "system", "drop reasoning", "regenerate"),
     *("adapter", "other conversation", "stop word", "penalty", "stream", "interrupt", "batch", "beams", "samples"),
@@ -53,6 +54,7 @@ class Expected:
 
     def __init__(self, template):
         self.template, self.kept, self.seen = template, [], set()
+        self.recurrent = template.family.name == "qwen3_5_ext"
 
     def units(self, row):
         planned = self.template.plan(row)
@@ -62,14 +64,28 @@ class Expected:
         return units
 
     def reusable(self, adapter, units):
+        if self.recurrent:
+            states = [state for name, _, states in self.kept if name == adapter for state in states]
+            known = [state for state in states if units[:-1][: len(state)] == state]
+            return max((sum(size for _, size in state) for state in known), default=0)
         known = [prompt + reply for name, prompt, reply in self.kept if name == adapter]
         shared = [list(takewhile(lambda pair: pair[0] == pair[1], zip(units[:-1], k, strict=False))) for k in known]
         return max((sum(unit[1] for unit, _ in pairs) for pairs in shared), default=0)
 
     def add(self, adapter, units, fed):
-        reply = [(token, 1) for (token,) in fed[1:]]
-        self.kept = [k for k in self.kept if k[0] != adapter or (units + reply)[: len(k[1])] != k[1]]
-        self.kept.append((adapter, units, reply))
+        whole = units + [(token, 1) for (token,) in fed[1:]]
+        entry = adapter, units, whole[len(units) :]
+        if self.recurrent:
+            # States are kept after the last image or clip, before the empty reasoning block, and at the end.
+            opened = units[: -len(self.template.tokenizer.encode("<think>\n\n</think>\n\n"))]
+            ends = [index + 1 for index, (unit, _) in enumerate(units) if not isinstance(unit, int)]
+            wanted = [*(units[:end] for end in ends[-1:]), opened]
+            start = self.reusable(adapter, units)
+            known = [state for name, _, states in self.kept if name == adapter for state in states]
+            states = [state for state in wanted if state in known or sum(size for _, size in state) > start]
+            entry = adapter, states[-1] if states else units, [*states, whole]
+        self.kept = [k for k in self.kept if k[0] != adapter or whole[: len(k[1])] != k[1]]
+        self.kept.append(entry)
         self.seen |= {(adapter, plan) for plan in media_of(units)}
 
 
@@ -77,9 +93,9 @@ def media_of(units):
     return [unit for unit, _ in units if not isinstance(unit, int)]
 
 
-@pytest.mark.parametrize("family", ANSWERING)
+@pytest.mark.parametrize("family", CHATTING)
 def test_random_conversations_match_fresh_requests(family, tmp_path):
-    rng = random.Random(ANSWERING.index(family))
+    rng = random.Random(CHATTING.index(family))
     pictures = [write_picture(tmp_path / f"{seed}.png", seed) for seed in range(4)]
     adapters = [None, *(write_adapter(tmp_path / name, family, seed) for seed, name in enumerate("ab"))]
     rig, fresh = Rig(family, max_batch_size=2), Rig(family, NO_REUSE, max_batch_size=2)
@@ -92,7 +108,7 @@ def test_random_conversations_match_fresh_requests(family, tmp_path):
     rig.template.prefix_cache.clear()
     ledger, happened = Expected(fresh.template), Counter()
 
-    for _ in range(3):
+    for _ in range(2 if family in QWEN else 3):
         conversations, adapter = [Conversation(), Conversation()], None
         for event in rng.sample(EVENTS, len(EVENTS)):
             event = "image" if event == "video" and family in NO_VIDEO else event
@@ -155,4 +171,5 @@ def test_random_conversations_match_fresh_requests(family, tmp_path):
                 happened.update(asked=length, computed=len(rig.fed[0]))
 
     assert all(happened[kind] for kind in ("end of turn", "length", "stop", "drift", "no drift")), happened
-    assert happened["computed"] < happened["asked"] / 2
+    # A recurrent model starts again after an edit, where the others go on from the edited token.
+    assert happened["computed"] < happened["asked"] * (0.7 if ledger.recurrent else 0.5)

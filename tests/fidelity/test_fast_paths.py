@@ -1,6 +1,7 @@
 """Each way of doing less work gives the plain path's loss and gradients."""
 
 import math
+import re
 from functools import cache
 
 import numpy as np
@@ -14,7 +15,7 @@ from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import modeling_flash_attention_utils
+from transformers import Gemma3TextConfig, Gemma3TextModel, modeling_flash_attention_utils
 
 from swift_ext import SetupError
 from swift_ext.bridge.templates.encoded import row_plan
@@ -29,6 +30,7 @@ from tests.support import (
     EVERY,
     FAMILIES,
     NO_VIDEO,
+    QWEN,
     SMALL_VIDEO,
     SMOL,
     TALL,
@@ -123,7 +125,7 @@ def related_rows(draw, family):
     return rows
 
 
-@pytest.mark.parametrize("family", ANSWERING)
+@pytest.mark.parametrize("family", [*ANSWERING, *QWEN])
 def test_shared_prefixes_give_the_same_loss_and_gradients(family):
     saved = []
 
@@ -141,7 +143,7 @@ def test_shared_prefixes_give_the_same_loss_and_gradients(family):
     assert sum(map(bool, saved)) > 5
 
 
-@pytest.mark.parametrize("family", ANSWERING)
+@pytest.mark.parametrize("family", [*ANSWERING, *QWEN])
 def test_a_row_cannot_see_its_siblings_and_the_image_runs_once(family):
     model, processor = loaded(family)
     template = template_for(processor, padding_free=True)
@@ -203,7 +205,7 @@ def test_no_tensor_spans_the_pack_twice_or_the_vocabulary_and_the_length(monkeyp
 
 @pytest.mark.parametrize("reentrant", [True, False])
 @pytest.mark.parametrize("tuning", ["full", "lora", "dora"])
-@pytest.mark.parametrize("family", ["keye_vl", "nemotron_nano_vl"])
+@pytest.mark.parametrize("family", ["keye_vl", "nemotron_nano_vl", *QWEN])
 def test_lean_layers_give_the_same_gradients_with_less_work(family, tuning, reentrant):
     model, processor = load(family)
     decoder = model.get_decoder()
@@ -224,12 +226,26 @@ def test_lean_layers_give_the_same_gradients_with_less_work(family, tuning, reen
     speed_up_layers(decoder)
     *found, lean_flops = step()
     assert_same(found, expected)
-    skipped = 2 * batch["input_ids"].numel() * 96 * 64 * len(decoder.layers)
+    skipped = 2 * batch["input_ids"].numel() * decoder.config.intermediate_size * 64 * len(decoder.layers)
     if reentrant or tuning != "full":
         assert plain_flops - lean_flops == (0 if tuning == "dora" else skipped)
     if tuning == "lora":
         with model.disable_adapter():
             assert_same(forward(model, template, batch).loss, forward(load(family)[0], template, batch).loss)
+
+
+def test_lean_layers_leave_an_untested_class_alone():
+    """Gemma normalises the output of `down_proj`, so the recomputation needs it."""
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 8, "num_hidden_layers": 2, "vocab_size": 8}
+    decoder = Gemma3TextModel(Gemma3TextConfig(**sizes)).train()
+    decoder.gradient_checkpointing_enable({"use_reentrant": True})
+
+    def step():
+        return gradients(decoder, decoder(torch.tensor([[3, 4, 5]]), use_cache=False)[0].sin().sum())
+
+    expected = step()
+    speed_up_layers(decoder)
+    assert_same(step(), expected, 0)
 
 
 def emulated_flash(query, key, value, mask, *, is_causal, softmax_scale, cu_seq_lens_q=None, cu_seq_lens_k=None, **_):
@@ -246,7 +262,7 @@ def emulated_flash(query, key, value, mask, *, is_causal, softmax_scale, cu_seq_
 
 
 @pytest.mark.parametrize("shared", [False, True])
-@pytest.mark.parametrize("family", ANSWERING)
+@pytest.mark.parametrize("family", [*ANSWERING, *QWEN])
 def test_flash_attention_is_given_the_right_borders(monkeypatch, family, shared):
     model, processor = load(family)
     template, rows = template_for(processor, padding_free=shared), mixed_rows(family) * 2
@@ -261,7 +277,7 @@ def test_flash_attention_is_given_the_right_borders(monkeypatch, family, shared)
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("kernel", ["sdpa", "flash_attn"])
-@pytest.mark.parametrize("family", ANSWERING)
+@pytest.mark.parametrize("family", [*ANSWERING, *QWEN])
 def test_shared_packs_in_bfloat16_on_a_gpu(family, kernel):
     if kernel == "flash_attn":
         pytest.importorskip("flash_attn")
@@ -281,12 +297,13 @@ def embeds(model, template, rows):
     return template._post_encode(model, collate(template, rows))["inputs_embeds"]
 
 
-@pytest.mark.parametrize("family", EVERY)
+@pytest.mark.parametrize("family", [*EVERY, *QWEN])
 def test_buckets_change_no_feature_or_gradient(family):
     model, processor = loaded(family)
     plain = template_for(processor)
     bucketed = template_for(
-        processor, {**SMALL_VIDEO, "SWIFT_EXT_VISION_BUCKETS": "50,1001" if "keye" in family else "11,64"}
+        processor,
+        {**SMALL_VIDEO, "SWIFT_EXT_VISION_BUCKETS": "50,1001" if "keye" in family or family in QWEN else "11,64"},
     )
     before = model.vision_stage.padding
     found, expected = (embeds(model, template, some_rows(family)) for template in (bucketed, plain))
@@ -296,7 +313,15 @@ def test_buckets_change_no_feature_or_gradient(family):
 
 
 @pytest.mark.parametrize(
-    ("family", "buckets"), [("keye_vl", "32,96,200"), ("nemotron_nano_vl", "auto"), (EMBED, "auto"), (SMOL, "1,2")]
+    ("family", "buckets"),
+    [
+        ("keye_vl", "32,96,200"),
+        ("nemotron_nano_vl", "auto"),
+        (EMBED, "auto"),
+        (SMOL, "1,2"),
+        (QWEN[0], "64,200"),
+        (QWEN[1], "64,150"),
+    ],
 )
 def test_a_compiled_tower_makes_one_graph_for_each_bucket(family, buckets):
     torch.compiler.reset()
@@ -328,7 +353,7 @@ def test_bucket_settings():
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("family", ANSWERING)
+@pytest.mark.parametrize("family", [*ANSWERING, *QWEN])
 def test_a_dummy_that_overflows_changes_nothing(family, checkpointing):
     model, processor = load(family, torch_dtype=torch.float16)
     if checkpointing:
@@ -338,7 +363,7 @@ def test_a_dummy_that_overflows_changes_nothing(family, checkpointing):
     expected = model(input_ids=batch["input_ids"], labels=batch["labels"]).loss
     wanted = gradients(model, expected)
     for name, parameter in model.tower.named_parameters():
-        if "mlp.fc" in name:
+        if re.search(r"mlp\.(fc|linear_fc|up|down)", name):
             parameter.data.fill_(6e4)
     seen = []
     model.projectors[0].register_forward_hook(lambda _, __, output: seen.append(output.isfinite().all().item()))

@@ -1,21 +1,12 @@
 """Miniatures of the Qwen models against transformers' own processor and model, and against ms-swift's templates."""
 
-import json
-import shutil
 from functools import cache
 
 import pytest
 import torch
-import transformers
-from safetensors.torch import load_file, save_file
 from swift.infer_engine import RequestConfig, TransformersEngine
-from swift.model import get_model_info_meta, get_model_processor
-from swift.template import get_template
 
-from swift_ext import SetupError
-from swift_ext.bridge import saving
-from swift_ext.families.registry import FAMILIES
-from tests.qwen import QWEN2_5, QWEN3, QWEN3_5, VIDEO_TOKENS, their_inputs, theirs
+from tests.qwen import VIDEO_TOKENS, their_inputs, theirs
 from tests.support import (
     CLIP,
     FRAMES,
@@ -25,7 +16,6 @@ from tests.support import (
     WIDE,
     assert_same,
     chat,
-    checkpoint,
     collate,
     forward,
     gradients,

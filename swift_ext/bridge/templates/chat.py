@@ -100,7 +100,7 @@ class ChatTemplate(MediaTemplate):
         try:
             for stop in stops:
                 if stop > start:
-                    cache = recurrent.prefill(model, keywords, cache, stop)
+                    cache = recurrent.prefill(base, keywords, cache, stop)
                     snapshots[stop] = recurrent.snapshot(cache)
             if cache is not None:
                 keywords = {**keywords, "past_key_values": cache}

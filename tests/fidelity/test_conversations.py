@@ -158,7 +158,10 @@ def test_random_conversations_match_fresh_requests(family, tmp_path):
                 reply = choice.message.content
                 ended = choice.token_ids[-1] == end_of_turn
                 happened["end of turn" if ended else choice.finish_reason] += 1
-                drifted = tokenizer.encode(reply, add_special_tokens=False) != choice.token_ids[: -1 if ended else None]
+                written = reply.removeprefix(rig.template.template_meta.non_thinking_prefix)
+                drifted = (
+                    tokenizer.encode(written, add_special_tokens=False) != choice.token_ids[: -1 if ended else None]
+                )
                 happened["drift" if drifted else "no drift"] += 1
             conversation.turns.append(reply)
 

@@ -64,20 +64,24 @@ class PatchEmbeddings(nn.Module):
         return embedded + position.to(embedded.dtype)
 
 
+class KeyeVisionModel(nn.Module):
+    """Holds the tower's modules under the publisher's names."""
+
+    def __init__(self, config: KeyeVisionConfig) -> None:
+        super().__init__()
+        self.embeddings = PatchEmbeddings(config)
+        layers = nn.ModuleList(KeyeVisionLayer(config) for _ in range(config.num_hidden_layers))
+        self.encoder = nn.ModuleDict({"layers": layers})
+        self.post_layernorm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
+        if config.stores_head:
+            self.head = SiglipMultiheadAttentionPoolingHead(config)
+
+
 class KeyeTower(Tower):
     def __init__(self, config: KeyeVisionConfig) -> None:
         super().__init__()
         self.config = config
-        # The publisher's names have two levels that hold no logic.
-        self.vision_model = nn.Module()
-        self.vision_model.embeddings = PatchEmbeddings(config)
-        self.vision_model.encoder = nn.Module()
-        self.vision_model.encoder.layers = nn.ModuleList(
-            KeyeVisionLayer(config) for _ in range(config.num_hidden_layers)
-        )
-        self.vision_model.post_layernorm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
-        if config.stores_head:
-            self.vision_model.head = SiglipMultiheadAttentionPoolingHead(config)
+        self.vision_model = KeyeVisionModel(config)
 
     def forward(self, pixels: Tensor, taps: Tensor, weights: Tensor, places: Tensor, lengths: Tensor) -> Tensor:
         """`pixels` is `[patches, 3, 14, 14]`, `places` each patch's row and column, `lengths` the segments'."""
@@ -88,7 +92,8 @@ class KeyeTower(Tower):
         angles = (places[:, :, None] * (1.0 / config.rope_theta ** (steps / half))).flatten(1).repeat(1, 2)[:, None]
         cu_seqlens = tower_segments(lengths, hidden.device)
         rotation = angles.cos(), angles.sin()
-        hidden = self.run_layers(parts.encoder.layers, hidden[None], None, rotation=rotation, cu_seqlens=cu_seqlens)
+        layers = list(parts.encoder["layers"].children())
+        hidden = self.run_layers(layers, hidden[None], None, rotation=rotation, cu_seqlens=cu_seqlens)
         return parts.post_layernorm(hidden[0])
 
 

@@ -11,16 +11,16 @@ from itertools import accumulate, groupby
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers.activations import ACT2FN
-from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
+from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet, torch_chunk_gated_delta_rule
 
 from swift_ext.modeling.attention import CuSeqLens
 
 
-class SegmentDeltaNet(nn.Module):
-    """A mixin for `Qwen3_5GatedDeltaNet`. Each of its modules runs once, however many segments a rank has."""
+class SegmentDeltaNet(Qwen3_5GatedDeltaNet):
+    """Takes `cu_seqlens=`. Each of its modules then runs once, however many segments a rank has."""
 
     def forward(self, hidden_states: Tensor, cu_seqlens: CuSeqLens | None = None, **keywords: object) -> Tensor:
         if cu_seqlens is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import ClassVar
 
 import transformers
 from transformers import PreTrainedConfig
@@ -22,7 +23,7 @@ class QwenModel(TransformersModel):
     """What the three share."""
 
     tower_name, decoder_name, head_name = "model.visual", "model.language_model", "lm_head"
-    projector_names = (MERGER,)
+    projector_names: ClassVar[tuple[str, ...]] = (MERGER,)
 
     def __init__(self, config: PreTrainedConfig) -> None:
         if getattr(config.text_config, "use_sliding_window", False):
@@ -31,7 +32,7 @@ class QwenModel(TransformersModel):
                 "Leave out --model_type to use ms-swift's own support for it."
             )
         super().__init__(config)
-        tower = self.tower
+        tower = self.model.visual
         mix_in(tower, PixelScaling)
         mix_in(tower.patch_embed.proj, PatchProduct)
         mix_in(tower.rotary_pos_emb, Float32Frequencies)

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import vision_utils
+from transformers import PreTrainedConfig, PreTrainedModel, vision_utils
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 from transformers.models.qwen3_vl.modeling_qwen3_vl import apply_rotary_pos_emb_vision
 
@@ -31,6 +31,12 @@ class PixelScaling(nn.Module):
 class SegmentAttention(nn.Module):
     """A mixin for a tower's attention. Given `segments`, it never reads their borders back from the device."""
 
+    config: PreTrainedConfig
+    qkv: nn.Linear
+    proj: nn.Linear
+    num_heads: int
+    scaling: float
+
     def forward(
         self,
         hidden_states: Tensor,
@@ -48,8 +54,8 @@ class SegmentAttention(nn.Module):
         return self.proj(output[0].flatten(1))
 
 
-class PatchProduct(nn.Module):
-    """A mixin for the patch convolution. Its kernel covers its whole input, so it is one matrix product."""
+class PatchProduct(nn.Conv3d):
+    """The patch convolution. Its kernel covers its whole input, so it is one matrix product."""
 
     def forward(self, patches: Tensor) -> Tensor:
         return F.linear(patches.flatten(1), self.weight.flatten(1), self.bias)[..., None, None, None]
@@ -57,6 +63,8 @@ class PatchProduct(nn.Module):
 
 class QwenEncoder(PatchEncoder):
     """What the two towers share. Attention never leaves one pair of frames."""
+
+    tower: PreTrainedModel
 
     def blank(self, plan: MediaPlan) -> Tensor:
         side = self.tower.patch_size
@@ -140,7 +148,7 @@ class DeepStackEncoder(QwenEncoder):
 
     def project(self, features: Tensor, plans: Sequence[MediaPlan]) -> list[Tensor]:
         last, *lists = self.projectors
-        mergers = [last, *(merger for each in lists for merger in each)]
+        mergers = [last, *(merger for each in lists for merger in each.children())]
         return [_merge(merger, part) for merger, part in zip(mergers, features.chunk(len(mergers), 1), strict=True)]
 
     def decoder_inputs(self, mask: Tensor, later: list[Tensor]) -> dict[str, object]:

@@ -9,12 +9,13 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor, nn
-from torch.autograd.function import FunctionCtx
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VLDecoderLayer
@@ -34,7 +35,7 @@ TESTED_LAYERS = (
 """Other classes are left alone. One that normalises `down_proj`'s output, as Gemma's do, would get wrong gradients."""
 
 
-def speed_up_layers(decoder: nn.Module) -> None:
+def speed_up_layers(decoder: PreTrainedModel) -> None:
     """For full tuning and plain LoRA. Anything that reads `down_proj`'s output, such as DoRA, is left alone."""
     for layer in decoder.layers:
         if type(layer) not in TESTED_LAYERS:
@@ -55,7 +56,7 @@ def _is_stock(module: nn.Module, kind: type) -> bool:
     return type(module) is kind and "forward" not in vars(module)
 
 
-def _is_plain_lora(module: nn.Module) -> bool:
+def _is_plain_lora(module: lora.Linear) -> bool:
     return (
         _is_stock(module, lora.Linear)
         and not module.lora_variant
@@ -92,12 +93,12 @@ class _Product(torch.autograd.Function):
     """A linear layer whose value can be left at zero. It saves the same tensors either way, as checkpoints require."""
 
     @staticmethod
-    def forward(ctx: FunctionCtx, x: Tensor, weight: Tensor, unread: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, unread: bool) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         return x.new_zeros(*x.shape[:-1], len(weight)) if unread else F.linear(x, weight)
 
     @staticmethod
-    def backward(ctx: FunctionCtx, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         x, weight = ctx.saved_tensors
         to_x = gradient @ weight if ctx.needs_input_grad[0] else None
         return to_x, None if x is None else gradient.flatten(0, -2).T @ x.flatten(0, -2), None

@@ -14,6 +14,7 @@ from typing import ClassVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from swift_ext.geometry.buckets import cover, smallest_fit
 from swift_ext.geometry.plan import Grid, MediaPlan
@@ -94,6 +95,8 @@ class PatchEncoder(VisionEncoder):
 
     `run_tower` gets the pixels, then each tensor of `patch_geometry`, then each of `segment_lengths`.
     """
+
+    tower: PreTrainedModel
 
     @abstractmethod
     def patch_geometry(self, grid: Grid) -> list[Tensor]:

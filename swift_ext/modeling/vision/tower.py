@@ -15,7 +15,9 @@ class Tower(nn.Module):
     """A base or mixin for a tower, whose layers are checkpointed in the way that each ZeRO stage needs."""
 
     @staticmethod
-    def run_layers(layers: Sequence[nn.Module], hidden: Tensor, *arguments: object, **keywords: object) -> Tensor:
+    def run_layers(
+        layers: nn.ModuleList | list[nn.Module], hidden: Tensor, *arguments: object, **keywords: object
+    ) -> Tensor:
         """Pass `hidden` through `layers`, each of which also gets the other arguments."""
         # Reentrant checkpointing finds a layer's adapters only through an input that asks for a gradient.
         if torch.is_grad_enabled() and layers[0].gradient_checkpointing and not torch.compiler.is_compiling():

@@ -17,6 +17,7 @@ from swift_ext import limits, plugin_path
 from swift_ext.bridge.patches import family_of
 from swift_ext.bridge.training.grpo_arguments import check_grpo
 from swift_ext.errors import SetupError
+from swift_ext.families.registry import FAMILIES
 from swift_ext.families.spec import Family
 from swift_ext.launch import is_our_plugin
 from swift_ext.modeling.speedups.allocator import return_freed_memory
@@ -36,6 +37,7 @@ def follow_moved_plugin(original: Callable[..., Any], args: BaseArguments) -> No
 
 def start_up(original: Callable[..., Any], args: BaseArguments) -> None:
     """The first step after the model is known that the plugin, imported just before, can still reach."""
+    _match_template(args)
     original(args)
     if family := family_of(args):
         _refuse_unsupported(args, family)
@@ -43,6 +45,19 @@ def start_up(original: Callable[..., Any], args: BaseArguments) -> None:
             check_grpo(args)
         if isinstance(args, SftArguments) and (not torch.accelerator.is_available() or args.use_cpu):
             _run_on_cpu(args)
+
+
+def _match_template(args: BaseArguments) -> None:
+    """Let `--model_type` alone switch between an opt-in family and ms-swift's own, whatever args.json recorded."""
+    model_type = getattr(getattr(args, "model_meta", None), "model_type", None)
+    for family in FAMILIES.values():
+        pair = family.name, family.beside
+        if (
+            family.opt_in
+            and model_type in pair
+            and (args.template in pair or (not args.template and model_type == family.name))
+        ):
+            args.template = model_type
 
 
 def _refuse_unsupported(args: BaseArguments, family: Family) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import BinaryIO
 
 from swift_ext.media.files import length_of, read_at
+from swift_ext.media.image import gif
 
 _EBML_SEGMENT = 0x18538067
 
@@ -84,26 +85,11 @@ def _ebml_number(file: BinaryIO, at: int) -> tuple[int, int]:
 
 
 def _gif(file: BinaryIO, length: int) -> bool:
-    """Some writers omit the trailer, so a GIF is truncated only where it ends inside a block."""
-    if read_at(file, length - 2, 2) == b"\x00;":
-        return False
-    at = 13 + _gif_palette_bytes(read_at(file, 10, 1)[0])
-    while at < length:
-        block = read_at(file, at, 1)
-        if block == b",":
-            at += 11 + _gif_palette_bytes(read_at(file, at + 9, 1)[0])
-        elif block == b"!":
-            at += 2
-        else:
-            return False
-        while count := read_at(file, at, 1)[0]:
-            at += 1 + count
-        at += 1
-    return at > length
-
-
-def _gif_palette_bytes(flags: int) -> int:
-    return 6 << (flags & 7) if flags & 0x80 else 0
+    """Some writers omit the trailer, so a GIF is truncated only where the walk over its blocks runs out."""
+    if read_at(file, length - 2, 2) != b"\x00;":
+        for _ in gif.frame_offsets(file):
+            pass
+    return False
 
 
 def _bmp(file: BinaryIO, length: int) -> bool:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 from PIL import Image
+from PIL.TiffImagePlugin import TiffImageFile
+
+from swift_ext.media.image import tiff
 
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -44,7 +47,9 @@ def _on_white(image: Image.Image) -> Image.Image:
 def _to_eight_bits(image: Image.Image) -> Image.Image:
     """Scale deep greyscale, which Pillow's own conversion clips to white. Pillow scales deep colour itself."""
     values = np.asarray(image)
-    if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
+    if image.mode.startswith("I;16") and isinstance(image, TiffImageFile):
+        grey = tiff.to_eight_bits(values, image.tag_v2)
+    elif image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
         grey = (values >> 8).astype(np.uint8)
     else:
         # 32-bit samples declare no range, so white is the first usual value that none of them exceeds.

@@ -21,12 +21,13 @@ def walk(file: BinaryIO) -> tuple[tuple[int, int], dict[str, bytes | str]]:
     if first != b"IHDR":
         raise ValueError("its header gives no size")
     metadata: dict[str, bytes | str] = {}
+    texts: dict[str, tuple[bytes, bytes]] = {}
     at = 8
     while True:
         header = read_at(file, at, 8)
         count, name = struct.unpack(">I4s", header)
         if name == b"IEND":
-            return (width, height), metadata
+            return (width, height), metadata | {key: _text(*chunk).decode("latin-1") for key, chunk in texts.items()}
         if not name.isalpha():
             raise ValueError(f"no chunk starts at byte {at}")
         if name == b"IDAT":
@@ -36,7 +37,7 @@ def walk(file: BinaryIO) -> tuple[tuple[int, int], dict[str, bytes | str]]:
         elif name in (b"tEXt", b"zTXt", b"iTXt"):
             key, _, body = read_at(file, at + 8, min(count, _MAX_METADATA_BYTES)).partition(b"\x00")
             if key in (b"XML:com.adobe.xmp", b"Raw profile type exif"):
-                metadata[key.decode()] = _text(name, body).decode("latin-1")
+                texts[key.decode()] = name, body
         at += count + 12
 
 

@@ -6,13 +6,14 @@ import struct
 from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple
 
-from PIL import ExifTags, Image, TiffImagePlugin
+from PIL import ExifTags, Image
 
 from swift_ext.errors import RowError
 from swift_ext.media import errors, formats, limits
 from swift_ext.media.completeness import is_truncated, jpeg_ends_after
-from swift_ext.media.files import length_of, open_source
-from swift_ext.media.image import png
+from swift_ext.media.files import open_source
+from swift_ext.media.guard import in_force
+from swift_ext.media.image import gif, opencv, png, tiff
 from swift_ext.media.image.pillow import load, open_as, open_heic, orientation_in, strictly
 from swift_ext.media.image.pixels import upright_rgb, upright_size
 from swift_ext.media.source import Source
@@ -38,6 +39,8 @@ def image_header(source: Source) -> ImageHeader:
     """The size that `read_image` gives, found without decoding pixels."""
     with open_source(source) as file, strictly(source.name):
         _, stored = _inspect(file, source.name)
+    if guard := in_force.get():
+        guard.count_image(source, stored.width, stored.height)
     return ImageHeader(*upright_size(*stored))
 
 
@@ -45,7 +48,7 @@ def read_image(source: Source) -> Image.Image:
     """The first frame as upright RGB, with transparency on white and no metadata."""
     with open_source(source) as file, strictly(source.name):
         kind, stored = _inspect(file, source.name)
-        opened = open_heic(file, source.name).to_pillow() if kind == "HEIC" else open_as(file, kind)
+        opened = _open(file, kind, source.name)
         if opened.size != (stored.width, stored.height):
             raise errors.damaged(source.name, "its headers disagree about its size")
         # Pillow would turn a TIFF by an orientation in XMP, which the size that it reports does not allow for.
@@ -57,6 +60,16 @@ def read_image(source: Source) -> Image.Image:
             image = opened.copy()
     image.info = {}
     return image
+
+
+def _open(file: BinaryIO, kind: str, name: str) -> Image.Image:
+    if kind == "HEIC":
+        return open_heic(file, name).to_pillow()
+    if kind == "TIFF" and tiff.odd_depth(tags := tiff.read_tags(file)):
+        return tiff.decode_odd_depth(file, tags)
+    if kind == "JPEG2000" and (picture := opencv.deep_jpeg_2000(file)):
+        return picture
+    return open_as(file, kind)
 
 
 def snapshot(image: Image.Image, name: str) -> bytes:
@@ -96,27 +109,20 @@ def _inspect(file: BinaryIO, name: str) -> tuple[str, _Stored]:
 def _measure(file: BinaryIO, kind: str, name: str) -> _Stored:
     if kind == "HEIC":
         return _Stored(*open_heic(file, name).size)
+    if kind == "GIF":
+        return _Stored(*gif.size(file))
     if kind == "PNG":
         size, metadata = png.walk(file)
         return _Stored(*size, orientation_in(metadata))
+    # A TIFF's decoder turns it upright, so no orientation is left to apply.
+    if kind == "TIFF":
+        tags = tiff.read_tags(file)
+        return _Stored(*(tiff.upright_size(tags) if tiff.odd_depth(tags) else open_as(file, kind).size))
     image = open_as(file, kind)
-    if isinstance(image, TiffImagePlugin.TiffImageFile):
-        return _measure_tiff(image, length_of(file))
     # Pillow has stopped reading where the pixel data begins, past any thumbnail with an end marker of its own.
     if kind == "JPEG" and not jpeg_ends_after(file, file.tell()):
         raise EOFError
     return _Stored(*image.size, orientation_in(image.info))
-
-
-def _measure_tiff(image: TiffImagePlugin.TiffImageFile, length: int) -> _Stored:
-    """Pillow turns a TIFF upright itself, so no orientation is left to apply."""
-    tags, names = image.tag_v2, ExifTags.Base
-    for starts, counts in (names.StripOffsets, names.StripByteCounts), (names.TileOffsets, names.TileByteCounts):
-        if any(
-            start + count > length for start, count in zip(tags.get(starts, ()), tags.get(counts, ()), strict=False)
-        ):
-            raise EOFError
-    return _Stored(*image.size)
 
 
 def _check_size(name: str, width: int, height: int) -> None:

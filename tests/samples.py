@@ -1,9 +1,11 @@
 """Write real media files for tests."""
 
 import struct
+import threading
 import zlib
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fractions import Fraction
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import av
@@ -136,6 +138,40 @@ def truncate(path, share=0.6):
     data = path.read_bytes()
     path.write_bytes(data[: int(len(data) * share)])
     return path
+
+
+class _Routes(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append(self.path)
+        route, _, target = self.path.partition("?")
+        if route == "/not-http":
+            self.wfile.write(self.server.content)
+            return
+        self.send_response(302 if target else 404 if route == "/missing" else 200)
+        if target:
+            self.send_header("Location", target)
+        if route not in ("/unsized", "/endless"):
+            self.send_header("Content-Length", str(len(self.server.content)))
+        self.end_headers()
+        with suppress(ConnectionError):
+            self.wfile.write(self.server.content[: 100 if route == "/cut" else None])
+            while route == "/endless":
+                self.wfile.write(bytes(1 << 16))
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def serving(content):
+    """An HTTP server on loopback that answers with `content`, and redirects to whatever follows a "?"."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Routes) as server:
+        server.content, server.requests, server.url = content, [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
 
 
 @contextmanager

@@ -2,9 +2,19 @@
 
 from __future__ import annotations
 
+import re
+
 from swift_ext.errors import RowError
 
 _MEND = "Copy or download the file again, or remove the row."
+
+# What follows this wording comes from the file or the server, or from a library that may quote them.
+_EVIDENCE = re.compile(r"(cannot be decoded|in a supported format| failed)[:.].*", re.DOTALL)
+_REMEDIES_FOR_CLIENTS = {
+    "not_media": "Send an image or video in a common format such as JPEG, PNG or MP4.",
+    "damaged_file": "Send a sound copy of the file.",
+    "download_failed": "Check the URL, or send the media as a data: URI.",
+}
 
 
 def empty(name: str) -> RowError:
@@ -31,15 +41,13 @@ def unreadable(name: str, error: OSError) -> RowError:
 
 def not_media(name: str, head: bytes, wanted: str) -> RowError:
     """`head` is the start of the file, and `wanted` is "an image" or "a video"."""
-    text = head.lstrip().lower()
+    text, fault = head.lstrip().lower(), f"The file {name} is not {wanted} in a supported format"
     if text.startswith(b"version https://git-lfs"):
-        return RowError("not_media", f"The file {name} is a Git LFS pointer, not {wanted}.", "Run `git lfs pull`.")
+        return RowError("not_media", f"{fault}: it is a Git LFS pointer.", "Run `git lfs pull`.")
     if text.startswith((b"<!doctype html", b"<html")):
-        return RowError("not_media", f"The file {name} is a web page, not {wanted}.", _MEND)
+        return RowError("not_media", f"{fault}: it is a web page.", _MEND)
     return RowError(
-        "not_media",
-        f"The file {name} is not {wanted} in a supported format: it starts with {head[:16]!r}.",
-        "Convert it to a common format such as JPEG, PNG or MP4, or remove the row.",
+        "not_media", f"{fault}.", "Convert it to a common format such as JPEG, PNG or MP4, or remove the row."
     )
 
 
@@ -56,3 +64,10 @@ def bad_time_span(name: str, fault: str) -> RowError:
         f"The time span of the video {name} {fault}.",
         "Give a start and a later end within the video, as numbers of seconds from its first frame.",
     )
+
+
+def without_content(error: RowError) -> RowError:
+    """The error as a server's client may see it, with nothing that was read from a file."""
+    if error.cause not in _REMEDIES_FOR_CLIENTS:
+        return RowError(error.cause, error.detail, error.remedy)
+    return RowError(error.cause, _EVIDENCE.sub(r"\1.", error.detail), _REMEDIES_FOR_CLIENTS[error.cause])

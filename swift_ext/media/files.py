@@ -7,7 +7,8 @@ import io
 import os
 import stat
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import BinaryIO
 
 from cachetools import LRUCache, cached
@@ -15,6 +16,10 @@ from cachetools import LRUCache, cached
 from swift_ext.errors import RowError
 from swift_ext.media import cache, errors
 from swift_ext.media.source import Source
+
+_READ = os.O_RDONLY | os.O_NONBLOCK
+# Linux can step through a folder that it may not list.
+_STEP = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY
 
 
 @contextmanager
@@ -28,10 +33,22 @@ def open_source(source: Source) -> Iterator[BinaryIO]:
     _status(source.name, source.path)
     try:
         # By descriptor, so that no library sees a file name and trusts its extension.
-        with open(os.open(source.path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        descriptor = os.open(source.path, _READ) if source.follows_links else _open_without_links(source.path)
+        with open(descriptor, "rb") as file:
             yield file
     except OSError as error:
         raise errors.unreadable(source.name, error) from error
+
+
+def _open_without_links(path: str) -> int:
+    """Open an absolute path one step at a time, since `O_NOFOLLOW` covers only the last."""
+    *folders, name = Path(path).parts
+    with ExitStack() as stack:
+        inside = None
+        for folder in folders:
+            inside = os.open(folder, _STEP | os.O_NOFOLLOW, dir_fd=inside)
+            stack.callback(os.close, inside)
+        return os.open(name, _READ | os.O_NOFOLLOW, dir_fd=inside)
 
 
 def content_key(source: Source) -> Hashable:

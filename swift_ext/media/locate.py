@@ -14,6 +14,7 @@ from PIL import Image
 
 from swift_ext.errors import RowError
 from swift_ext.media import errors, formats
+from swift_ext.media.guard import Guard, in_force
 from swift_ext.media.image.read import snapshot
 from swift_ext.media.source import Source
 
@@ -83,19 +84,29 @@ def _from_text(value: str, root: str | None, beside: str | None) -> Source:
         from swift_ext.media.download import download
 
         return download(text)
-    places = _places(value, root, beside) if len(text) <= _MAX_PATH_LENGTH else []
+    could_be_path = len(text) <= _MAX_PATH_LENGTH
+    places = _places(value, root, beside) if could_be_path else []
+    if (guard := in_force.get()) is not None:
+        # A place that is not allowed is not looked at, so that no error tells what is there.
+        places = [] if _FILE_URL.match(text) else _allowed(places, guard)
     for number, place in enumerate(places, 1):
         if _exists(place):
-            return Source(_printable(place), place, passed_over=tuple(filter(os.path.isfile, places[number:])))
+            others = tuple(filter(os.path.isfile, places[number:]))
+            return Source(_printable(place), place, passed_over=others, follows_links=guard is None)
     if text[:5].lower() == "data:":
         return _from_data_uri(text)
     data = _from_base64(text)
     # Many a mistyped path is valid base64, so a short string must decode to media to count as that.
-    if data is not None and (not places or formats.sniff(data[: formats.HEAD_BYTES])):
+    if data is not None and (not could_be_path or formats.sniff(data[: formats.HEAD_BYTES])):
         return _from_bytes(data)
-    if not places:
+    if not could_be_path:
         raise _bad_value(f"The media entry {text[:40]!r}... is too long for a path, and is not valid base64.")
-    raise _missing(text, places, root)
+    raise _missing(text, places, root) if places else _forbidden(text)
+
+
+def _allowed(places: list[str], guard: Guard) -> list[str]:
+    real_paths = (os.path.realpath(place) for place in places if "\0" not in place)
+    return list(filter(guard.allows_path, real_paths))
 
 
 def _places(value: str, root: str | None, beside: str | None) -> list[str]:
@@ -148,6 +159,14 @@ def _missing(text: str, places: list[str], root: str | None) -> RowError:
         remedy = f"Correct the path, or set ROOT_IMAGE_DIR to the directory that it is relative to ({now})."
     detail = f"The file {text} was not found. Looked for {' and '.join(places)}."
     return RowError("missing_file", _printable(detail), remedy)
+
+
+def _forbidden(text: str) -> RowError:
+    return RowError(
+        "forbidden_path",
+        f"This server may not read {_printable(text)}.",
+        "Give a plain path inside the folders in its SWIFT_MEDIA_ALLOWED_DIRS, or send the media as a data: URI.",
+    )
 
 
 def _bad_value(detail: str) -> RowError:

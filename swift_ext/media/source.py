@@ -14,7 +14,7 @@ from swift_ext.media import errors
 class Source:
     """A local file at the absolute `path`, or else the bytes in `data`. `resolve` makes one.
 
-    `name` and `passed_over` are only for messages, and take no part in equality.
+    Two sources are equal if they name the same content and time span. `name` is only for messages.
     """
 
     name: str = field(compare=False)
@@ -25,6 +25,8 @@ class Source:
     """The time span of a video to use. See `between`."""
     passed_over: tuple[str, ...] = field(default=(), compare=False)
     """Later places in the search for a relative path that hold a file of the same name."""
+    follows_links: bool = field(default=True, compare=False)
+    """False once a guard has allowed `path`, so that a link that is put there later leads nowhere."""
 
     def __repr__(self) -> str:
         return f"Source({self.name!r})" + ("" if self.is_whole else f".between({self.start}, {self.end})")

@@ -18,6 +18,7 @@ from swift_ext.errors import RowError
 from swift_ext.media import cache, errors, formats, limits
 from swift_ext.media.completeness import is_truncated
 from swift_ext.media.files import content_key, open_source
+from swift_ext.media.guard import in_force
 from swift_ext.media.source import Source
 from swift_ext.media.video import pool, span
 from swift_ext.media.video.scanned import ScannedVideo, VideoHeader
@@ -46,6 +47,8 @@ def video_header(source: Source) -> VideoHeader:
     """The size and count of the frames that `read_frames` gives. A file is scanned again only after it changes."""
     scanned = _scan(source)
     whole = scanned.header
+    if guard := in_force.get():
+        guard.check_frame(source, whole.width, whole.height)
     _, header = span.cut(whole, source)
     if scanned.declared > whole.frames:
         _warn(_short(source, scanned.declared, f"holds {whole.frames}. Only those are sampled"))

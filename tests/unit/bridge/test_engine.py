@@ -13,7 +13,7 @@ from swift.infer_engine import TransformersEngine
 
 from swift_ext import RowError, SetupError
 from tests.engines import NO_REUSE, Rig, assert_same_answer, greedy, write_adapter, write_picture, write_undecodable
-from tests.support import EMBED, GENERATIVE, TALL, WIDE, assert_same, chat, load, template_for
+from tests.support import EMBED, GENERATIVE, TALL, WIDE, assert_same, chat, checkpoint, load, template_for
 
 FAMILY = "keye_vl"
 ROW = chat("<image>What is it?", images=[WIDE])
@@ -246,3 +246,8 @@ def test_generation_stops_when_the_client_leaves(leave):
     after = within_deadline(lambda: list(rig.engine.infer([chat("Next.")], greedy(stream=True))[0]))
     assert after[-1].usage.completion_tokens == 6
     assert len(rig.fed) < ENDLESS
+
+
+def test_an_engine_can_be_made_from_a_checkpoints_path():
+    engine = TransformersEngine(str(checkpoint(FAMILY)), torch_dtype=torch.float32, device_map="cpu")
+    assert_same_answer(engine.infer([ROW], greedy())[0], Rig(FAMILY).ask(ROW))

@@ -319,6 +319,14 @@ def test_too_many_pixels_are_refused_from_the_header(files, read):
             read(resolve(data))
 
 
+def test_a_gif_is_measured_without_opening_it_and_grows_to_hold_its_first_frame(monkeypatch):
+    data = bytearray(encoded("GIF", disposal=2))
+    data[6:10] = struct.pack("<HH", 4, 40)
+    assert pixels_of(data).shape == (40, 48, 3)
+    monkeypatch.setattr(ImageFile.ImageFile, "__init__", lambda *_: pytest.fail("opened"))
+    assert image_header(resolve(data)) == ImageHeader(48, 40)
+
+
 def test_a_pil_image_has_the_same_limit(monkeypatch):
     monkeypatch.setattr(limits, "MAX_IMAGE_PIXELS", 99)
     with refused("too_large", "10 x 10"):
@@ -330,7 +338,7 @@ def test_a_pil_image_has_the_same_limit(monkeypatch):
     ("data", "cause", "mention"),
     [
         (b"", "empty_file", "empty"),
-        (b"BMW makes cars, and this is a note about them.", "not_media", "BMW"),
+        (b"BMW makes cars, and this is a note about them.", "not_media", "supported format"),
         (b"\n<!DOCTYPE html><p>Not found", "not_media", "web page"),
         (b"version https://git-lfs.github.com/spec/v1\n", "not_media", "git lfs pull"),
     ],

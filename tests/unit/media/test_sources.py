@@ -4,8 +4,6 @@ import io
 import os
 import pickle
 import socket
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -23,7 +21,7 @@ from swift_ext.media import (
     resolve,
     video_header,
 )
-from tests.samples import picture, png_bytes, refused, write_image
+from tests.samples import picture, png_bytes, refused, serving, write_image
 
 PNG = png_bytes(48, 32, 8, 2, [row.tobytes() for row in picture()])
 BASE64 = base64.b64encode(PNG).decode()
@@ -164,27 +162,15 @@ def test_digest_is_of_the_content_and_read_once(tmp_path, monkeypatch):
     assert digest(source) == hashlib.sha256(PNG[::-1]).hexdigest()
 
 
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.server.requests.append(self.path)
-        self.send_response(404 if self.path == "/missing" else 200)
-        if self.path != "/unsized":
-            self.send_header("Content-Length", str(len(PNG)))
-        self.end_headers()
-        self.wfile.write(PNG[:100] if self.path == "/cut" else PNG)
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.url = [], f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with serving(PNG) as server:
         yield server
-        server.shutdown()
+
+
+def test_a_redirect_is_followed_without_reading_its_body(server):
+    assert resolve(f"{server.url}/endless?/a.png").data == PNG
 
 
 def test_a_url_is_fetched_once(server):

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from importlib import import_module
 
-from swift.arguments import BaseArguments, SftArguments
+from swift.arguments import BaseArguments, InferArguments, SftArguments
 from swift.arguments.base_args.model_args import ModelArguments
 from swift.arguments.base_args.template_args import TemplateArguments
 from swift.dataset import (
@@ -16,7 +16,7 @@ from swift.dataset import (
     DatasetLoader,
     RowPreprocessor,
 )
-from swift.infer_engine import TransformersEngine
+from swift.infer_engine import InferEngine, TransformersEngine
 from swift.infer_engine.utils import StreamerMixin
 from swift.pipelines.base import SwiftPipeline
 from swift.trainers import TrainerFactory
@@ -25,7 +25,7 @@ from swift.utils import JsonlWriter
 from swift_ext.bridge import arguments, loader, saving
 from swift_ext.bridge.datasets import loading, planned, preprocessing
 from swift_ext.bridge.patches import Patch, extend, family_of
-from swift_ext.bridge.serving import engine
+from swift_ext.bridge.serving import engine, vllm_backend
 from swift_ext.bridge.serving.deploy import DeployPipeline
 from swift_ext.bridge.serving.infer import InferPipeline
 from swift_ext.bridge.training import trainer
@@ -48,6 +48,8 @@ def extend_pipeline(original: Callable[[SwiftPipeline], None], pipeline: SwiftPi
 PATCHES = (
     Patch(SwiftPipeline, "_set_seed", extend_pipeline),
     Patch(TransformersEngine, "__init__", engine.extend_engine),
+    Patch(InferEngine, "__init__", vllm_backend.extend_engine),
+    Patch(InferArguments, "get_vllm_engine_kwargs", vllm_backend.check_adapters),
     Patch(StreamerMixin, "__next__", engine.raise_to_reader),
     Patch(BaseArguments, "_import_external_plugins", arguments.follow_moved_plugin),
     Patch(TemplateArguments, "__post_init__", arguments.start_up),

@@ -1,15 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
+VLLM_ENV ?= .venv-vllm
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 SMOKE := tests/integration/test_smoke.py
 
-.PHONY: install demo test test-slow test-all lint bench
+.PHONY: install demo demo-pretrained test test-slow test-vllm test-all lint bench
 
 install: $(VENV)/.installed
 
 demo: install
 	$(BIN)/swift-ext demo --output output/demo
+
+demo-pretrained: install
+	$(BIN)/swift-ext demo --pretrained --output output/demo-pretrained
 
 test: $(VENV)/.installed-test
 	$(PYTEST) tests/unit tests/fidelity tests/contracts $(SMOKE)
@@ -17,7 +21,10 @@ test: $(VENV)/.installed-test
 test-slow: $(VENV)/.installed-test
 	$(PYTEST) tests/integration --ignore $(SMOKE)
 
-test-all: test test-slow
+test-vllm: $(VLLM_ENV)/.installed
+	$(VLLM_ENV)/bin/python -m pytest -q -n 2 --dist loadfile tests/vllm
+
+test-all: test test-slow test-vllm
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .
@@ -38,3 +45,7 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 $(VENV)/.installed-test: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -e '.[test]'
 	touch $@ $(VENV)/.installed
+
+$(VLLM_ENV)/.installed: tests/vllm/install.py $(VENV)/.installed-test
+	$(BIN)/python tests/vllm/install.py $(VLLM_ENV)
+	touch $@

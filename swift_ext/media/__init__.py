@@ -8,7 +8,7 @@ from swift_ext.media.image.read import ImageHeader, image_header, read_image
 from swift_ext.media.limits import MAX_LISTED_FRAMES, MAX_MEDIA_PER_ROW
 from swift_ext.media.locate import ambiguity, resolve
 from swift_ext.media.source import Source
-from swift_ext.media.video.video import VideoHeader, collect_warnings, read_frames, video_header
+from swift_ext.media.video.read import VideoHeader, collect_warnings, read_frames, video_header
 
 __all__ = [
     "MAX_LISTED_FRAMES",

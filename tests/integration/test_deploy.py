@@ -247,9 +247,9 @@ def spellings(value):
     image, video = [question("<image>What?")], [question("<video>What?")]
     for route in CHAT, COMPLETION, EMBEDDING, BATCH:
         yield route, {"messages": image, "images": [value]}
-    for entry in {"url": "data:,", "path": value}, {"bytes": None, "path": value}, {"bytes": value, "url": "data:,"}:
+    for entry in {"bytes": None, "path": value}, {"path": value}:
         yield BATCH, {"messages": image, "images": [entry]}
-    yield BATCH, {"messages": video, "videos": [[{"url": "data:,", "path": value}, value]]}
+    yield BATCH, {"messages": video, "videos": [[{"path": value}, value]]}
     for part in {"type": "image_url", "image_url": {"url": value}}, {"type": "image", "image": value}:
         yield CHAT, {"messages": [{"role": "user", "content": [part]}]}
 
@@ -289,6 +289,16 @@ def test_no_spelling_or_redirect_reaches_a_host_that_is_not_allowed(server):
                 status, text = server.post(route, row)
                 assert status == 400 and "[forbidden_url]" in text, (route, row, text)
         assert listed.requests and not other.requests
+
+
+def test_a_harmless_key_hides_no_other(server):
+    outside = write_picture(server.allowed.parent / "hidden.png", 9)
+    with serving(Path(outside).read_bytes()) as other:
+        for value in outside, f"http://localhost:{other.server_port}/a.png":
+            for entry in {"url": "data:,", "path": value}, {"url": "data:,", "bytes": value}:
+                assert server.post(BATCH, {"messages": [question("<image>")], "images": [entry]})[0] == 400
+                assert server.post(BATCH, {"messages": [question("<video>")], "videos": [[entry] * 2]})[0] == 400
+        assert not other.requests
 
 
 @pytest.mark.parametrize("kind", ["image", "video"])

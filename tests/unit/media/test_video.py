@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from swift_ext.media import VideoHeader, collect_warnings, limits, read_frames, resolve, video_header
-from swift_ext.media.video import pool, sample, video
+from swift_ext.media.video import pool, read, sample
 from tests.samples import (
     blank_packets,
     number_of,
@@ -206,7 +206,7 @@ def test_seeking_skips_work(seekable, monkeypatch):
         packets.clear()
         converted.clear()
         source = resolve(path)
-        found = sample.sample(source, video._scan(source), [50, 99], limits.MAX_FRAME_PIXELS)
+        found = sample.sample(source, read._scan(source), [50, 99], limits.MAX_FRAME_PIXELS)
         assert [number_of(pixels) for _, pixels in found] == [50, 99]
         assert len(packets) < 50 and len(converted) == 2, path.name
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 import signal
 import subprocess
 import threading
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from types import FrameType
@@ -43,7 +42,7 @@ def run(line: Sequence[str], environment: Mapping[str, str], read: Callable[[IO[
             signal.signal(number, _raise_stopped)
         return launcher.wait()
     except Stopped:
-        _stop(launcher.pid)
+        _stop(launcher)
         raise
     finally:
         for number, handler in handlers.items():
@@ -56,30 +55,23 @@ def _raise_stopped(number: int, frame: FrameType | None) -> NoReturn:
     raise Stopped(number)
 
 
-def _stop(launcher_id: int) -> None:
+def _stop(launcher: subprocess.Popen[bytes]) -> None:
     """Ask the job to end, and kill what is left once it has, or after the grace time or a second signal."""
     everything: list[psutil.Process] = []
-    with suppress(Stopped, psutil.NoSuchProcess):
-        launcher = psutil.Process(launcher_id)
-        launcher.suspend()  # so that it starts nothing after the count
-        everything = [launcher, *launcher.children(recursive=True)]
+    with suppress(Stopped, psutil.NoSuchProcess, subprocess.TimeoutExpired):
+        launcher.send_signal(signal.SIGSTOP)  # so that it starts nothing after the count
+        everything = psutil.Process(launcher.pid).children(recursive=True)
         # Loader workers get no signal yet: a trainer that ends in good order would take their end for a fault.
-        leaders = launcher.children()
-        _send(leaders, signal.SIGTERM)
-        deadline = time.monotonic() + GRACE_SECONDS
-        while any(map(is_alive, leaders)) and time.monotonic() < deadline:
-            time.sleep(0.05)
+        if leaders := psutil.Process(launcher.pid).children():
+            _send(leaders, signal.SIGTERM)
+            launcher.send_signal(signal.SIGCONT)
+            launcher.wait(GRACE_SECONDS)
     _send(everything, signal.SIGKILL)
+    launcher.kill()
+    launcher.wait()
 
 
 def _send(processes: Sequence[psutil.Process], number: signal.Signals) -> None:
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.send_signal(number)
-
-
-def is_alive(process: psutil.Process) -> bool:
-    """False also for a process that has ended and that its parent has not yet waited for."""
-    with suppress(psutil.NoSuchProcess):
-        return bool(process.status() != psutil.STATUS_ZOMBIE)
-    return False

@@ -100,9 +100,10 @@ class Relay:
         self._job_started |= line.startswith("run sh: ")
 
     def _take_bar(self, bar: str) -> None:
+        due = time.monotonic() - self._bar_time > SECONDS_BETWEEN_BARS
         if self.terminal.isatty():
             self._draw_bar(bar)
-        elif time.monotonic() - self._bar_time > SECONDS_BETWEEN_BARS or bar.startswith("Train: 100%"):
+        elif bar.startswith("Train: 100%") or (due and "[00:00" not in bar):
             self._bar_time = time.monotonic()
             self._say(bar, identity=bar.partition("[")[0])
 

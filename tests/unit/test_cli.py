@@ -20,7 +20,6 @@ import swift_ext
 from swift_ext import RowError, SetupError
 from swift_ext.bridge.terminal import explain
 from swift_ext.cli import OWN_COMMANDS, SWIFT_COMMANDS, main, recipes, usage
-from swift_ext.cli.process import is_alive
 from swift_ext.cli.relay import Relay
 from swift_ext.launch import Event, swift_command
 from tests.support import ROOT, load
@@ -284,3 +283,10 @@ def test_a_signal_stops_every_process_of_the_job(command, send, number, tmp_path
     assert process.returncode == -number and f"Stopped by {number.name}" in output and "Traceback" not in output
     assert len(job) == 3 and not any(map(is_alive, job))
     assert (tmp_path / "saved").read_text() == "None"
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -20,7 +20,7 @@ from swift_ext.json_files import read_json
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 RESTORING_COMMANDS = ("infer", "deploy", "export")
 """These take the plugins in a checkpoint's args.json when none are given."""
-FLAGS_READ = ("external_plugins", "load_args", "adapters", "model", "dataset", "val_dataset", "cached_dataset")
+FLAGS_READ = ("external_plugins", "load_args", "adapters", "model", "use_hf", "dataset", "val_dataset")
 CACHE_REMEDY = (
     "If your home folder is read-only, set HOME to a folder that you can write, "
     "or set MODELSCOPE_CACHE, HF_HOME and XDG_CACHE_HOME to such folders."
@@ -81,7 +81,8 @@ def swift_command(command: str, arguments: Sequence[str]) -> list[str]:
     if not plugins and restoring:
         plugins = _saved_plugins([*options["adapters"], *options["model"]])
     theirs = [plugin for plugin in plugins if not is_our_plugin(plugin)]
-    return [sys.executable, "-m", "swift.cli.main", command, *arguments, "--external_plugins", plugin_path(), *theirs]
+    words = [*arguments, *hub_flags(arguments)] if restoring else arguments
+    return [sys.executable, "-m", "swift.cli.main", command, *words, "--external_plugins", plugin_path(), *theirs]
 
 
 def is_our_plugin(path: str) -> bool:
@@ -115,17 +116,32 @@ def read_options(arguments: Sequence[str]) -> dict[str, list[str]]:
     return vars(parser.parse_known_args(arguments)[0])
 
 
+def hub_flags(arguments: Sequence[str]) -> list[str]:
+    """`--use_hf true` if the checkpoint in `arguments` was trained so, and the user names no hub now.
+
+    ms-swift restores the base model's hub id but not its hub, and would download it again from ModelScope.
+    """
+    options = read_options(arguments)
+    saved = _saved_arguments([*options["adapters"], *options["model"]])
+    if options["use_hf"] or "USE_HF" in os.environ or not saved:
+        return []
+    return ["--use_hf", "true"] if read_json(saved).get("use_hf") else []
+
+
+def _saved_arguments(checkpoints: Sequence[str]) -> Path | None:
+    """The args.json of the first checkpoint that has one. `swift deploy` also takes an adapter as NAME=PATH."""
+    folders = (folder for each in checkpoints for folder in (each, each.partition("=")[2] or each))
+    return next((path for folder in folders if (path := Path(folder, "args.json")).is_file()), None)
+
+
 def _saved_plugins(checkpoints: Sequence[str]) -> list[str]:
-    for checkpoint in checkpoints:
-        # `swift deploy` also takes an adapter as NAME=PATH.
-        for path in (Path(checkpoint, "args.json"), Path(checkpoint.partition("=")[2] or checkpoint, "args.json")):
-            if path.is_file():
-                saved = [each for each in read_json(path).get("external_plugins") or [] if not is_our_plugin(each)]
-                if gone := [each for each in saved if not Path(each).expanduser().is_file()]:
-                    print(
-                        f"swift-ext: {path} names plugins that are not here, so they are not loaded: "
-                        f"{', '.join(gone)}. Give their new paths with --external_plugins.",
-                        file=sys.stderr,
-                    )
-                return [each for each in saved if each not in gone]
-    return []
+    if not (path := _saved_arguments(checkpoints)):
+        return []
+    saved = [each for each in read_json(path).get("external_plugins") or [] if not is_our_plugin(each)]
+    if gone := [each for each in saved if not Path(each).expanduser().is_file()]:
+        print(
+            f"swift-ext: {path} names plugins that are not here, so they are not loaded: "
+            f"{', '.join(gone)}. Give their new paths with --external_plugins.",
+            file=sys.stderr,
+        )
+    return [each for each in saved if each not in gone]

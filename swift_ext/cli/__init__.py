@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from swift_ext import RowError, SetupError, plugin_path
 from swift_ext.cli import machine, recipes, usage
 from swift_ext.cli.process import Stopped
-from swift_ext.launch import refuse_windows
+from swift_ext.launch import hub_flags, refuse_windows
 
 SWIFT_COMMANDS = tuple(usage.PAGES)
 OWN_COMMANDS = {
@@ -77,7 +77,7 @@ def _run_own(command: str, words: list[str], wants_help: bool) -> int:
         return int(run(words))
     with recipes.resolved(words) as arguments:
         machine.require_cache(arguments)
-        return int(run(arguments))
+        return int(run([*arguments, *hub_flags(arguments)]))
 
 
 def _end_by(number: signal.Signals) -> int:

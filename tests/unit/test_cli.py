@@ -47,6 +47,18 @@ def test_the_plugin_is_added_to_the_users_own(tmp_path):
         plugins("sft", tmp_path / "missing.yaml")
 
 
+def test_a_checkpoint_remembers_its_hub(tmp_path, monkeypatch):
+    def added(*words):
+        return " ".join(swift_command("export", ["--adapters", str(tmp_path), *words])[6 + len(words) : -2])
+
+    (tmp_path / "args.json").write_text('{"use_hf": true}')
+    assert added() == "" and os.environ["USE_HF"]
+    monkeypatch.delenv("USE_HF")
+    assert added() == "--use_hf true" and added("--use_hf", "false") == ""
+    (tmp_path / "args.json").write_text('{"use_hf": false}')
+    assert added() == ""
+
+
 def test_help_and_version_import_nothing_heavy():
     commands = [name for name in (*SWIFT_COMMANDS, *OWN_COMMANDS) if name not in ("score", "convert")]
     lines = [["--help"], ["--version"], ["recipes"], *([name, "--help"] for name in commands)]

@@ -46,11 +46,10 @@ def narrate(pipeline: SwiftPipeline) -> None:
 def inactive_warning(args: BaseArguments) -> str:
     """Says that a job runs on stock ms-swift, with the flag that opts in where there is one."""
     warning = f"swift_ext is not active for this model ({args.model_type}), so ms-swift runs it as it would alone."
-    config = optional_json(Path(getattr(args, "model_dir", None) or "", "config.json"))
-    if "auto_map" in config:
+    if "auto_map" in optional_json(Path(getattr(args, "model_dir", None) or "", "config.json")):
         warning += " That runs the Python code in the checkpoint."
     for family in FAMILIES.values():
-        if getattr(family, "opt_in", False) and family.model.config_class.model_type == config.get("model_type"):
+        if family.opt_in and family.beside == args.model_type:
             return f"{warning} Add --model_type {family.name} to turn it on."
     return f"{warning} swift_ext's model types are {', '.join(FAMILIES)}."
 

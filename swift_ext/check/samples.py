@@ -1,22 +1,53 @@
-"""Sample rows as the model sees them, in HTML. Whatever comes from the dataset is escaped."""
+"""Sample rows as the model sees them: their media, and their text with its loss weights."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from html import escape
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from swift_ext.bridge.datasets.job import Job
 from swift_ext.bridge.templates.encoded import row_plan
 from swift_ext.check.measure import MeasuredRow, sequences
-from swift_ext.check.pictures import Box, figure
+from swift_ext.check.pictures import figure
+from swift_ext.data.records import Record
 from swift_ext.errors import RowError
 from swift_ext.geometry.plan import IGNORE, MediaPlan, RowPlan
+from swift_ext.report.pictures import Figure, Outline
 
 SAMPLES = 6
 MOST_FIGURES = 8
 MOST_CHARACTERS = 4000
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Text with one loss weight. Without a weight it is a remark, such as where an image stands."""
+
+    text: str
+    weight: float | None = None
+
+    @property
+    def kind(self) -> str:
+        return "none" if not self.weight else "light" if self.weight < 1 else "heavy" if self.weight > 1 else "full"
+
+
+@dataclass(frozen=True)
+class ShownSequence:
+    name: str
+    figures: list[Figure]
+    not_shown: int
+    """How many more images and clips it has."""
+    pieces: list[Piece]
+
+
+@dataclass(frozen=True)
+class Sample:
+    row: MeasuredRow
+    sequences: list[ShownSequence]
+    error: RowError | None = None
 
 
 def choose(rows: Sequence[MeasuredRow]) -> list[MeasuredRow]:
@@ -28,39 +59,32 @@ def choose(rows: Sequence[MeasuredRow]) -> list[MeasuredRow]:
     return list({(row.split, row.index): row for row in wanted}.values())[:SAMPLES]
 
 
-def render(job: Job, row: MeasuredRow) -> str:
+def describe(job: Job, row: MeasuredRow) -> Sample:
+    """Decode the row. A fault that its headers did not show is part of the sample."""
     given = job.splits[row.split][row.index]
     try:
         parts = sequences(job.template.plan(given, return_length=True))
-        body = "".join(_sequence(job, name, row_plan(sequence), given) for name, sequence in parts)
+        return Sample(row, [_sequence(job, name, row_plan(sequence), given) for name, sequence in parts])
     except RowError as error:
-        body = f'<p class="error">[{error.cause}] {escape(error.message)} --decode finds every such row.</p>'
-    about = f"{row.split}, {sum(row.lengths):,} tokens" + f", {row.supervised:,} with a loss" * bool(row.supervised)
-    return f"<article><h3>{escape(str(row.origin))} <small>{about}</small></h3>{body}</article>"
+        return Sample(row, [], error)
 
 
-def _sequence(job: Job, name: str, plan: RowPlan, given: dict[str, Any]) -> str:
+def _sequence(job: Job, name: str, plan: RowPlan, given: Record) -> ShownSequence:
     images = [span for span in plan.spans if span.media.kind == "image"]
     own = name == "rejected" and given.get("rejected_messages")
     objects = given.get("rejected_objects" if own else "objects") if name not in ("positive", "negative") else None
-    figures = [
-        figure(job.template.preparer, span.media, _boxes(objects, images.index(span), span.media))
-        if objects and span in images
-        else figure(job.template.preparer, span.media, ())
-        for span in plan.spans[:MOST_FIGURES]
-    ]
-    if more := len(plan.spans) - len(figures):
-        figures.append(f"<p>{more} more are not shown.</p>")
-    heading = f"<h4>{name}</h4>" * bool(name)
-    shown = f"<div>{''.join(figures)}</div>" * bool(figures)
-    return f'{heading}<div class="sequence">{shown}<pre>{_text(job.template.tokenizer, plan)}</pre></div>'
+    figures = []
+    for span in plan.spans[:MOST_FIGURES]:
+        outlines = _boxes(objects, images.index(span), span.media) if objects and span in images else []
+        figures.append(figure(job.template.preparer, span.media, outlines))
+    return ShownSequence(name, figures, len(plan.spans) - len(figures), list(_pieces(job.template.tokenizer, plan)))
 
 
-def _boxes(objects: dict[str, Any], image: int, plan: MediaPlan) -> list[Box]:
+def _boxes(objects: Record, image: int, plan: MediaPlan) -> list[Outline]:
     boxes, names, image_ids = (objects.get(key) or [] for key in ("bbox", "ref", "image_id"))
     extent = (1, 1) if objects.get("bbox_type") == "norm1" else plan.original
     return [
-        Box(
+        Outline(
             tuple(value / extent[index % 2] for index, value in enumerate(box)),
             str(names[number]) if len(names) == len(boxes) else f"box {number + 1}",
         )
@@ -69,22 +93,19 @@ def _boxes(objects: dict[str, Any], image: int, plan: MediaPlan) -> list[Box]:
     ]
 
 
-def _text(tokenizer: Any, plan: RowPlan) -> str:
+def _pieces(tokenizer: PreTrainedTokenizerBase, plan: RowPlan) -> Iterator[Piece]:
     def weight(index: int) -> float:
         if not plan.labels or not index or plan.labels[index] == IGNORE:
             return 0.0
         return plan.weights[index] if plan.weights else 1.0
 
-    html, done = [], 0
+    done = 0
     for span in [*plan.spans, None]:
         for value, indices in groupby(range(done, span.start if span else len(plan)), weight):
             text = tokenizer.decode([plan.ids[index] for index in indices], clean_up_tokenization_spaces=False)
-            shown = escape(text[:MOST_CHARACTERS])
+            yield Piece(text[:MOST_CHARACTERS], value)
             if len(text) > MOST_CHARACTERS:
-                shown += f'<span class="chip">{len(text) - MOST_CHARACTERS:,} more characters</span>'
-            kind = "none" if not value else "light" if value < 1 else "heavy" if value > 1 else "full"
-            html.append(f'<span class="loss {kind}" title="loss weight {value:g}">{shown}</span>')
+                yield Piece(f"{len(text) - MOST_CHARACTERS:,} more characters")
         if span:
-            html.append(f'<span class="chip">{span.media.kind}, {span.length:,} tokens</span>')
+            yield Piece(f"{span.media.kind}, {span.length:,} tokens")
             done = span.end
-    return "".join(html)

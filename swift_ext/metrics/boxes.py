@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from swift_ext.metrics.tally import MAIN, Share, Tally
 
@@ -36,7 +36,7 @@ class Box:
 
 @dataclass(frozen=True)
 class Match:
-    """A box of a reply, with the true box that it was matched to, if any."""
+    """A box of a reply, with the true box that it was matched to, if any. It is taken to be on that one's image."""
 
     box: Box
     true: Box | None = None
@@ -86,7 +86,9 @@ def match_boxes(found: Sequence[Box], true: Sequence[Box]) -> list[Match]:
     overlaps = box_iou(*corners).nan_to_num().numpy() * named_alike
     for row, column in zip(*linear_sum_assignment(overlaps, maximize=True), strict=True):
         if overlaps[row, column] > 0:
-            matches[row] = Match(found[row], true[column], float(overlaps[row, column]))
+            matches[row] = Match(
+                replace(found[row], image=true[column].image), true[column], float(overlaps[row, column])
+            )
     return matches
 
 

@@ -76,7 +76,7 @@ class Reference:
         """
         if isinstance(given, Reference):
             return given
-        row = given if isinstance(given, Mapping) else {"solution": given}
+        row: Mapping[str, Any] = given if isinstance(given, Mapping) else {"solution": given}
         messages = list(row.get("messages") or ())
         reply = messages.pop()["content"] if messages and messages[-1]["role"] == "assistant" else None
         texts = [*(_texts(row.get("solution")) or _texts(reply)), *_texts(row.get("answers"))]

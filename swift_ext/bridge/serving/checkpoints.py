@@ -1,0 +1,142 @@
+"""Opens checkpoints as `swift infer` would, and loads a base model once for all the adapters that can share it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from swift.arguments import InferArguments
+from swift.infer_engine import AdapterRequest, RequestConfig, TransformersEngine
+from swift.pipelines.utils import prepare_adapter
+from swift.template import update_generation_config_eos_token
+from swift.utils import parse_args, seed_everything
+
+from swift_ext import limits
+from swift_ext.bridge.arguments import restore_limits
+from swift_ext.bridge.patches import family_of
+from swift_ext.bridge.serving.adapters import load_adapter
+from swift_ext.bridge.templates.rows import MediaTemplate
+from swift_ext.errors import SetupError
+from swift_ext.families.registry import FAMILIES
+from swift_ext.json_files import optional_json
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """One model to score."""
+
+    name: str
+    model: str | None = None
+    adapter: str | None = None
+    untuned: bool = False
+    """Stands for the weights that it was tuned from, under its own template and limits."""
+
+
+class Opened:
+    """A checkpoint's settings, without its weights. `words` are further flags of `swift infer`."""
+
+    def __init__(self, checkpoint: Checkpoint, words: Sequence[str]) -> None:
+        self.checkpoint, self.args = checkpoint, _parse(checkpoint, words)
+        self.trained_in: str = next(iter(self.args.adapters), self.args.model_dir)
+        """The checkpoint's own folder, whose media limits hold."""
+        self.adapter = self.trained_in if self.args.adapters and not checkpoint.untuned else None
+        self.weights: str = self.base if checkpoint.untuned else self.args.model_dir
+        """The folder or hub id of the model under the adapter, if there is one."""
+
+    @property
+    def base(self) -> str:
+        """The model that it was tuned from."""
+        if self.args.adapters:
+            return str(self.args.model_dir)
+        if base := optional_json(Path(self.trained_in, "args.json")).get("model"):
+            return str(base)
+        raise SetupError(
+            f"{self.trained_in} is no adapter, and has no args.json that names what it was tuned from. "
+            "Give the model to compare with: --against FOLDER."
+        )
+
+    @property
+    def settings(self) -> str:
+        """All that must be equal for two checkpoints to use one loaded model and one template."""
+        model = {**self.args.get_model_kwargs(), "model_id_or_path": self.weights}
+        alone = None if self.can_switch else self.adapter
+        return repr((model, self.args.get_template_kwargs(), limits.read_saved(self.trained_in), alone))
+
+    @property
+    def can_switch(self) -> bool:
+        """Whether loading it leaves the base model's weights as they are. PiSSA and trained biases do not."""
+        if self.adapter is None:
+            return True
+        config = optional_json(Path(self.adapter, "adapter_config.json"))
+        return (
+            self.args.tuner_type == "lora"
+            and (config.get("peft_type"), config.get("bias")) == ("LORA", "none")
+            and config.get("init_lora_weights") in (True, False, "gaussian")
+            and not any(map(config.get, ("swift_type", "layer_replication", "alora_invocation_tokens")))
+        )
+
+
+def _parse(checkpoint: Checkpoint, words: Sequence[str]) -> InferArguments:
+    given = {"--model": checkpoint.model, "--adapters": checkpoint.adapter}
+    flags = [word for flag, value in given.items() if value for word in (flag, value)]
+    try:
+        args, unknown = parse_args(InferArguments, ["--stream", "false", "--temperature", "0", *flags, *words])
+    except (AssertionError, OSError, ValueError) as error:
+        raise SetupError(f"{checkpoint.adapter or checkpoint.model} cannot be opened: {error}") from error
+    if unknown:
+        raise SetupError(f"Neither `swift-ext score` nor `swift infer` takes {' '.join(unknown)}.")
+    if not family_of(args):
+        raise SetupError(
+            f"{args.model} is a {args.model_type} model, and `swift-ext score` runs {', '.join(FAMILIES)}. Give "
+            "--model_type if it is one of those, or answer with `swift infer` and score its file with --predictions."
+        )
+    return args
+
+
+class SharedModel:
+    """Checkpoints with equal `settings`: one template, and one model that is loaded when it is first needed."""
+
+    def __init__(self, members: Sequence[Opened]) -> None:
+        self.members, self.args = members, members[0].args
+        try:
+            processor = self.args.get_model_processor(model=members[0].weights, load_model=False)[1]
+        except (OSError, ValueError) as error:
+            raise SetupError(f"{members[0].weights} cannot be opened: {error}") from error
+        self.template: MediaTemplate = self.args.get_template(processor)
+        restore_limits(self.template, [members[0].trained_in])
+        self.template.set_mode("transformers")
+
+    @property
+    def embeds(self) -> bool:
+        return self.template.family.task == "embedding"
+
+    def request(self, most_tokens: int) -> RequestConfig | None:
+        """How to generate, with `most_tokens` unless the user gave a limit. None for an embedder."""
+        request = self.args.get_request_config()
+        return request and replace(request, max_tokens=request.max_tokens or most_tokens)
+
+    @cached_property
+    def engine(self) -> TransformersEngine:
+        first = self.members[0]
+        seed_everything(self.args.seed)
+        model = self.args.get_model_processor(model=first.weights)[0]
+        if not first.can_switch:
+            model = prepare_adapter(self.args, model)
+        if not self.embeds:
+            update_generation_config_eos_token(model.generation_config, self.template)
+        engine = TransformersEngine(model, template=self.template)
+        for member in self.members:
+            load_adapter(engine, self._adapter_request(member))
+        engine.model.eval()
+        return engine
+
+    def adapter_name(self, member: Opened) -> str | None:
+        """The name under which `adapters.switched` makes `member` the model."""
+        return load_adapter(self.engine, self._adapter_request(member))
+
+    def _adapter_request(self, member: Opened) -> AdapterRequest | None:
+        if member.adapter and member.can_switch:
+            return AdapterRequest(f"scored_{self.members.index(member)}", member.adapter)
+        return None

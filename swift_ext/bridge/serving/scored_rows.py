@@ -1,0 +1,108 @@
+"""The rows to score: all of them in their files' order, with the broken ones in their places."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from swift.arguments.base_args.data_args import DataArguments
+from swift.dataset import load_dataset
+from swift.dataset.dataset_syntax import DatasetSyntax
+from swift.utils import import_external_file, json_parse_to_dict, parse_args
+
+from swift_ext.bridge.datasets.skipping import FILTERED, reading
+from swift_ext.bridge.register import register_all
+from swift_ext.data import readers, records
+from swift_ext.data.records import Record
+from swift_ext.errors import ORIGIN_KEY, Origin, RowError, SetupError
+
+ANSWER_COLUMNS = ("answers", "answer", "response")
+"""Where one of these lists several answers, ms-swift makes a reply of the first and drops the others."""
+
+
+@dataclass(frozen=True)
+class ScoredRow:
+    """A row's columns, or the reason why it has none."""
+
+    origin: Origin | None
+    record: Record = field(default_factory=dict)
+    error: RowError | None = None
+
+
+@dataclass
+class RowArguments:
+    """The flags of `swift infer` that decide what the rows are. They need no model."""
+
+    columns: str | None = None
+    external_plugins: list[str] = field(default_factory=list)
+    custom_dataset_info: list[str] = field(default_factory=list)
+    disable_auto_column_mapping: bool = False
+    dataset_num_proc: int = 1
+    use_hf: bool = False
+    hub_token: str | None = None
+
+
+def parse_row_flags(words: Sequence[str]) -> tuple[RowArguments, list[str]]:
+    """The flags about rows, and the other words. Plugins are imported, since they may register datasets and metrics."""
+    register_all()
+    args, others = parse_args(RowArguments, list(words))
+    for plugin in args.external_plugins:
+        if not os.path.isfile(plugin):
+            raise SetupError(f"There is no plugin {os.path.abspath(plugin)}.")
+        import_external_file(plugin)
+    DataArguments._init_custom_dataset_info(args)
+    return args, others
+
+
+def load_rows(datasets: Sequence[str], args: RowArguments) -> list[ScoredRow]:
+    """Read `datasets` as training does, but keep every column and the order."""
+    return [row for dataset in datasets for row in _load(dataset, args)]
+
+
+def _load(dataset: str, args: RowArguments) -> list[ScoredRow]:
+    path = str(DatasetSyntax.parse(dataset).dataset)
+    if (records.is_supported(path) or os.path.isabs(path)) and not os.path.exists(path):
+        raise SetupError(f"There is no dataset {os.path.abspath(path)}.")
+    errors: list[RowError] = []
+    try:
+        with reading(errors.append):
+            loaded, _ = load_dataset(
+                [dataset],
+                columns=json_parse_to_dict(args.columns),
+                remove_unused_columns=False,
+                disable_auto_column_mapping=args.disable_auto_column_mapping,
+                num_proc=args.dataset_num_proc,
+                use_hf=args.use_hf or None,
+                hub_token=args.hub_token,
+            )
+    except (AssertionError, OSError, ValueError) as error:
+        first = f" The first fault: {errors[0]}" if errors else ""
+        raise SetupError(f"{dataset} cannot be loaded: {error}{first}") from error
+    answers = _listed_answers(path)
+    rows = [_sound(record, answers) for record in loaded]
+    rows += [ScoredRow(error.origin, error=error) for error in errors if error.cause != FILTERED]
+    places = [(row.origin.file, row.origin.line) if row.origin else ("", 0) for row in rows]
+    files = {file: number for number, file in enumerate(dict.fromkeys(file for file, _ in places))}
+    return [rows[index] for index in sorted(range(len(rows)), key=lambda i: (files[places[i][0]], places[i][1]))]
+
+
+def _sound(record: Record, answers: dict[int, list[str]]) -> ScoredRow:
+    origin = Origin.of(record)
+    record = {name: value for name, value in record.items() if value is not None}
+    if origin and origin.line in answers:
+        record["answers"] = answers[origin.line]
+    return ScoredRow(origin, record)
+
+
+def _listed_answers(path: str) -> dict[int, list[str]]:
+    """For each line of the file that lists several answers, those."""
+    if not records.is_supported(path):
+        return {}
+    return {
+        int(record[ORIGIN_KEY].rpartition(":")[2]): record[column]
+        for record in readers.read(path)
+        if isinstance(record, dict)
+        for column in reversed(ANSWER_COLUMNS)
+        if isinstance(record.get(column), list) and all(isinstance(each, str) for each in record[column])
+    }

@@ -1,0 +1,1 @@
+"""`swift-ext score`: answers a dataset with each checkpoint, and says how well it did."""

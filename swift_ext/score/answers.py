@@ -1,0 +1,74 @@
+"""What one model, or one file of replies, gave for each row."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from swift_ext.bridge.serving.references import listed, reference_of
+from swift_ext.bridge.serving.scored_rows import ScoredRow
+from swift_ext.bridge.templates.rows import MediaTemplate
+from swift_ext.errors import RowError
+from swift_ext.metrics.reference import THOUSANDTHS, Notation, Reference
+from swift_ext.metrics.tally import Tally
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A reply with what it should have been, or the reason why there is none."""
+
+    reference: Reference | None = None
+    reply: str | None = None
+    error: RowError | None = None
+    cut: bool = False
+    """Whether the limit on new tokens ended the reply."""
+    places: tuple[int, ...] = ()
+    """For an embedder: where the row's own passages rank, from 1."""
+    nearest: ScoredRow | None = None
+    """For an embedder: the passage that ranks first."""
+
+    def failed(self, error: RowError, row: ScoredRow) -> Answer:
+        """This answer with a fault. An image's error is shared by its rows, so each gets its own copy."""
+        return replace(self, reply=None, error=RowError(error.cause, error.detail, error.remedy, row.origin))
+
+
+@dataclass
+class Run:
+    """One column of the results."""
+
+    name: str
+    answers: list[Answer]
+    role: Literal["scored", "baseline", "control"] = "scored"
+    template: MediaTemplate | None = None
+    control: Run | None = None
+    """The same model on blank media."""
+    tallies: dict[str, list[Tally]] = field(default_factory=dict)
+    """For each metric, what each row adds to it."""
+
+    @property
+    def failures(self) -> list[RowError]:
+        return [answer.error for answer in self.answers if answer.error]
+
+
+def expected(row: ScoredRow, template: MediaTemplate | None) -> Answer:
+    """The row's answer so far: only its reference, in the notation of `template`."""
+    if row.error:
+        return Answer(error=row.error)
+    record = row.record
+    if record.get("messages") and record["messages"][-1]["role"] == "assistant":
+        # A `solution` is for rewards, and may be a whole derivation. It stands in only for a missing last reply.
+        record = {name: value for name, value in record.items() if name != "solution"}
+    try:
+        reference = reference_of(template, record)
+    except RowError as error:
+        return Answer(_for_counting(record)).failed(error, row)
+    return Answer(replace(reference, row={**row.record, **reference.row}))
+
+
+def _for_counting(record: dict[str, object]) -> Reference | None:
+    """A row whose image is missing still has a number of boxes, all of which count as missed."""
+    try:
+        with MediaTemplate.naming(record):
+            return Reference.of(record, Notation([THOUSANDTHS] * len(listed(record, "images"))))
+    except RowError:
+        return None

@@ -1,0 +1,96 @@
+"""The command line. Nothing heavy is imported until the flags are known to be in order."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from swift_ext.errors import SetupError
+from swift_ext.report.outputs import prepare_output, quieten
+
+EPILOG = """\
+Other flags are those of `swift infer`, such as --max_new_tokens, --system, --torch_dtype, --columns and
+--external_plugins. Decoding is greedy unless you give --temperature.
+
+exit status: 0 once scored, 1 if every row of a run failed, 2 for wrong usage"""
+
+_SAMPLE = "Write --dataset FILE#N to score N rows."
+_STORED = "Store its replies with `swift infer`, and score that file with --predictions."
+_ALL_ROWS = "Every row of --dataset is read in order, and one that fails counts as wrong."
+_REPLIES = "--json holds every reply."
+REFUSED = {
+    **dict.fromkeys(("val_dataset_sample", "split_dataset_ratio"), _SAMPLE),
+    **dict.fromkeys(("infer_backend", "vllm", "sglang", "lmdeploy", "merge_lora", "structured_outputs_regex"), _STORED),
+    **dict.fromkeys(("result_path", "write_batch_size", "stream", "logprobs", "top_logprobs"), _REPLIES),
+    **dict.fromkeys(("strict", "streaming", "load_data_args", "cached", "interleave_prob"), _ALL_ROWS),
+    **dict.fromkeys(("dataset_shuffle", "val_dataset_shuffle", "data_seed", "remove_unused_columns"), _ALL_ROWS),
+}
+"""Flags of `swift infer` that would do nothing here, by their name or its first word, each with what to do instead."""
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "swift-ext score",
+        usage="%(prog)s (--adapters CHECKPOINT... | --model MODEL... | --predictions FILE...) --dataset FILE [FLAGS]",
+        description="Answer a dataset's rows, and compare with their last replies.",
+        epilog=EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+
+    def several(*flags: str, metavar: str, text: str) -> None:
+        parser.add_argument(*flags, nargs="+", action="extend", default=[], metavar=metavar, help=text)
+
+    several("--adapters", metavar="CHECKPOINT", text="checkpoints, or a run's output folder for all of its own")
+    several("--model", metavar="MODEL", text="whole models or output folders; with --adapters, their base model")
+    several("--predictions", metavar="FILE", text="stored replies: `response` on each line, in the rows' order")
+    several("--dataset", "--val_dataset", metavar="FILE", text="the rows, in any form that training reads")
+    choices = "exact, anls, cer, wer, json, iou, retrieval or your own"
+    several("--metric", metavar="NAME", text=f"{choices}; the first ranks (default: chosen from the rows)")
+    parser.add_argument("--against", metavar="base", help="compare with the untuned model, or a given folder or file")
+    parser.add_argument("--control", choices=["blank"], help="answer again with black images and frames")
+    several("--by", metavar="COLUMN", text="split the scores by this column's values")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the scores and every reply as JSON")
+    parser.add_argument("--report", type=Path, metavar="FILE", help="write one HTML page, with the rows to look at")
+    parser.add_argument("--max_batch_size", type=int, default=16, metavar="N", help="rows at a time (default: 16)")
+    parser.add_argument("--fresh", action="store_true", help="answer again what an earlier run has answered")
+    return parser
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = _parser()
+    options, words = parser.parse_known_args(argv)
+    if not options.dataset or not (options.adapters or options.model or options.predictions):
+        raise SetupError(f"Give --dataset, and --adapters, --model or --predictions.\n\n{parser.format_help()}")
+    _check(options, words)
+    quieten()
+
+    from swift_ext.score import page, runs, terminal
+
+    results = runs.score(options, words)
+    print(terminal.render(results), flush=True)
+    if options.json:
+        options.json.write_text(json.dumps(results.as_json(), indent=2) + "\n")
+    if options.report:
+        options.report.write_text(page.render(results), encoding="utf-8", errors="backslashreplace")
+    return int(any(len(run.failures) == len(run.answers) for run in results.runs))
+
+
+def _check(options: argparse.Namespace, words: Sequence[str]) -> None:
+    if options.predictions and (options.adapters or options.model or options.control or options.against == "base"):
+        raise SetupError(
+            "--predictions runs no model, so it takes no --adapters, --model, --control or --against base."
+        )
+    if options.max_batch_size < 1:
+        raise SetupError("--max_batch_size must be 1 or more.")
+    for flag in (word.partition("=")[0] for word in words if word.startswith("--")):
+        name = flag[2:].replace("-", "_")
+        if remedy := REFUSED.get(name) or REFUSED.get(name.partition("_")[0]):
+            raise SetupError(f"`swift-ext score` does not take {flag}. {remedy}")
+    if options.json and options.report and options.json.resolve() == options.report.resolve():
+        raise SetupError("--json and --report name the same file.")
+    inputs = [*(entry.partition("#")[0] for entry in options.dataset), *options.predictions, options.against or ""]
+    for path in filter(None, (options.json, options.report)):
+        prepare_output(path, [*inputs, *words])

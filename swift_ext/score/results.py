@@ -1,0 +1,178 @@
+"""The scores of all runs, their differences and their ranking, as figures and as sentences."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from swift_ext import media, metrics
+from swift_ext.bridge.serving.references import find_media, listed, notation_of
+from swift_ext.bridge.serving.scored_rows import ScoredRow
+from swift_ext.errors import RowError, SetupError
+from swift_ext.metrics import Score
+from swift_ext.metrics.intervals import summarise
+from swift_ext.metrics.retrieval import NAME as RETRIEVAL
+from swift_ext.metrics.tally import MAIN
+from swift_ext.metrics.text import final_answer
+from swift_ext.score.answers import Answer, Run
+
+Scores = dict[str, Score]
+"""By metric. One that applies to none of the rows is left out."""
+Split = dict[str, list[int]]
+"""The rows that have each value of a column."""
+Json = dict[str, object]
+
+MEDIA_COLUMNS = ("images", "videos", "positive_images")
+
+
+def split_rows(rows: Sequence[ScoredRow], column: str) -> Split:
+    """The rows by their value in `column`, which at least one must have."""
+    if not any(column in row.record for row in rows):
+        known = sorted({name for row in rows for name in row.record if not name.startswith("swift_ext_")})
+        raise SetupError(f"No row has the column {column!r} for --by. They have: {', '.join(known)}.")
+    split = defaultdict(list)
+    for index, row in enumerate(rows):
+        value = row.record.get(column, "(none)")
+        split[value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)].append(index)
+    return dict(sorted(split.items()))
+
+
+def _identity(row: ScoredRow, value: object) -> Hashable:
+    """A file's content, so that copies and other spellings of its path are one. A URL is not fetched for this."""
+    if isinstance(value, list):
+        return tuple(_identity(row, each) for each in value)
+    where = value.get("path") if isinstance(value, dict) else value
+    if isinstance(where, str) and where.lower().startswith(("http://", "https://")):
+        return where
+    try:
+        return media.digest(find_media(row.record, value))
+    except RowError:
+        return repr(value)
+
+
+@dataclass
+class Results:
+    rows: Sequence[ScoredRow]
+    runs: Sequence[Run]
+    metrics: Sequence[str]
+    """The first ranks the runs."""
+    chosen_from_rows: bool
+    splits: dict[str, Split]
+    """By column."""
+    _summaries: dict[Hashable, Scores] = field(default_factory=dict)
+
+    @cached_property
+    def draws(self) -> list[Hashable]:
+        """For each row, what it is about: its media, or else only itself."""
+        columns = (
+            [value for name in MEDIA_COLUMNS for value in listed(row.record, name) if value] for row in self.rows
+        )
+        return [_identity(self.rows[index], values) if values else index for index, values in enumerate(columns)]
+
+    @property
+    def baseline(self) -> Run | None:
+        return next((run for run in self.runs if run.role == "baseline"), None)
+
+    def higher_is_better(self, metric: str) -> bool:
+        return metric == RETRIEVAL or metrics.get(metric).higher_is_better
+
+    def scores(self, run: Run, minus: Run | None = None, among: Sequence[int] | None = None) -> Scores:
+        """The run's scores on the rows `among`, or on all. With `minus`, the paired differences from that run's."""
+        key = (id(run), id(minus), among and tuple(among))
+        if key not in self._summaries:
+            rows = among or range(len(self.rows))
+            found = {
+                name: summarise(
+                    [run.tallies[name][row] for row in rows],
+                    [self.draws[row] for row in rows],
+                    [minus.tallies[name][row] for row in rows] if minus else None,
+                )
+                for name in self.metrics
+            }
+            self._summaries[key] = {name: score for name, score in found.items() if score}
+        return self._summaries[key]
+
+    def row_value(self, run: Run, row: int, metric: str) -> float | None:
+        """One row's own score. None where the metric does not apply to it."""
+        tally = run.tallies[metric][row]
+        if metric == "iou" and tally and not tally[MAIN].total:
+            return metrics.get(metric).reward(tally)
+        return tally[MAIN].amount / (tally[MAIN].total or 1) if tally else None
+
+    @cached_property
+    def ranking(self) -> list[Run]:
+        """The scored runs, best first by the first metric. Of equal ones, the earlier comes first."""
+        first, sign = self.metrics[0], -1 if self.higher_is_better(self.metrics[0]) else 1
+        scored = [run for run in self.runs if run.role == "scored"]
+        return sorted(scored, key=lambda run: sign * score.value if (score := self.scores(run).get(first)) else 0)
+
+    @property
+    def lead(self) -> Score | None:
+        """How far the best run is from the next, by the first metric."""
+        return self.scores(self.ranking[0], self.ranking[1]).get(self.metrics[0]) if len(self.ranking) > 1 else None
+
+    def as_json(self) -> Json:
+        return {
+            "rows": len(self.rows),
+            "metrics": list(self.metrics),
+            "runs": [self._run_json(run) for run in self.runs],
+            "ranking": [run.name for run in self.ranking],
+            "best_within_noise": self.lead and not self.lead.differs_from_zero,
+        }
+
+    def _run_json(self, run: Run) -> Json:
+        found: Json = {"name": run.name, "role": run.role, "scores": _scores_json(self.scores(run))}
+        if self.baseline and run.role == "scored":
+            found["difference"] = _scores_json(self.scores(run, self.baseline), counts=False)
+        if run.control:
+            found["difference_from_blank"] = _scores_json(self.scores(run, run.control), counts=False)
+        if self.splits:
+            found["by"] = {
+                column: {
+                    value: {"rows": len(rows), "scores": _scores_json(self.scores(run, among=rows))}
+                    for value, rows in split.items()
+                }
+                for column, split in self.splits.items()
+            }
+        failed = [{"row": str(each.origin), "cause": each.cause, "message": each.message} for each in run.failures]
+        return {**found, "failed": failed, "replies": [self._row_json(run, row) for row in range(len(self.rows))]}
+
+    def _row_json(self, run: Run, row: int) -> Json:
+        answer = run.answers[row]
+        found: Json = {"row": str(self.rows[row].origin), "response": answer.reply}
+        found["scores"] = {name: self.row_value(run, row, name) for name in self.metrics}
+        if RETRIEVAL in self.metrics:
+            found["ranks"] = answer.places
+        if "iou" in self.metrics:
+            found["boxes"] = boxes_in_pixels(run, answer, self.rows[row])
+        return found
+
+
+def boxes_in_pixels(run: Run, answer: Answer, row: ScoredRow) -> list[Json]:
+    """The reply's boxes on the stored images. One that matches no true box is taken to be on the first image."""
+    matches = answer.reference.match(final_answer(answer.reply)) if answer.reference and answer.reply else []
+    try:
+        notation = notation_of(run.template, row.record) if matches else None
+    except RowError:
+        notation = None
+    boxes: list[Json] = []
+    for match in matches:
+        image = match.box.image
+        pixels = notation.pixels(match.box.corners, image) if notation and notation.sizes else None
+        place = {"image": image, "bbox": pixels and [round(value, 2) for value in pixels]}
+        boxes.append({"name": match.box.name, **place, "iou": match.overlap})
+    return boxes
+
+
+def _scores_json(scores: Scores, counts: bool = True) -> Json:
+    return {name: _score_json(score, counts) for name, score in scores.items()}
+
+
+def _score_json(score: Score, counts: bool) -> Json:
+    found: Json = {"value": score.value, "low": score.low, "high": score.high}
+    if counts:
+        found.update(amount=score.amount, total=score.total)
+    return {**found, "parts": _scores_json(score.parts, counts)} if score.parts else found

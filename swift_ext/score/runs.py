@@ -1,0 +1,152 @@
+"""From the command's options to its results: load the rows, get each run's answers, and tally them."""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import median
+
+from swift_ext import metrics
+from swift_ext.bridge.serving.checkpoints import Checkpoint, Opened, SharedModel
+from swift_ext.bridge.serving.scored_rows import ScoredRow, load_rows, parse_row_flags
+from swift_ext.errors import SetupError
+from swift_ext.metrics.fields import read_fields
+from swift_ext.metrics.retrieval import NAME as RETRIEVAL
+from swift_ext.metrics.tally import Tally
+from swift_ext.score import searches
+from swift_ext.score.answers import Answer, Run
+from swift_ext.score.asking import Asking
+from swift_ext.score.folders import find_checkpoints, short_names
+from swift_ext.score.replies import Questions, stored_answers
+from swift_ext.score.results import Results, split_rows
+
+SHORT_ANSWER = 40
+"""Characters. Up to this median length an answer is right or wrong, and beyond it partly right."""
+
+
+def score(options: argparse.Namespace, words: Sequence[str]) -> Results:
+    """`options` are the command's own flags, and `words` those of `swift infer`."""
+    row_flags, model_flags = parse_row_flags(words)
+    members = []
+    if not options.predictions:
+        checkpoints = find_checkpoints(options.adapters, options.model, options.against)
+        # A checkpoint brings its plugins, which may register datasets and metrics.
+        members = [Opened(checkpoint, words) for checkpoint in checkpoints]
+        _check_comparable(members)
+    elif model_flags:
+        raise SetupError(f"--predictions runs no model, so it does not take {' '.join(model_flags)}.")
+    embeds = any(member.args.task_type == "embedding" for member in members)
+    named = _named_metrics(options.metric, embeds)
+    rows = load_rows(options.dataset, row_flags)
+    splits = {column: split_rows(rows, column) for column in options.by}
+    runs = _answer(members, rows, options, named) if members else _read(rows, options, named)
+    chosen = named or _metrics_for(runs[0].answers)
+    for run in runs:
+        run.tallies = {name: _tally(name, run.answers) for name in chosen}
+    return Results(rows, runs, chosen, not options.metric, splits)
+
+
+def _check_comparable(members: Sequence[Opened]) -> None:
+    if len({member.args.task_type for member in members}) > 1:
+        raise SetupError("Some of the checkpoints embed and some write replies. Score the two kinds apart.")
+    *tuned, last = members
+    if last.checkpoint.untuned:
+        bases = {member.base for member in tuned}
+        if len({os.path.realpath(base) for base in bases}) > 1:
+            raise SetupError(
+                f"The checkpoints were tuned from different models: {', '.join(sorted(bases))}. "
+                "Score them apart, or name one to compare with: --against FOLDER."
+            )
+
+
+def _named_metrics(given: Sequence[str], embeds: bool) -> list[str]:
+    names = list(dict.fromkeys(name.strip() for each in given for name in each.split(",") if name.strip()))
+    if embeds:
+        if others := [name for name in names if name != RETRIEVAL]:
+            raise SetupError(f"An embedder writes no replies for --metric {others[0]}. Use --metric {RETRIEVAL}.")
+        return [RETRIEVAL]
+    if RETRIEVAL in names:
+        raise SetupError(f"--metric {RETRIEVAL} needs an embedding model. For replies: {', '.join(metrics.names())}.")
+    return [metrics.get(name).name for name in names]
+
+
+def _check_references(answers: Sequence[Answer], named: Sequence[str]) -> None:
+    """Fail before the model runs, and not after."""
+    references = [answer.reference for answer in answers if answer.reference]
+    if not references:
+        raise SetupError(f"No row has an answer to compare with. The first: {answers[0].error}")
+    if "iou" in named and not any(reference.boxes for reference in references):
+        raise SetupError('--metric iou needs boxes, and no row\'s answer has one. Add "objects" and <bbox> tags.')
+    if "json" in named and not any(read_fields(text) for reference in references for text in reference.answers):
+        raise SetupError("--metric json needs answers that are JSON objects or lists, and no row's is.")
+
+
+def _metrics_for(answers: Sequence[Answer]) -> list[str]:
+    """The metrics that suit the references, with those for the most common kind of row first."""
+    kinds = defaultdict(list)
+    for reference in (answer.reference for answer in answers if answer.reference):
+        kinds["iou" if reference.boxes else "json" if read_fields(reference.text) else "text"].append(reference.text)
+    short = median(map(len, kinds.get("text") or [""])) <= SHORT_ANSWER
+    for_text = ["exact", "anls"] if short else ["cer", "wer"]
+    common_first = sorted(kinds, key=lambda kind: -len(kinds[kind]))
+    return [name for kind in common_first for name in (for_text if kind == "text" else [kind])]
+
+
+def _tally(name: str, answers: Sequence[Answer]) -> list[Tally]:
+    if name == RETRIEVAL:
+        return [searches.tally(answer) for answer in answers]
+    return metrics.get(name).tallies([each.reply for each in answers], [each.reference for each in answers])
+
+
+def _read(rows: Sequence[ScoredRow], options: argparse.Namespace, named: Sequence[str]) -> list[Run]:
+    files = [*options.predictions, *filter(None, [options.against])]
+    runs = [Run(name, stored_answers(file, rows)) for name, file in zip(short_names(files), files, strict=True)]
+    _check_references(runs[0].answers, named)
+    if options.against:
+        runs[-1].role = "baseline"
+    return runs
+
+
+def _answer(
+    members: Sequence[Opened], rows: Sequence[ScoredRow], options: argparse.Namespace, named: Sequence[str]
+) -> list[Run]:
+    sharing = defaultdict(list)
+    for member in members:
+        sharing[member.settings].append(member)
+    baseline = members[-1].checkpoint if options.against else None
+    runs: dict[Opened, Run] = {}
+    for group in sharing.values():
+        if runs:
+            # This model needs the last one's memory.
+            gc.collect()
+        runs.update(_answer_together(SharedModel(group), rows, options, named, baseline))
+    ordered = [runs[member] for member in members]
+    return [*ordered, *(run.control for run in ordered if run.control)]
+
+
+def _answer_together(
+    shared: SharedModel,
+    rows: Sequence[ScoredRow],
+    options: argparse.Namespace,
+    named: Sequence[str],
+    baseline: Checkpoint | None,
+) -> dict[Opened, Run]:
+    task = searches.Searches(rows, shared.template) if shared.embeds else Questions(rows, shared.template)
+    if not shared.embeds:
+        _check_references(task.expected, named)
+    plain, blank = task.prompts(False), task.prompts(True) if options.control else []
+    if plain and options.control and not any(prompt.plan.spans for prompt in plain):
+        raise SetupError("--control blank replaces images and videos, and no row has any.")
+    prompts = {member: plain if member.checkpoint is baseline else plain + blank for member in shared.members}
+    outputs = Asking(options.max_batch_size, options.fresh).ask(shared, prompts, task.most_tokens())
+    runs = {}
+    for member, own in outputs.items():
+        run = runs[member] = Run(member.checkpoint.name, task.answers(own, False), template=shared.template)
+        if member.checkpoint is baseline:
+            run.role = "baseline"
+        elif options.control:
+            run.control = Run(f"{run.name} (blank)", task.answers(own, True), "control", shared.template)
+    return runs

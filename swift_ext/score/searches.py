@@ -1,0 +1,111 @@
+"""The answers of an embedder: each row's query is a search among the passages of all rows."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from swift_ext.bridge.serving.batches import Output, Prompt
+from swift_ext.bridge.serving.scored_rows import ScoredRow
+from swift_ext.bridge.templates.rows import MediaTemplate
+from swift_ext.errors import ORIGIN_KEY, RowError
+from swift_ext.metrics.retrieval import rank, ranking_tally
+from swift_ext.metrics.tally import Tally
+from swift_ext.score.answers import Answer
+from swift_ext.score.asking import Outputs
+
+
+def passages(row: ScoredRow, side: str) -> list[ScoredRow]:
+    """The row's "positive" or "negative" passages, each as a row of its own."""
+    columns = {name.removeprefix(f"{side}_"): each for name, each in row.record.items() if name.startswith(f"{side}_")}
+    origin = {ORIGIN_KEY: row.record.get(ORIGIN_KEY)}
+    return [
+        ScoredRow(row.origin, {**origin, **{name: each[index] for name, each in columns.items() if each}})
+        for index in range(len(columns.get("messages") or ()))
+    ]
+
+
+def tally(answer: Answer) -> Tally:
+    """A pair that is labelled 0 has no passage to find."""
+    if not answer.error and not answer.places:
+        return {}
+    return ranking_tally(answer.places, len(answer.places) or 1)
+
+
+@dataclass(frozen=True)
+class _Search:
+    query: Prompt
+    passages: list[Prompt]
+    relevant: list[Prompt]
+
+
+class Searches:
+    """A dataset's queries and passages as one template encodes them."""
+
+    def __init__(self, rows: Sequence[ScoredRow], template: MediaTemplate) -> None:
+        self.rows, self.template = rows, template
+        self.expected = [Answer(error=row.error) for row in rows]
+        self._searches: dict[int, _Search] = {}
+        self._passages: dict[str, tuple[Prompt, ScoredRow]] = {}
+        for index, row in enumerate(rows):
+            try:
+                if not row.error:
+                    self._searches[index] = self._plan(row)
+            except RowError as error:
+                self.expected[index] = Answer().failed(error, row)
+
+    def _plan(self, row: ScoredRow) -> _Search:
+        with self.template.naming(row.record):
+            positives, negatives = passages(row, "positive"), passages(row, "negative")
+            unrelated = float(row.record.get("label", 1)) <= 0
+        if not positives:
+            raise RowError("no_reference", "The row has no passage to find.", 'Add "positive_messages".')
+        prompts = [Prompt.of(self.template, each.record, passage=True) for each in (*positives, *negatives)]
+        for prompt, passage in zip(prompts, (*positives, *negatives), strict=True):
+            self._passages.setdefault(prompt.key, (prompt, passage))
+        return _Search(Prompt.of(self.template, row.record), prompts, [] if unrelated else prompts[: len(positives)])
+
+    def prompts(self, blank: bool) -> list[Prompt]:
+        prompts = [*(each for each, _ in self._passages.values()), *(each.query for each in self._searches.values())]
+        return [prompt.blanked() if blank else prompt for prompt in prompts]
+
+    def most_tokens(self) -> int:
+        return 0
+
+    def answers(self, outputs: Outputs, blank: bool) -> list[Answer]:
+        found = {
+            prompt.key: _finite(outputs[asked.key])
+            for prompt, asked in zip(self.prompts(False), self.prompts(blank), strict=True)
+        }
+        vectors = {key: output.vector for key, output in found.items() if isinstance(output, Output)}
+        pool = [key for key in self._passages if key in vectors]
+        # Equal vectors must tie exactly, which the rows of one product need not.
+        distinct, inverse = np.unique(np.array([vectors[key] for key in pool], ndmin=2), axis=0, return_inverse=True)
+        also_right: defaultdict[str, set[str]] = defaultdict(set)
+        for search in self._searches.values():
+            also_right[search.query.key].update(each.key for each in search.relevant)
+        answers = list(self.expected)
+        for index, search in self._searches.items():
+            own = {each.key for each in search.relevant}
+            used = (found[each.key] for each in (search.query, *search.passages))
+            if fault := next((each for each in used if isinstance(each, RowError)), None):
+                answers[index] = answers[index].failed(fault, self.rows[index])
+            elif own:
+                # What another row with the same query calls right is no mistake here.
+                others = also_right[search.query.key] - own
+                among = [place for place, key in enumerate(pool) if key not in others]
+                similarities = (distinct @ vectors[search.query.key])[inverse.ravel()[among]]
+                keys = [pool[place] for place in among]
+                ranked = [keys[each] for each in rank(similarities, [n for n, key in enumerate(keys) if key in own])]
+                places = tuple(place for place, key in enumerate(ranked, 1) if key in own)
+                answers[index] = replace(answers[index], places=places, nearest=self._passages[ranked[0]][1])
+        return answers
+
+
+def _finite(output: Output | RowError) -> Output | RowError:
+    if isinstance(output, Output) and not np.isfinite(output.vector).all():
+        return RowError("not_answered", "The embedding is not finite.", "Try --torch_dtype bfloat16 or float32.")
+    return output

@@ -1,0 +1,155 @@
+"""The results as tables and sentences, which the terminal and the page both show."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from swift_ext.metrics import Score
+from swift_ext.metrics.retrieval import DEPTH
+from swift_ext.score.answers import Run
+from swift_ext.score.results import Results, Scores
+
+MOST_PARTS = 30
+LABELS = {"retrieval": f"retrieval (nDCG@{DEPTH})", "unparsable": "unparsable replies", "invented": "invented fields"}
+FAULTS = ("unparsable", "invented")
+"""Parts of which less is better."""
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A score or a difference, as it is shown."""
+
+    score: Score
+    signed: bool = False
+    verdict: str = ""
+    """For a difference beyond the noise: "better" or "worse"."""
+
+    @property
+    def value(self) -> str:
+        return f"{100 * self.score.value:+.1f}" if self.signed else f"{self.score.value:.1%}"
+
+    @property
+    def interval(self) -> str:
+        form = "+.1f" if self.signed else ".1f"
+        return f"{100 * self.score.low:{form}} to {100 * self.score.high:{form}}"
+
+    def __str__(self) -> str:
+        return f"{self.value} ({self.interval})"
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str
+    cells: list[Cell | None]
+    is_part: bool = False
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: list[str]
+    lines: list[Line]
+
+
+def tables(results: Results) -> list[Table]:
+    """All rows' scores with their parts, and then those for each value of each `--by` column."""
+    runs = [*filter(None, [results.baseline]), *(run for run in results.runs if run.role != "baseline")]
+    columns: list[tuple[Run, Run | None]] = [(run, None) for run in runs]
+    names = [run.name for run in runs]
+    if results.baseline:
+        columns.append((results.ranking[0], results.baseline))
+        names.append(f"{results.ranking[0].name} - {results.baseline.name}")
+    found = [Table("All rows", names, list(_lines(results, columns, None)))]
+    for column, split in results.splits.items():
+        lines = [
+            Line(f"{value} ({_count(len(rows), 'row')}): {line.label}", line.cells)
+            for value, rows in split.items()
+            for line in _lines(results, columns, rows)
+            if not line.is_part
+        ]
+        found.append(Table(f"By {column}", names, lines))
+    return found
+
+
+def _lines(results: Results, columns: Sequence[tuple[Run, Run | None]], rows: list[int] | None) -> Iterator[Line]:
+    scores = [results.scores(run, minus, rows) for run, minus in columns]
+
+    def cells(found: Sequence[Scores], name: str, higher: bool) -> list[Cell | None]:
+        return [
+            None if name not in each else Cell(each[name]) if minus is None else _difference(each[name], higher)
+            for each, (_, minus) in zip(found, columns, strict=True)
+        ]
+
+    for metric in results.metrics:
+        if not any(metric in each for each in scores):
+            continue
+        higher = results.higher_is_better(metric)
+        yield Line(LABELS.get(metric, metric) + ("" if higher else " (lower is better)"), cells(scores, metric, higher))
+        parts = [each[metric].parts if metric in each else {} for each in scores]
+        names = [name for name in dict.fromkeys(name for each in parts for name in each) if name != f"ndcg@{DEPTH}"]
+        for name in names[:MOST_PARTS]:
+            yield Line(LABELS.get(name, name), cells(parts, name, higher and name not in FAULTS), is_part=True)
+        if len(names) > MOST_PARTS:
+            yield Line(f"{len(names) - MOST_PARTS:,} more, which --json lists", [None] * len(columns), is_part=True)
+
+
+def _difference(score: Score, higher_is_better: bool) -> Cell:
+    better = (score.value > 0) == higher_is_better
+    return Cell(score, True, "" if not score.differs_from_zero else "better" if better else "worse")
+
+
+def heading(results: Results) -> str:
+    draws = len(set(results.draws))
+    groups = f", in {_count(draws, 'group')} by their media" if draws < len(results.rows) else ""
+    chosen = ", chosen from the rows" if results.chosen_from_rows else ""
+    return (
+        f"{_count(len(results.rows), 'row')}{groups}. Metrics: {', '.join(results.metrics)}{chosen}. "
+        "Scores are percentages, with 95% intervals."
+    )
+
+
+def verdicts(results: Results) -> list[str]:
+    """What the first metric says: whether tuning helped, which checkpoint is best, and whether it uses the media."""
+    metric, best, found = results.metrics[0], results.ranking[0], []
+    higher = results.higher_is_better(metric)
+    if lead := results.lead:
+        found.append(f"Ranking by {metric}: {', '.join(run.name for run in results.ranking)}.")
+        how = "better than" if lead.differs_from_zero else "within the noise of"
+        found.append(f"{best.name} is {how} the next, {results.ranking[1].name}: {_points(lead, metric)}.")
+    for run in results.ranking:
+        if (other := results.baseline) and (change := results.scores(run, other).get(metric)):
+            verdict = _difference(change, higher).verdict
+            how = f"{verdict} than" if verdict else "within the noise of"
+            found.append(f"{run.name} is {how} {other.name}: {_points(change, metric)}.")
+        if run.control and (gain := results.scores(run, run.control).get(metric)):
+            looks = _difference(gain, higher).verdict == "better"
+            how = "uses the media: it does better than" if looks else "may not use the media: it does no better than"
+            found.append(f"{run.name} {how} on blank media, {_points(gain, metric)}.")
+    return found
+
+
+def cautions(results: Results) -> list[str]:
+    """What makes the scores say less than they seem to."""
+    found, total = [], len(results.rows)
+    for run in results.runs:
+        if run.failures:
+            found.append(f"{run.name}: {len(run.failures):,} of {_count(total, 'row')} failed, and count as wrong.")
+        if cut := sum(answer.cut for answer in run.answers):
+            found.append(f"{run.name}: {cut:,} of {total:,} replies were cut off. --max_new_tokens raises the limit.")
+    scores = results.scores(results.ranking[0])
+    for metric in results.metrics:
+        if (rows := scores[metric].rows if metric in scores else 0) < total:
+            found.append(f"{metric} applies to {rows:,} of the {_count(total, 'row')}.")
+    if len(set(results.draws)) == 1:
+        found.append("There is only one row, or one image, so the intervals say nothing.")
+    return found
+
+
+def _points(difference: Score, metric: str) -> str:
+    cell = Cell(difference, signed=True)
+    return f"{cell.value} points of {metric} ({cell.interval})"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"

@@ -1,0 +1,1 @@
+from tests.scoring import score  # noqa: F401

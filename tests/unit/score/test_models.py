@@ -1,0 +1,196 @@
+"""Scoring with a model: what runs how often, what fails alone, and what is kept."""
+
+import json
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from PIL import Image
+from swift.infer_engine import TransformersEngine
+
+from swift_ext import Chat
+from swift_ext.bridge.loader import FamilyLoader
+from swift_ext.bridge.serving.batches import Answerer
+from swift_ext.bridge.serving.references import reference_of
+from swift_ext.metrics import reward
+from swift_ext.modeling.vision.encoder import VisionEncoder
+from tests.engines import write_adapter, write_picture, write_undecodable
+from tests.support import ANSWERING, EMBED, WIDE, chat, checkpoint, load, template_for
+
+MODEL = {"model": checkpoint("keye_vl"), "torch_dtype": "float32", "max_new_tokens": 4}
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Counts the models loaded, the patches through a tower and the rows answered."""
+    counts = {"get_model": 0, "run_tower": 0, "_infer_full": 0}
+
+    def count(owner, name, size):
+        original = getattr(owner, name)
+
+        def counted(*arguments, **keywords):
+            result = original(*arguments, **keywords)
+            counts[name] += size(result)
+            return result
+
+        monkeypatch.setattr(owner, name, counted)
+
+    count(FamilyLoader, "get_model", lambda _: 1)
+    count(VisionEncoder, "run_tower", len)
+    count(TransformersEngine, "_infer_full", len)
+    return counts
+
+
+def pages(count, questions=2):
+    images = [write_picture(Path(f"{seed}.png").absolute(), seed) for seed in range(count)]
+    return [chat(f"<image>Question {number}?", "A", images=[image]) for number in range(questions) for image in images]
+
+
+def write_decoder_adapter(folder, seed, saved=None, **options):
+    torch.manual_seed(seed)
+    options = {"target_modules": r"model\.layers.*(up|down)_proj", "init_lora_weights": False, **options}
+    get_peft_model(load("keye_vl")[0], LoraConfig(r=2, task_type="CAUSAL_LM", **options)).save_pretrained(folder)
+    Path(folder, "args.json").write_text(json.dumps({"model": MODEL["model"], "tuner_type": "lora", **(saved or {})}))
+
+
+def plain_replies(model, rows, **flags):
+    talk, replies = Chat(model, torch_dtype="float32", **flags), []
+    for row in rows:
+        talk.reset()
+        replies.append(talk.ask(row["messages"][0]["content"], row["images"], max_tokens=4, temperature=0))
+    return replies
+
+
+def test_a_runs_checkpoints_share_one_model_and_one_pass_of_the_tower(score, calls):
+    for step in (100, 20):
+        write_decoder_adapter(f"out/v0-1/checkpoint-{step}", step)
+    rows, calls["get_model"] = pages(3, questions=3), 0
+    found = score(rows, **{**MODEL, "model": None}, adapters="out", against="base", control="blank", max_batch_size=2)
+    names = ["checkpoint-20", "checkpoint-100", "base", "checkpoint-20 (blank)", "checkpoint-100 (blank)"]
+    assert list(found.runs) == names and len({tuple(replies) for replies in found.replies.values()}) == 5
+    # Three images and one blank, of 24 patches each. On blank images the nine rows are three questions.
+    assert calls == {"get_model": 1, "run_tower": 4 * 24, "_infer_full": 3 * 9 + 2 * 3}
+    Image.new("RGB", (84, 56)).save("black.png")
+    both = rows + [{**row, "images": ["black.png"]} for row in rows]
+    assert plain_replies("out/v0-1/checkpoint-100", both) == found.replies[names[1]] + found.replies[names[4]]
+
+
+def test_each_checkpoint_keeps_its_own_system_prompt_and_changes_no_others_weights(score):
+    write_decoder_adapter("a", 1, {"system": "Be brief."})
+    write_decoder_adapter("b", 1)
+    write_decoder_adapter("c", 1, init_lora_weights="pissa")
+    rows = pages(2)
+    found = score(rows, **MODEL, adapters=list("abc"), against="base")
+    assert found.replies["a"] != found.replies["b"]
+    assert [found.replies[name] for name in "abc"] == [plain_replies(name, rows) for name in "abc"]
+    assert found.replies["base"] == plain_replies(MODEL["model"], rows, system="Be brief.")
+
+
+def test_a_whole_checkpoint_is_compared_with_what_it_was_tuned_from(score):
+    rows = pages(1)
+    shutil.copytree(MODEL["model"], "full")
+    assert "names what it was tuned from" in score(rows, **{**MODEL, "model": "full"}, against="base").err
+    model = load("keye_vl")[0]
+    model.get_output_embeddings().weight.data.neg_()
+    model.save_pretrained("full")
+    Path("full/args.json").write_text(json.dumps({"model": MODEL["model"], "tuner_type": "full"}))
+    found = score(rows, **{**MODEL, "model": "full"}, against="base")
+    assert found.replies["full"] != found.replies["base"] == plain_replies(MODEL["model"], rows)
+
+
+def test_a_row_fails_alone_and_counts_as_wrong(score, monkeypatch):
+    rows = pages(2)
+    for row, reply in zip(rows, plain_replies(MODEL["model"], rows), strict=True):
+        row["messages"][1]["content"] = reply
+    rows += [chat("<image>?", "A", images=[name]) for name in ("absent.png", write_undecodable(Path("bad.png")))]
+    rows += [chat("Too large for the memory. " * 3, "A"), chat("Too long. " * 30, "A")]
+    generate = Answerer._continue
+
+    def within_memory(self, prompts, batch):
+        if batch["input_ids"].shape[1] > 80:
+            raise torch.OutOfMemoryError("Out of memory.")
+        return generate(self, prompts, batch)
+
+    monkeypatch.setattr(Answerer, "_continue", within_memory)
+    found = score(rows, **MODEL, max_length=200, metric="exact")
+    run = found.runs["checkpoint"]
+    assert (found.code, found.rows, run["scores"]["exact"]["value"]) == (0, 8, 0.5)
+    assert [each["row"][-1] for each in run["failed"]] == list("5678")
+    assert [each["cause"] for each in run["failed"][2:]] == ["not_answered", "too_long"]
+    assert score(rows[4:5], **MODEL).code == 1
+
+
+def test_a_stopped_run_goes_on_and_nothing_stale_is_reused(score, calls, monkeypatch):
+    rows, options = pages(3), {**MODEL, "adapters": "tuned", "max_batch_size": 2}
+    write_decoder_adapter("tuned", 1)
+    decode = Answerer.decode
+
+    def stop_at_the_third(self, prompts):
+        if calls["_infer_full"] == 4:
+            raise KeyboardInterrupt
+        decode(self, prompts)
+
+    def answered(*words, **others):
+        calls.update(_infer_full=0, get_model=0)
+        found = score(rows, *words, **{**options, **others})
+        return calls["_infer_full"], found
+
+    with monkeypatch.context() as stopping, suppress(KeyboardInterrupt):
+        stopping.setattr(Answerer, "decode", stop_at_the_third)
+        score(rows, **options)
+    (journal,) = Path("cache/swift_ext/score").iterdir()
+    journal.write_bytes(journal.read_bytes()[:-5])
+    count, resumed = answered()
+    assert count == 3 and "3 of 6 answers are kept" in resumed.err and "6/6" in resumed.err
+    assert answered()[0] == calls["get_model"] == 0
+    count, fresh = answered("--fresh")
+    assert count == 6 and fresh.replies == resumed.replies
+    write_picture("0.png", 7)
+    assert answered()[0] == 2 and answered(max_new_tokens=2)[0] == 6
+    write_decoder_adapter("tuned", 2)
+    assert answered()[0] == 6
+
+
+@pytest.mark.parametrize("family", ANSWERING)
+@pytest.mark.parametrize("norm_bbox", [None, "none"])
+def test_a_reference_is_what_training_teaches(family, norm_bbox):
+    template = template_for(family, norm_bbox=norm_bbox)
+    objects = {"ref": ["cat", "dog"], "bbox": [[3, 5, 40, 30], [20, 10, 60, 50]]}
+    row = chat("<image>Find them.", "<ref-object><bbox> and <ref-object><bbox>", images=[WIDE], objects=objects)
+    taught = template.tokenizer.decode([label for label in template.plan(row)["labels"] if label >= 0])
+    reference = reference_of(template, row)
+    assert reference.text in taught and reward("iou", taught, reference) > 0.95
+
+
+def test_an_embedder_searches_all_the_datasets_passages(score, tmp_path):
+    images = [write_picture(tmp_path / f"{seed}.png", seed) for seed in range(5)]
+    queries = ["a cat", "two dogs", "a red barn", "the sea"]
+    page = [chat("<image>")["messages"]]
+    others = {"negative_messages": page, "negative_images": [images[4:]]}
+    rows = [
+        chat(query, positive_messages=page, positive_images=[[image]], **others)
+        for query, image in zip(queries, images, strict=False)
+    ]
+    adapter = write_adapter(tmp_path / "tuned", EMBED, 1)
+    broken = {**rows[0], "positive_images": [["absent.png"]]}
+    flags = {"model": checkpoint(EMBED), "torch_dtype": "float32", "adapters": adapter.path}
+    found = score([*rows, broken], **flags, against="base", control="blank", report="report.html")
+
+    model, processor = load(EMBED)
+    engine = TransformersEngine(model, template=template_for(processor, mode="transformers"))
+    requests = [*map(chat, queries), *(chat("passage: <image>", images=[image]) for image in images)]
+    for name, request in (("base", None), ("tuned", adapter)):
+        vectors = np.array([each.data[0].embedding for each in engine.infer(requests, adapter_request=request)])
+        similarities = vectors[:4] @ vectors[4:].T
+        ranks = (similarities >= similarities.diagonal()[:, None]).sum(1)
+        assert [row["ranks"] for row in found.runs[name]["replies"]] == [*ranks[:, None].tolist(), []]
+        parts = found.runs[name]["scores"]["retrieval"]["parts"]
+        assert (parts["recall@1"]["value"], parts["mrr"]["value"]) == pytest.approx(
+            ((ranks == 1).sum() / 5, (1 / ranks).sum() / 5)
+        )
+    assert [row["ranks"] for row in found.runs["tuned (blank)"]["replies"]] == [[5]] * 4 + [[]]
+    assert "Right passage" in Path("report.html").read_text()

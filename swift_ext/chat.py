@@ -9,6 +9,7 @@ from typing import Any
 
 from swift_ext import media
 from swift_ext.bridge.serving.session import Session
+from swift_ext.launch import hub_flags
 
 Folder = str | os.PathLike[str]
 
@@ -31,6 +32,8 @@ class Chat:
             folders.insert(0, os.fspath(model))
         else:
             flags["model"] = os.fspath(model)
+        if hub_flags(["--adapters", *folders] if folders else ["--model", flags["model"]]):
+            flags.setdefault("use_hf", True)
         self._session = Session(adapters=folders, **flags)
         self.reset()
 

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -131,7 +130,7 @@ def test_a_stopped_run_goes_on_and_nothing_stale_is_reused(score, calls, monkeyp
 
     def stop_at_the_third(self, prompts):
         if calls["_infer_full"] == 4:
-            raise KeyboardInterrupt
+            raise InterruptedError
         decode(self, prompts)
 
     def answered(*words, **others):
@@ -139,7 +138,7 @@ def test_a_stopped_run_goes_on_and_nothing_stale_is_reused(score, calls, monkeyp
         found = score(rows, *words, **{**options, **others})
         return calls["_infer_full"], found
 
-    with monkeypatch.context() as stopping, suppress(KeyboardInterrupt):
+    with monkeypatch.context() as stopping, pytest.raises(InterruptedError):
         stopping.setattr(Answerer, "decode", stop_at_the_third)
         score(rows, **options)
     (journal,) = Path("cache/swift_ext/score").iterdir()

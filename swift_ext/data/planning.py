@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from swift_ext import media
+from swift_ext.data.entries import Entry
+from swift_ext.data.options import CLIP_OPTIONS, OTHER_OPTIONS, MediaOptions, for_clip
+from swift_ext.data.records import Record
 from swift_ext.errors import RowError
 from swift_ext.families.spec import Preparer, VideoInput
 from swift_ext.geometry import truncation
@@ -18,40 +21,112 @@ MediaPlans = dict[str, list[MediaPlan]]
 """A row's plans under "image" and "video", each in the order of their tags."""
 
 
-def plan_media(
-    preparer: Preparer, images: Sequence[object], videos: Sequence[object], root: str | None, max_pixels: int | None
-) -> MediaPlans:
-    """Find and plan each entry of a row's `images` and `videos`. `max_pixels` is the row's own limit, if any."""
-    count = len(images) + len(videos)
-    if count > media.MAX_MEDIA_PER_ROW:
-        detail = f"The row has {count} images and videos, and the limit is {media.MAX_MEDIA_PER_ROW}."
-        raise RowError("too_large", detail, "Split the row.")
-    if max_pixels and preparer.limits.max_pixels:
-        least = min(max_pixels, preparer.limits.min_pixels)
-        preparer = preparer.with_limits(replace(preparer.limits, min_pixels=least, max_pixels=max_pixels))
-    plans: MediaPlans = {"image": [], "video": []}
-    found_images = (media.resolve(value, root) for value in images)
-    found_videos = (_find_video(value, root) for value in videos)
-    for kind, sources in (("image", found_images), ("video", found_videos)):
-        for source in sources:
-            try:
-                plans[kind].append(getattr(preparer, f"plan_{kind}")(source))
-            except RowError as error:
-                if error.cause == "extreme_shape":
-                    error.detail = f"{(source[0] if isinstance(source, tuple) else source).name}: {error.detail}"
-                raise
-    return plans
+class MediaPlanner:
+    """Finds and plans one row's media, under the options that the row gives. `warnings` names those not used."""
+
+    def __init__(self, preparer: Preparer, root: str | None, beside: str | None, row_options: Record) -> None:
+        """`root` is `ROOT_IMAGE_DIR`, `beside` the dataset file's folder, and `row_options` `chat_template_kwargs`."""
+        self.preparer, self.warnings = preparer, list[RowError]()
+        self._root, self._beside, self._ambiguous = root, beside, False
+        self._row_options = {name: value for name, value in row_options.items() if value is not None}
+
+    def plan(self, images: Sequence[object], videos: Sequence[object]) -> MediaPlans:
+        count = len(images) + len(videos)
+        if count > media.MAX_MEDIA_PER_ROW:
+            detail = f"The row has {count} images and videos, and the limit is {media.MAX_MEDIA_PER_ROW}."
+            raise RowError("too_large", detail, "Split the row.")
+        self._follow_row_options(bool(images), bool(videos))
+        with media.collect_warnings() as found:
+            plans = {"image": list(map(self._image, images)), "video": list(map(self._video, videos))}
+        self.warnings += found
+        return plans
+
+    def _follow_row_options(self, has_images: bool, has_videos: bool) -> None:
+        given = self._row_options
+        limited = MediaOptions(_only(given, ["max_pixels"]), self.preparer.limits)
+        limited.limit_pixels("min_pixels", "max_pixels")
+        self.preparer = self._under(limited)
+        if has_images or has_videos:
+            unused = {**limited.unused, **_only(given, OTHER_OPTIONS)}
+            self._name_unused(
+                "chat_template_kwargs", unused if has_videos else {**unused, **_only(given, CLIP_OPTIONS)}
+            )
+
+    def _image(self, value: object) -> MediaPlan:
+        entry = Entry.of(value)
+        source = self._find(value if entry.file is None else entry.file)
+        options = MediaOptions(entry.options, self.preparer.limits)
+        options.limit_pixels("min_pixels", "max_pixels")
+        self._name_unused(source.name, options.unused)
+        with _naming(source):
+            return self._under(options).plan_image(source)
+
+    def _video(self, value: object) -> MediaPlan:
+        entry = Entry.of(value)
+        options = MediaOptions(for_clip(_only(self._row_options, CLIP_OPTIONS), entry.options), self.preparer.limits)
+        options.limit_pixels("video_min_pixels", "video_max_pixels")
+        most, exact = options.limit_frames()
+        clip: VideoInput
+        if isinstance(entry.file, list | tuple):
+            clip = self._frames(entry.file)
+            first = clip[0]
+        else:
+            clip = first = self._find(value if entry.file is None else entry.file).between(*options.take_span())
+            if not exact:
+                options.limit_rate()
+            if "max_pixels" not in entry.options:
+                options.unused.update(_only(self._row_options, ["max_pixels"]))
+        with _naming(first):
+            plan = self._under(options).plan_video(clip)
+        self._name_unused(first.name, options.unused)
+        if most and (len(plan.frames) > most or (exact and len(plan.frames) != most)):
+            detail = f"{first.name} gives this model {len(plan.frames)} frames, and the row asks for {most}."
+            remedy = "A clip has no more frames than it holds, and some models take frames in pairs."
+            self.warnings.append(RowError("unused_option", detail, remedy))
+        return plan
+
+    def _frames(self, frames: Sequence[object]) -> tuple[media.Source, ...]:
+        if not 0 < len(frames) <= media.MAX_LISTED_FRAMES:
+            detail = f"A video is a list of {len(frames)} frames."
+            remedy = f"Give 1 to {media.MAX_LISTED_FRAMES} frames."
+            raise RowError("too_large" if frames else "bad_media_value", detail, remedy)
+        entries = list(map(Entry.of, frames))
+        self._name_unused("A frame", {name: each for entry in entries for name, each in entry.options.items()})
+        return tuple(self._find(entry.file) for entry in entries)
+
+    def _find(self, file: object) -> media.Source:
+        source = media.resolve(file, self._root, beside=self._beside)
+        if not self._ambiguous and (warning := media.ambiguity(source)):
+            self._ambiguous = True
+            self.warnings.append(warning)
+        return source
+
+    def _under(self, options: MediaOptions) -> Preparer:
+        return self.preparer if options.limits is self.preparer.limits else self.preparer.with_limits(options.limits)
+
+    def _name_unused(self, holder: str, options: Record) -> None:
+        if options:
+            remedy = (
+                "A video file takes start, end, max_frames, and fps or nframes. A list of frames takes max_frames or "
+                "nframes. Beside its path, either takes max_pixels as an image does, unless the model cuts tiles."
+            )
+            detail = f"{holder} comes with {', '.join(map(str, options))[:200]}, which is not used."
+            self.warnings.append(RowError("unused_option", detail, remedy))
 
 
-def _find_video(value: object, root: str | None) -> VideoInput:
-    if not isinstance(value, list | tuple):
-        return media.resolve(value, root)
-    if not 0 < len(value) <= media.MAX_LISTED_FRAMES:
-        detail = f"A video is a list of {len(value)} frames."
-        raise RowError(
-            "too_large" if value else "bad_media_value", detail, f"Give 1 to {media.MAX_LISTED_FRAMES} frames."
-        )
-    return tuple(media.resolve(frame, root) for frame in value)
+def _only(options: Record, names: Sequence[str]) -> Record:
+    return {name: options[name] for name in names if name in options}
+
+
+@contextmanager
+def _naming(source: media.Source) -> Iterator[None]:
+    """The rule that refuses an extreme shape knows only the size."""
+    try:
+        yield
+    except RowError as error:
+        if error.cause == "extreme_shape":
+            error.detail = f"{source.name}: {error.detail}"
+        raise
 
 
 def insert_spans(text: RowPlan, plans: Mapping[str, Sequence[MediaPlan]], preparer: Preparer) -> RowPlan:

@@ -1,4 +1,4 @@
-"""Reads the records of a JSONL, JSON, CSV or Parquet file as people save it, each with its origin.
+"""Reads the records of a JSONL, JSON, CSV, Parquet or WebDataset file as people save it, each with its origin.
 
 No type is inferred: a value is what the file says, and every CSV cell is text.
 """
@@ -6,24 +6,28 @@ No type is inferred: a value is what the file says, and every CSV cell is text.
 from __future__ import annotations
 
 import csv
+import gzip
 import json
 import re
+import tarfile
+import zlib
 from collections import Counter
 from collections.abc import Iterable
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from typing import Any, TextIO
 
-from swift_ext.data.records import FileError, Outcomes, Record
+from swift_ext.data.records import FORMATS, TAR_SUFFIXES, FileError, Outcomes, Record
 from swift_ext.errors import ORIGIN_KEY, Origin, RowError
 
 DELIMITERS = ",;\t|"
 _SIGNATURES = {
     b"PK\x03\x04": "a ZIP archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"\x1f\x8b": "compressed with gzip",
     b"version https://git-lfs": "a Git LFS pointer",
 }
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_MEMBER = re.compile(r"((?:.*/)?[^./]+)\.[^/]+")
+"""A file in a shard, and its record's key. Hidden files, such as macOS adds, do not match."""
 _SPACE = " \t\r\n\ufeff\x1a\0"
 """Also the byte-order mark of a file that was appended, and the end marks of old tools."""
 
@@ -31,18 +35,29 @@ _SPACE = " \t\r\n\ufeff\x1a\0"
 def read(path: str) -> Outcomes:
     """Each record, with its origin under `ORIGIN_KEY`, or the error of one that is broken."""
     try:
-        with open(path, "rb") as file:
-            start = file.read(32)
-        for signature, kind in _SIGNATURES.items():
-            if start.startswith(signature):
-                raise _unreadable(path, f"The file is {kind}.", "Give the data itself as JSONL, JSON, CSV or Parquet.")
-        if start.startswith(b"PAR1") or path.lower().endswith(".parquet"):
-            yield from _parquet(path)
-            return
-        with open(path, encoding=json.detect_encoding(start), errors="surrogateescape") as text:
-            yield from (_table if path.lower().endswith((".csv", ".tsv")) else _json)(path, text)
+        yield from _by_format(path)
+    except (EOFError, zlib.error, gzip.BadGzipFile, tarfile.TarError) as error:
+        raise _unreadable(path, f"The archive is damaged or cut short ({error}).", "Copy or make it again.") from error
     except (OSError, UnicodeError) as error:
         raise _unreadable(path, f"The file cannot be read ({error}).", "Save it again, as UTF-8.") from error
+
+
+def _by_format(path: str) -> Outcomes:
+    with open(path, "rb") as file:
+        opener = gzip.open if file.read(2) == b"\x1f\x8b" else open
+    with opener(path, "rb") as file:
+        start = file.read(32)
+    for signature, kind in _SIGNATURES.items():
+        if start.startswith(signature):
+            raise _unreadable(path, f"The file is {kind}.", f"Give the data itself as {FORMATS}.")
+    name = path.lower()
+    if name.endswith(TAR_SUFFIXES):
+        yield from _shard(path)
+    elif start.startswith(b"PAR1") or name.endswith(".parquet"):
+        yield from _parquet(path)
+    else:
+        with opener(path, "rt", encoding=json.detect_encoding(start), errors="surrogateescape") as text:
+            yield from (_table if name.removesuffix(".gz").endswith((".csv", ".tsv")) else _json)(path, text)
 
 
 def _unreadable(path: str, detail: str, remedy: str, line: int = 1) -> FileError:
@@ -180,3 +195,40 @@ def _parquet(path: str) -> Outcomes:
                 yield _record({name: plain(row[name], kind) for name, kind in kinds.items()}, Origin(path, number))
     except (pa.ArrowException, ValueError) as error:
         raise _unreadable(path, f"The file is not whole Parquet ({error}).", "Copy or save it again.") from error
+
+
+def _shard(path: str) -> Outcomes:
+    """A WebDataset shard: neighbouring files that share a name up to its first dot are one record.
+
+    `datasets` refuses a shard whose records differ in their files, and stops at the first file that it cannot parse.
+    """
+    with tarfile.open(path) as archive:
+        members = (each for each in archive if each.isfile() and _MEMBER.fullmatch(each.name))
+        for number, (key, files) in enumerate(groupby(members, lambda each: _MEMBER.sub(r"\1", each.name)), 1):
+            origin = Origin(path, number)
+            record: Record = {"__key__": key}
+            try:
+                for member in files:
+                    content = archive.extractfile(member)
+                    record[member.name[len(key) + 1 :].lower()] = _member(
+                        member.name, content.read() if content else b""
+                    )
+            except UnicodeError:
+                yield RowError("bad_encoding", f"{member.name} is not UTF-8.", "Save it as UTF-8.", origin)
+            except (ValueError, RecursionError) as error:
+                yield RowError("bad_json", f"{member.name} is not JSON ({_where(error)}).", "Mend it.", origin)
+            else:
+                yield _record(record, origin)
+        # tarfile takes a header that is cut or damaged for the end of the archive.
+        archive.fileobj.seek(archive.offset)
+        if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+            raise tarfile.ReadError("no end mark")
+
+
+def _member(name: str, data: bytes) -> object:
+    extension = name.rpartition(".")[2].lower()
+    if extension == "json":
+        return json.loads(data)
+    if extension in ("txt", "text", "cls"):
+        return data.decode(json.detect_encoding(data))
+    return {"bytes": data, "path": name}

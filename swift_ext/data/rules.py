@@ -1,4 +1,4 @@
-"""The rules that match a row's tags and boxes with its media. docs/data.md states them for users."""
+"""The rules for a row's tags, replies, boxes and label. docs/data.md states them for users."""
 
 from __future__ import annotations
 
@@ -8,10 +8,17 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
+from swift_ext.data.records import Message, Record, describe
 from swift_ext.errors import RowError
 from swift_ext.geometry.plan import Size
 
-Message = dict[str, Any]
+ROLES = "system, user, assistant, tool_call and tool_response"
+LABELS = {
+    **dict.fromkeys(("true", "yes", "1", "+1", "1.0"), True),
+    **dict.fromkeys(("false", "no", "0", "0.0", "-1", "-1.0"), False),
+}
+REVERSED_SHARE = 0.25
+"""Read as corners, most boxes of x, y, width and height are reversed. Slips of the mouse are far rarer."""
 
 HIDDEN = "<\ufdd0"
 """Opens a tag that is only text, so that ms-swift does not see it. U+FDD0 is reserved for such private use."""
@@ -30,7 +37,8 @@ def settle_tags(messages: list[Message], kind: str, media: Sequence[Any], untagg
     if tags == len(media):
         return None
     found = f"The row has {tags} {tag} tag{'s' * (tags != 1)} and {len(media)} {kind}{'s' * (len(media) != 1)}."
-    if tags == 0 and (first := next((message for message in prompts if message["role"] == "user"), None)):
+    # A caption has no user message, and its image goes before it.
+    if tags == 0 and (first := next((message for message in texts if message["role"] in ("user", "assistant")), None)):
         first["content"] = untagged.format(tag=tag) * len(media) + first["content"]
         return None
     if tags < len(media):
@@ -64,9 +72,38 @@ def check_replies(messages: list[Message]) -> None:
             raise RowError("empty_reply", "An assistant message is empty.", "Write the reply, or remove the turn.")
 
 
-def check_objects(objects: dict[str, Any], messages: list[Message], sizes: Sequence[Size]) -> None:
+def kto_label(value: object) -> bool:
+    """Whether a KTO row's reply is desirable. ms-swift would take any text, and -1, for true."""
+    label = LABELS.get(str(value).strip().lower())
+    if label is None:
+        detail = (
+            "The row has no label." if value in (None, "") else f"The label {value!r:.40} is neither true nor false."
+        )
+        raise RowError("malformed_row", detail, 'Give "label": true for a desirable reply, and false otherwise.')
+    return label
+
+
+def with_boxes(objects: object) -> Record:
+    """A row's `objects` with a list of boxes, each a list of numbers."""
+    if not isinstance(objects, dict) or not isinstance(objects.get("bbox") or [], list | tuple):
+        remedy = 'Write it as {"ref": ["a dog"], "bbox": [[x1, y1, x2, y2]]}, or give the column another name.'
+        raise RowError("bad_objects", f"objects is {describe(objects)}.", remedy)
+    return {**objects, "bbox": [_numbers(box) for box in objects.get("bbox") or []]}
+
+
+def suspect_boxes(rows: Sequence[Sequence[Sequence[float]]]) -> list[RowError | None]:
+    """Given the boxes of several rows, a warning for each row with a reversed box, if together they have many."""
+    turned = [[box for box in boxes if len(box) == 4 and (box[0] > box[2] or box[1] > box[3])] for boxes in rows]
+    if sum(map(len, turned)) < REVERSED_SHARE * sum(len(box) == 4 for boxes in rows for box in boxes):
+        return [None] * len(rows)
+    detail = "The boxes look like x, y, width, height: as corners, many are reversed and put in order, such as {}."
+    remedy = "If so, write [x, y, x + width, y + height]. `swift-ext convert coco` does that for a COCO file."
+    return [RowError("boxes_look_like_xywh", detail.format(each[0]), remedy) if each else None for each in turned]
+
+
+def check_objects(objects: Record, messages: list[Message], sizes: Sequence[Size]) -> None:
     """Order each box's corners, and refuse one that is off its upright image by more than a pixel."""
-    boxes = objects["bbox"] = [_numbers(box) for box in objects.get("bbox") or []]
+    boxes = objects["bbox"] = with_boxes(objects)["bbox"]
     for tag, key in (("<bbox>", "bbox"), ("<ref-object>", "ref")):
         tags = sum(message["content"].count(tag) for message in messages if isinstance(message.get("content"), str))
         if tags > len(objects.get(key) or []):

@@ -6,85 +6,161 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
-from datasets import Dataset, Features, IterableDataset, Value
+from datasets import Dataset, Features, Image, IterableDataset, List, Value, Video, load_dataset_builder
 from modelscope.hub.utils.utils import get_cache_dir
-from swift.arguments import SftArguments
-from swift.dataset import RowPreprocessor
-from swift.utils import safe_ddp_context
+from swift.arguments import BaseArguments, SftArguments
+from swift.dataset import AutoPreprocessor, DatasetLoader, DatasetMeta, RowPreprocessor, SubsetDataset
+from swift.utils import JsonlWriter, safe_ddp_context
 
+from swift_ext.bridge.datasets.preprocessing import BATCH_ROWS, HIDDEN_SOLUTION, KEPT_SOLUTION, STOCK, Table
 from swift_ext.bridge.datasets.skipping import SKIP, Skip
-from swift_ext.bridge.patches import family_of
-from swift_ext.data import arrow_column, readers, records
-from swift_ext.data.records import FileError, Record
+from swift_ext.bridge.patches import extend, family_of
+from swift_ext.data import arrow_column, entries, readers, records
+from swift_ext.data.records import FileError, Outcomes, Record
 from swift_ext.errors import ORIGIN_KEY, Origin, RowError
 
-CACHE_FORMAT = 1
+Preprocess = Callable[..., Table]
+
+CACHE_FORMAT = 2
 """Raise it when a file's stored rows would differ."""
+LEFT_TO_DATASETS = (".txt", ".text", ".arrow", ".xml", ".hdf5", ".lance", ".pandas")
+"""The other endings for which ms-swift finds a loader in `datasets`."""
 
 
-def load_file(original: Callable[..., Any], self: Any, dataset_path: str, dataset_meta: Any) -> Any:
-    skip = SKIP.get()
-    if skip is None:
-        return original(self, dataset_path, dataset_meta)
-    if not records.is_supported(dataset_path):
+def extend_loader(
+    original: Callable[..., Table], loader: DatasetLoader, *arguments: object, **keywords: object
+) -> Table:
+    """Give the loader our subclass while it loads for one of our models."""
+    return original(loader if SKIP.get() is None else extend(loader, Loader), *arguments, **keywords)
+
+
+class Loader(DatasetLoader):
+    """Reads the files that `readers` takes itself, and numbers the rows of whatever `datasets` reads."""
+
+    def _load_dataset_path(self, dataset_path: str, dataset_meta: DatasetMeta) -> Table:
+        if records.is_supported(dataset_path):
+            return self._load_files(dataset_path, [dataset_path], dataset_meta.preprocess_func)
+        if not dataset_path.endswith(LEFT_TO_DATASETS):
+            detail = "The file's name does not end as a dataset's does."
+            raise FileError("unreadable_dataset", detail, f"Give {records.FORMATS}.", Origin(dataset_path, 1))
         preprocess = partial(_with_origins, dataset_meta.preprocess_func, dataset_path)
-        return original(self, dataset_path, replace(dataset_meta, preprocess_func=preprocess))
-    dataset = RowPreprocessor.safe_rename_columns(_open(dataset_path, self.streaming, skip), self.columns or {})
-    dataset = _with_origins(
-        dataset_meta.preprocess_func,
-        dataset_path,
-        dataset,
-        num_proc=self.num_proc,
-        load_from_cache_file=self.load_from_cache_file,
-        strict=self.strict,
-        enable_auto_mapping=not self.disable_auto_column_mapping,
-    )
-    return RowPreprocessor.remove_useless_columns(dataset) if self.remove_unused_columns else dataset
+        return super()._load_dataset_path(dataset_path, replace(dataset_meta, preprocess_func=preprocess))
+
+    def _load_repo_dataset(self, dataset_id: str, subset: SubsetDataset, **options: object) -> Table:
+        parts = []
+        for split in subset.split:
+            name = dataset_id if subset.subset == "default" else f"{dataset_id}:{subset.subset}"
+            name = f"{name}[{split}]" if len(subset.split) > 1 else name
+            if _is_stock(subset.preprocess_func) and (paths := _files_of(dataset_id, subset.subset, split)):
+                parts.append(self._load_files(name, paths, subset.preprocess_func))
+            else:
+                preprocess = partial(_with_origins, subset.preprocess_func, name)
+                one_split = replace(subset, split=[split], preprocess_func=preprocess)
+                parts.append(super()._load_repo_dataset(dataset_id, one_split, **options))
+        return self.concat_datasets(parts)
+
+    def _load_files(self, name: str, paths: list[str], preprocess: Preprocess) -> Table:
+        source = partial(_read, tuple(paths), dict(self.columns or {}), _is_stock(preprocess))
+        dataset = _with_origins(
+            preprocess,
+            name,
+            _store(source, paths, self.streaming, SKIP.get()),
+            num_proc=self.num_proc,
+            load_from_cache_file=self.load_from_cache_file,
+            strict=self.strict,
+            enable_auto_mapping=not self.disable_auto_column_mapping,
+        )
+        return RowPreprocessor.remove_useless_columns(dataset) if self.remove_unused_columns else dataset
 
 
-def _open(path: str, stream: bool, skip: Skip) -> Any:
+def _is_stock(preprocess: Preprocess) -> bool:
+    """A user's own preprocessor expects what `datasets` gives it, such as decoded images."""
+    return type(preprocess) in (AutoPreprocessor, *STOCK)
+
+
+def _files_of(folder: str, subset: str, split: str) -> list[str]:
+    """The files that `datasets` takes for a local folder's split, provided that `readers` reads them as it would."""
+    if not os.path.isdir(folder):
+        return []
+    try:
+        with safe_ddp_context(None, True):
+            builder = load_dataset_builder(folder, subset, cache_dir=os.path.join(get_cache_dir(), "datasets"))
+    except (OSError, ValueError, TypeError, KeyError):
+        # ms-swift's own attempt follows. It mends some folders first, and otherwise says what is wrong.
+        return []
+    config = builder.config
+    found = (config.data_files or {}).get(split, [])
+    has_options = getattr(config, "field", None) or getattr(config, "column_names", None)
+    if builder.name not in ("json", "csv", "parquet", "webdataset") or has_options:
+        return []
+    if not all(records.is_supported(path) and os.path.isfile(path) for path in found):
+        return []
+    return [os.path.normpath(os.path.join(folder, os.path.relpath(path, os.path.realpath(folder)))) for path in found]
+
+
+def _read(paths: tuple[str, ...], columns: dict[str, str], stock: bool) -> Outcomes:
+    for outcome in chain.from_iterable(map(readers.read, paths)):
+        if isinstance(outcome, dict):
+            outcome = records.renamed(outcome, columns) if columns else outcome
+            if stock and "solution" in outcome:
+                outcome[HIDDEN_SOLUTION] = outcome[KEPT_SOLUTION] = outcome.pop("solution")
+        yield outcome
+
+
+def _store(source: Callable[[], Outcomes], paths: list[str], stream: bool, skip: Skip | None) -> Table:
     """One pass finds the columns and the broken records, whether or not the rows are in the cache."""
     columns: Record = {}
-    for outcome in readers.read(path):
-        if isinstance(outcome, RowError):
-            skip(outcome)
-        else:
+    for outcome in source():
+        if not isinstance(outcome, RowError):
             columns.update(outcome)
+        elif skip:
+            skip(outcome)
     if not columns:
-        raise FileError("no_rows", "The file holds no usable record.", "Add rows, or leave it out.", Origin(path, 1))
-    status = os.stat(path)
-    version = (CACHE_FORMAT, os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    options = {"features": arrow_column.features(columns), "gen_kwargs": {"path": path, "version": version}}
+        raise FileError(
+            "no_rows", "The file holds no usable record.", "Add rows, or leave it out.", Origin(paths[0], 1)
+        )
+    version = (CACHE_FORMAT, *map(_stamp, paths))
+    options = {"features": arrow_column.features(columns), "gen_kwargs": {"source": source, "version": version}}
     if stream:
         return IterableDataset.from_generator(_sound_records, **options)
     with safe_ddp_context(None, True):
-        return Dataset.from_generator(_sound_records, cache_dir=os.path.join(get_cache_dir(), "datasets"), **options)
+        cache = os.path.join(get_cache_dir(), "datasets")
+        return Dataset.from_generator(_sound_records, cache_dir=cache, writer_batch_size=BATCH_ROWS, **options)
 
 
-def _sound_records(path: str, version: tuple[Any, ...]) -> Iterator[Record]:
+def _stamp(path: str) -> tuple[object, ...]:
+    status = os.stat(path)
+    return os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _sound_records(source: Callable[[], Outcomes], version: tuple[object, ...]) -> Iterator[Record]:
     """`version` is only part of the cache's key."""
-    return (outcome for outcome in readers.read(path) if not isinstance(outcome, RowError))
+    return (outcome for outcome in source() if not isinstance(outcome, RowError))
 
 
-def load_repository(original: Callable[..., Any], self: Any, dataset_id: str, subset: Any, **options: Any) -> Any:
-    if SKIP.get() is None:
-        return original(self, dataset_id, subset, **options)
-    parts = []
-    for split in subset.split:
-        name = dataset_id + f":{subset.subset}" * (subset.subset != "default") + f"[{split}]" * (len(subset.split) > 1)
-        preprocess = partial(_with_origins, subset.preprocess_func, name)
-        parts.append(original(self, dataset_id, replace(subset, split=[split], preprocess_func=preprocess), **options))
-    return self.concat_datasets(parts)
-
-
-def _with_origins(preprocess: Any, name: str, dataset: Any, **options: Any) -> Any:
+def _with_origins(preprocess: Preprocess, name: str, dataset: Table, **options: object) -> Table:
     """A `preprocess_func` that is a plain function may drop the origins. Its own output is numbered then."""
+    dataset = RowPreprocessor.get_features_dataset(dataset)
+    if _is_stock(preprocess):
+        # `datasets` would stop at the first file that it cannot decode, without naming its row.
+        for column, feature in dataset.features.items():
+            if (undecoded := _undecoded(feature)) != feature:
+                dataset = dataset.cast_column(column, undecoded)
     return _numbered(preprocess(_numbered(dataset, name), **options), f"{name} (preprocessed)")
 
 
-def _numbered(dataset: Any, name: str) -> Any:
+def _undecoded(feature: Any) -> Any:
+    if isinstance(feature, Image | Video):
+        return type(feature)(decode=False)
+    if isinstance(feature, dict):
+        return {name: _undecoded(each) for name, each in feature.items()}
+    return replace(feature, feature=_undecoded(feature.feature)) if isinstance(feature, List) else feature
+
+
+def _numbered(dataset: Table, name: str) -> Table:
     dataset = RowPreprocessor.get_features_dataset(dataset)
     if ORIGIN_KEY in dataset.features:
         return dataset
@@ -95,7 +171,7 @@ def _numbered(dataset: Any, name: str) -> Any:
     return dataset.add_column(ORIGIN_KEY, origins, feature=features[ORIGIN_KEY])
 
 
-def tag_without_inference(original: Callable[..., Any], dataset: Any, ds_name: str) -> Any:
+def tag_without_inference(original: Callable[..., Table], dataset: Table, ds_name: str) -> Table:
     """ms-swift's tag makes a stream forget its column types, and Arrow would then guess them."""
     if not isinstance(dataset, IterableDataset) or ORIGIN_KEY not in (dataset.features or ()):
         return original(dataset, ds_name)
@@ -103,22 +179,34 @@ def tag_without_inference(original: Callable[..., Any], dataset: Any, ds_name: s
     return IterableDataset.from_generator(_tagged, features, {"rows": dataset, "name": ds_name})
 
 
-def _tagged(rows: Any, name: str) -> Iterator[Record]:
+def _tagged(rows: IterableDataset, name: str) -> Iterator[Record]:
     return ({**row, "dataset": name} for row in rows)
 
 
-def keep_long_rows(original: Callable[..., Any], args: Any, dataset: Any) -> Any:
+def keep_long_rows(original: Callable[..., Dataset], args: BaseArguments, dataset: Dataset) -> Dataset:
     """ms-swift drops a cached dataset's long rows unnamed. Training plans each row again, and names them."""
     return dataset if family_of(args) and isinstance(args, SftArguments) else original(args, dataset)
 
 
-def write_without_origins(original: Callable[..., Any], self: Any, obj: Any, *arguments: Any, **keywords: Any) -> Any:
+def write_without_origins(
+    original: Callable[..., None], self: JsonlWriter, obj: object, *arguments: object, **keywords: object
+) -> None:
     """For `swift infer`'s results, and for the validation rows that training splits off and saves."""
 
-    def public(row: Any) -> Any:
+    def public(row: object) -> object:
         if not isinstance(row, dict) or ORIGIN_KEY not in row:
             return row
         # `Dataset.to_list` hands over cells as they are stored.
-        return {name: arrow_column.decode(value) for name, value in row.items() if name != ORIGIN_KEY}
+        decoded = {name: arrow_column.decode(value) for name, value in row.items()}
+        return records.own_columns(entries.anchored(decoded, os.environ.get("ROOT_IMAGE_DIR")))
 
-    return original(self, list(map(public, obj)) if isinstance(obj, list) else public(obj), *arguments, **keywords)
+    original(self, list(map(public, obj)) if isinstance(obj, list) else public(obj), *arguments, **keywords)
+
+
+def load_file(original: Callable[..., Table], loader: DatasetLoader, *arguments: object, **keywords: object) -> Table:
+    if SKIP.get() is None or isinstance(loader, Loader):
+        return original(loader, *arguments, **keywords)
+    return getattr(extend(loader, Loader), original.__name__)(*arguments, **keywords)
+
+
+load_repository = load_file

@@ -6,7 +6,6 @@ shape, and a warm cache names the same rows as a cold one.
 
 from __future__ import annotations
 
-import ast
 import copy
 import json
 import logging
@@ -14,54 +13,67 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, TypeAlias
 
-from datasets import IterableDataset
-from swift.dataset import MessagesPreprocessor, RowPreprocessor
+from datasets import Dataset, IterableDataset
+from swift.dataset import AlpacaPreprocessor, MessagesPreprocessor, ResponsePreprocessor, RowPreprocessor
 from swift.utils import get_logger, is_master, safe_ddp_context
 
 from swift_ext.bridge.datasets.skipping import FILTERED, SKIP, Skip
-from swift_ext.data import arrow_column
-from swift_ext.data.records import FileError, Record
+from swift_ext.data import arrow_column, layouts, parts, records, rules, unused
+from swift_ext.data.records import NOTES_KEY, FileError, Record
 from swift_ext.errors import ORIGIN_KEY, Origin, RowError, SetupError
 
 Batch = dict[str, list[Any]]
+Table: TypeAlias = Dataset | IterableDataset
 
 ROW, COLUMNS, FAULT = "swift_ext_row", "swift_ext_columns", "swift_ext_fault"
-STRUCTURED = ("messages", "images", "videos", "audios", "objects", "tools", "chat_template_kwargs")
-"""Endings of the columns that hold lists or objects, which a CSV cell can only spell out."""
-ROLES = "system, user, assistant, tool_call and tool_response"
-REMEDY = "Compare it with the row shapes in docs/data.md, or map your columns with --columns."
+BOXES = "swift_ext_boxes"
+"""A row's boxes as they were given, until its batch is complete."""
+HIDDEN_SOLUTION, KEPT_SOLUTION = "SOLUTION", "__#solution"
+"""ms-swift copies a column named `solution` to the second name, and Arrow guesses the copy's type. The loader makes the
+copy itself, and spells the original in capitals, under which ms-swift still takes it for the reply."""
+BATCH_ROWS = 100
+"""A batch is held in memory with its embedded media."""
+STOCK = (MessagesPreprocessor, AlpacaPreprocessor, ResponsePreprocessor)
+"""The preprocessors that ms-swift chooses by itself. Any other knows its own layout."""
+_MESSAGES = MessagesPreprocessor()
 
 
-def unseal_rows(original: Callable[..., Any], self: Any, dataset: Any, **options: Any) -> Any:
+def unseal_rows(original: Callable[..., Table], self: RowPreprocessor, dataset: Table, **options: Any) -> Table:
+    """Run a preprocessor over a dataset whose rows have origins."""
     skip = SKIP.get()
     if skip is None or ORIGIN_KEY not in (dataset.features or ()):
         return original(self, dataset, **options)
     if options.get("num_proc", 1) == 1:
         # For 1, `datasets` starts a pool of one process, and replaces `os.environ` with a copy.
         options["num_proc"] = None
+    if type(self) in STOCK and isinstance(dataset, Dataset):
+        options.setdefault("batch_size", BATCH_ROWS)
     serialising = copy.copy(self)
-    serialising.batched_preprocess = partial(_serialise, self)
+    serialising.batched_preprocess = partial(_serialise, self, options.get("enable_auto_mapping", False))
     serialised = original(serialising, dataset, **options)
     if isinstance(serialised, IterableDataset):
         # A stream's columns must be declared before any row is seen.
-        columns = list(dict.fromkeys([*RowPreprocessor.standard_keys, *dataset.features]))
+        names = ("solution" if name in (HIDDEN_SOLUTION, KEPT_SOLUTION) else name for name in dataset.features)
+        columns = list(dict.fromkeys([*RowPreprocessor.standard_keys, *names, "answers", NOTES_KEY]))
         given = {"serialised": serialised, "columns": tuple(columns), "skip": skip}
         return IterableDataset.from_generator(_stream, arrow_column.features(columns), given)
-    for fault in filter(None, serialised.unique(FAULT) if len(serialised) else ()):
-        skip(_error(fault))
+    errors = [_error(fault) for fault in (serialised.unique(FAULT) if len(serialised) else ()) if fault]
+    for error in errors:
+        skip(error)
     columns = list(
         dict.fromkeys(chain.from_iterable(map(json.loads, serialised.unique(COLUMNS) if len(serialised) else ())))
     )
     if not columns and len(dataset):
         origin = Origin.of(dataset.select_columns(ORIGIN_KEY)[0])
-        raise FileError("no_rows", "No row of the dataset is usable.", REMEDY, origin)
+        raise FileError("no_rows", "No row of the dataset is usable.", errors[0].message if errors else "", origin)
     with safe_ddp_context(None, True):
         return serialised.map(
             _deserialise,
             fn_kwargs={"columns": columns},
             batched=True,
+            batch_size=BATCH_ROWS,
             remove_columns=serialised.column_names,
             features=arrow_column.features(columns),
             load_from_cache_file=options.get("load_from_cache_file", True) or not is_master(),
@@ -74,7 +86,7 @@ def _deserialise(batch: Batch, columns: list[str]) -> Batch:
     return {name: [arrow_column.encode(row.get(name)) for row in rows] for name in columns}
 
 
-def _stream(serialised: Any, columns: tuple[str, ...], skip: Skip) -> Iterator[Record]:
+def _stream(serialised: IterableDataset, columns: tuple[str, ...], skip: Skip) -> Iterator[Record]:
     for each in serialised:
         if each[FAULT]:
             skip(_error(each[FAULT]))
@@ -88,75 +100,108 @@ def _error(fault: str) -> RowError:
     return RowError(cause, detail, remedy, Origin.of({ORIGIN_KEY: origin}))
 
 
-def _serialise(preprocessor: Any, batched_row: Batch, **options: Any) -> Batch:
+def _serialise(preprocessor: RowPreprocessor, auto_mapping: bool, batched_row: Batch, **options: Any) -> Batch:
     batch = {name.removeprefix("__@"): values for name, values in dict(batched_row).items()}
-    outcomes: list[tuple[str, str, str]] = []
-
-    def keep(row: Record, origin: str) -> None:
-        row = {ORIGIN_KEY: origin, **{name: value for name, value in row.items() if value is not None}}
-        outcomes.append((arrow_column.encode(row) or "", json.dumps(list(row)), ""))
-
+    if KEPT_SOLUTION in batch and HIDDEN_SOLUTION in batch:
+        batch["solution"] = batch.pop(HIDDEN_SOLUTION)
+    outcomes: list[tuple[str, Record | RowError]]
     if type(preprocessor).batched_preprocess is not RowPreprocessor.batched_preprocess:
         # It needs whole batches, as KTO's does. Unless it passes the origins on, their order is all there is to go by.
         rows = preprocessor.batched_to_rows(preprocessor.batched_preprocess(dict(batch), **options))
         origins = batch[ORIGIN_KEY] if len(rows) == len(batch[ORIGIN_KEY]) else [""] * len(rows)
-        for row, origin in zip(rows, origins, strict=True):
-            keep(row, origin)
+        outcomes = list(zip(origins, rows, strict=True))
     else:
-        run = partial(preprocessor.batched_preprocess, **{**options, "strict": True})
         with _without_advice():
-            for row, origin in zip(preprocessor.batched_to_rows(batch), batch[ORIGIN_KEY], strict=True):
-                try:
-                    for result in _preprocess(run, preprocessor, row):
-                        keep(result, origin)
-                except RowError as error:
-                    outcomes.append(("", "[]", json.dumps([error.cause, error.detail, error.remedy, origin])))
-    return {name: [outcome[index] for outcome in outcomes] for index, name in enumerate((ROW, COLUMNS, FAULT))}
+            outcomes = list(_row_by_row(preprocessor, auto_mapping, batch, options))
+        _note_boxes([row for _, row in outcomes if isinstance(row, dict)])
+    cells = [_cells(origin, outcome) for origin, outcome in outcomes]
+    return {name: [each[index] for each in cells] for index, name in enumerate((ROW, COLUMNS, FAULT))}
 
 
-def _preprocess(run: Any, preprocessor: Any, row: Record) -> list[Record]:
-    given = [name for name, value in row.items() if value is not None and name != ORIGIN_KEY]
-    # The column is there for every row as soon as one has it, and ms-swift takes a null for a fault.
-    if row.get("rejected_response") is None:
-        row.pop("rejected_response", None)
-    row = {name: _parsed(name, value) for name, value in row.items()}
-    try:
-        results = preprocessor.batched_to_rows(run({name: [value] for name, value in row.items()}))
-    except (RowError, SetupError):
-        raise
-    except Exception as error:
-        found = f"{type(error).__name__}: {str(error)[:300]}"
-        if found.startswith("AssertionError: message: "):
-            detail = f"A message has no content, or an unknown role: {found.partition('message: ')[2]}."
-            raise RowError("malformed_row", detail, f"Give it text and one of the roles {ROLES}.") from error
-        detail = f"{type(preprocessor).__name__} fails on the row ({found}). Its columns: {', '.join(given)}."
-        raise RowError("malformed_row", detail, REMEDY) from error
-    if not results and isinstance(preprocessor, MessagesPreprocessor) and not row.get("messages"):
-        raise RowError("malformed_row", f"The row has no messages. Its columns: {', '.join(given)}.", REMEDY)
-    if not results:
-        raise RowError(FILTERED, f"{type(preprocessor).__name__} returned nothing for the row.")
-    return list(results)
+def _cells(origin: str, outcome: Record | RowError) -> tuple[str, str, str]:
+    if isinstance(outcome, RowError):
+        return "", "[]", json.dumps([outcome.cause, outcome.detail, outcome.remedy, origin])
+    row = {ORIGIN_KEY: origin, **records.without_nulls(outcome)}
+    return arrow_column.encode(row) or "", json.dumps(list(row)), ""
 
 
-def _parsed(name: str, value: Any) -> Any:
-    """Lists, objects and a KTO label, where they are given as text. Python's spelling is what pandas writes."""
-    if not isinstance(value, str):
-        return value
-    text = value.strip()
-    if name == "label":
-        return {"true": True, "1": True, "false": False, "0": False, "": None}.get(text.lower(), value)
-    if not name.endswith(STRUCTURED):
-        return value
-    if text[:1] + text[-1:] not in ("[]", "{}"):
-        return text or None
-    try:
-        return json.loads(text)
-    except ValueError as error:
+def _row_by_row(
+    preprocessor: RowPreprocessor, auto_mapping: bool, batch: Batch, options: Record
+) -> Iterator[tuple[str, Record | RowError]]:
+    """Our steps go between the preprocessor's own and ms-swift's checks, which drop keys and reorder boxes."""
+    checking = copy.copy(preprocessor)
+    checking.preprocess = partial(_convert, preprocessor, _aliases(preprocessor) if auto_mapping else {})
+    for row in preprocessor.batched_to_rows(batch):
+        origin = row[ORIGIN_KEY]
         try:
-            return ast.literal_eval(text)
-        except (ValueError, SyntaxError):
-            detail = f"The column {name} is not JSON ({error})."
-            raise RowError("bad_json", detail, "Write it as JSON, with double quotes.") from error
+            one = {name: [value] for name, value in row.items()}
+            results = preprocessor.batched_to_rows(checking.batched_preprocess(one, **{**options, "strict": True}))
+        except SetupError:
+            raise
+        except Exception as error:
+            yield origin, error if isinstance(error, RowError) else _in_words(error, preprocessor, row)
+        else:
+            filtered = RowError(FILTERED, f"{type(preprocessor).__name__} returned nothing for the row.")
+            yield from ((origin, result) for result in results or [filtered])
+
+
+def _aliases(preprocessor: RowPreprocessor) -> dict[str, str]:
+    """Alpaca joins its instruction and its input, so neither stands for the query."""
+    aliases = {name.lower(): target for name, target in {**_MESSAGES.columns, **preprocessor.columns}.items()}
+    if isinstance(preprocessor, AlpacaPreprocessor):
+        return {name: target for name, target in aliases.items() if target != "query"}
+    return aliases
+
+
+def _convert(preprocessor: RowPreprocessor, aliases: dict[str, str], given: Record) -> list[Record]:
+    """The rows that one record gives, in ms-swift's standard layout."""
+    if type(preprocessor) in STOCK:
+        row = layouts.convert(given, aliases)
+        if isinstance(preprocessor, MessagesPreprocessor) and "messages" not in row:
+            raise layouts.unknown(given)
+        if "messages" in row and not isinstance(preprocessor, MessagesPreprocessor):
+            preprocessor = _MESSAGES
+    else:
+        row = layouts.parse_cells(given)
+        # The column is there for every row as soon as one has it, and ms-swift takes a null for a fault.
+        if row.get("rejected_response") is None:
+            row.pop("rejected_response", None)
+    had_messages = bool(row.get("messages"))
+    results = preprocessor.preprocess(row)
+    results = [results] if isinstance(results, dict) else results or []
+    lacks_messages = not results and not had_messages and isinstance(preprocessor, MessagesPreprocessor)
+    if lacks_messages or any("messages" in result and not result["messages"] for result in results):
+        raise layouts.unknown(given)
+    return [_finished(result) if "messages" in result else result for result in results]
+
+
+def _finished(result: Record) -> Record:
+    row = parts.flatten(result)
+    layouts.follow_weights(row["messages"])
+    records.add_notes(row, unused.in_columns(row, RowPreprocessor.standard_keys))
+    if row.get("objects") is not None:
+        row["objects"] = rules.with_boxes(row["objects"])
+        row[BOXES] = copy.deepcopy(row["objects"]["bbox"])
+    return row
+
+
+def _note_boxes(rows: list[Record]) -> None:
+    for row, note in zip(rows, rules.suspect_boxes([row.pop(BOXES, None) or [] for row in rows]), strict=True):
+        records.add_notes(row, filter(None, [note]))
+
+
+def _in_words(error: Exception, preprocessor: RowPreprocessor, row: Record) -> RowError:
+    """An exception's text is shown only where it comes from the user's own code."""
+    text = str(error)[:300]
+    if isinstance(error, AssertionError) and text.startswith("message: "):
+        detail = f"A message has no content, or an unknown role: {text.removeprefix('message: ')}."
+        return RowError("malformed_row", detail, f"Give it text and one of the roles {rules.ROLES}.")
+    if text.startswith("rejected_response: "):
+        return layouts.same_replies()
+    if type(preprocessor) in STOCK:
+        return layouts.unknown(row, "The row's messages are in no layout that can be read.")
+    detail = f"{type(preprocessor).__name__} fails on the row ({type(error).__name__}: {text})."
+    return RowError("malformed_row", layouts.unknown(row, detail).detail, "Mend the row or the preprocessor.")
 
 
 @contextmanager
@@ -173,8 +218,24 @@ def _without_advice() -> Iterator[None]:
         get_logger().removeFilter(wanted)
 
 
-def keep_origin(original: Callable[..., Any], dataset: Any) -> Any:
+def keep_origin(original: Callable[[Table], Table], dataset: Table) -> Table:
+    """Keep our own columns where ms-swift removes those that it does not know."""
     if ORIGIN_KEY not in (dataset.features or ()):
         return original(dataset)
-    kept = [name for name in (*RowPreprocessor.standard_keys, ORIGIN_KEY) if name in dataset.features]
+    kept = [name for name in (*RowPreprocessor.standard_keys, ORIGIN_KEY, NOTES_KEY) if name in dataset.features]
     return dataset.select_columns(kept)
+
+
+class _KtoLabels(RowPreprocessor):
+    def preprocess(self, row: Record) -> Record:
+        label = rules.kto_label(row.get("label"))
+        if row["messages"][-1]["role"] != "assistant":
+            raise RowError(
+                "malformed_row", "The row does not end with a reply.", "Add the reply that the label is for."
+            )
+        return {**row, "label": label}
+
+
+def with_kto_labels(dataset: Table | None) -> Table | None:
+    """The rows with true or false for a label. ms-swift adds the labels up before any row is planned."""
+    return None if dataset is None else _KtoLabels()(dataset, load_from_cache_file=False)

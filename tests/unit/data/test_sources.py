@@ -1,8 +1,10 @@
 """Dataset files as people save them, row origins, and a name for every row that is dropped."""
 
 import csv
+import gzip
 import io
 import json
+import tarfile
 from pathlib import Path
 
 import pyarrow as pa
@@ -62,6 +64,16 @@ def as_csv(rows, **options):
     return text.getvalue()
 
 
+def as_tar(files):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        for name, data in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    return buffer.getvalue()
+
+
 SAVED = {
     "plain.jsonl": as_jsonl(PAIRS).encode(),
     "windows.JSONL": as_jsonl(PAIRS).replace("\n", "\r\n").encode("utf-8-sig"),
@@ -71,6 +83,9 @@ SAVED = {
     "array.jsonl": json.dumps(PAIRS).encode(),
     "array.json": json.dumps(PAIRS, indent=2).encode("utf-8-sig"),
     "jq.json": "\n".join(json.dumps(row, indent=2) for row in PAIRS).encode(),
+    "packed.jsonl.gz": gzip.compress(as_jsonl(PAIRS).encode()),
+    "packed.json": gzip.compress(json.dumps(PAIRS).encode("utf-16")),
+    "packed.csv.gz": gzip.compress(as_csv(PAIRS).encode()),
     "plain.csv": as_csv(PAIRS).encode(),
     "excel.csv": ("sep=;\n" + as_csv(PAIRS, delimiter=";") + ";\n\n").replace("\n", "\r\n").encode("utf-8-sig"),
     "semicolons.csv": ("\n" + as_csv(PAIRS, delimiter=";", quoting=csv.QUOTE_ALL)).encode(),
@@ -116,9 +131,15 @@ def test_one_broken_record_is_one_error(tmp_path, name, content, line, cause, wo
         ("a.csv", b"PK\x03\x04....", "Excel workbook"),
         ("a.parquet", b"PAR1 and no more", "not whole Parquet"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1", "Git LFS"),
+        ("a.jsonl.gz", gzip.compress(as_jsonl(PAIRS).encode())[:-20], "damaged or cut short"),
+        ("a.tar", as_tar({"0.txt": b"A", "1.txt": b"B"})[:2048], "damaged or cut short"),
+        ("a.tar", as_tar({"0.txt": b"A" * 2000})[:2048], "damaged or cut short"),
+        ("a.jsonl.zst", b"....", "Give JSONL, JSON, CSV or TSV"),
+        ("a.json", b'{"images": [], "annotations": [], "categories": []}', "swift-ext convert coco"),
         ("a.jsonl", b"\n\n", "no usable record"),
-        ("a.jsonl", b'{"data": [1]}', "No row of the dataset is usable"),
+        ("a.jsonl", b'{"data": [1]}', "No row of the dataset is usable.*data: a list that starts with a number"),
     ],
+    ids=lambda value: "" if isinstance(value, bytes) else value,
 )
 def test_an_unreadable_file_is_named_with_the_cause(tmp_path, name, content, words):
     (tmp_path / name).write_bytes(content)
@@ -191,10 +212,10 @@ def test_a_custom_preprocessor_keeps_origins_and_names_what_it_drops(tmp_path, s
 
 
 @both_ways
-def test_a_folder_is_named_by_its_id(tmp_path, streaming):
+def test_a_folder_is_named_by_its_files(tmp_path, streaming):
     write_rows(tmp_path / "set" / "train.jsonl", [chat("A?", "a"), chat("B?", "b")])
     rows, _, _ = load(tmp_path / "set", streaming=streaming)
-    assert [row[ORIGIN_KEY] for row in rows] == [f"{tmp_path}/set:1", f"{tmp_path}/set:2"]
+    assert [row[ORIGIN_KEY] for row in rows] == [f"{tmp_path}/set/train.jsonl:1", f"{tmp_path}/set/train.jsonl:2"]
     assert replies(rows) == ["a", "b"]
 
 
@@ -206,3 +227,48 @@ def test_an_edited_file_is_read_again(tmp_path):
 def test_other_models_load_as_before(tmp_path):
     rows, _ = load_dataset(str(write_rows(tmp_path / "a.jsonl", [chat("A?", "a")])))
     assert rows.column_names == ["messages", "dataset"]
+
+
+@both_ways
+def test_a_shard_may_mix_its_files_and_each_bad_record_is_named(tmp_path, streaming):
+    files = {"a/0.png": b"P", "a/._0.png": b"", "a/0.txt": b"007", "1.JPG": b"J", "1.txt": b"One", "2.json": b"{"}
+    files |= {"2.png": b"P", "3.txt": b"caf\xe9", "4.9.png": b"9", "4.10.png": b"10", "4.txt": b"Two"}
+    (tmp_path / "a.tar").write_bytes(as_tar(files))
+    rows, _, errors = load(tmp_path / "a.tar", streaming=streaming)
+    assert (lines(rows), replies(rows)) == ([1, 2, 5], ["007", "One", "Two"])
+    assert [[image["bytes"] for image in row["images"]] for row in rows] == [[b"P"], [b"J"], [b"9", b"10"]]
+    assert errors == [(3, "bad_json"), (4, "bad_encoding")]
+
+
+def test_columns_may_map_two_names_to_one(tmp_path):
+    given = [{"Pic": "a.png", "text": "A"}, {"photo": "b.png", "text": "B"}, {"images": "c.png", "text": "C"}]
+    rows, _, _ = load(write_rows(tmp_path / "a.jsonl", given), columns={"pic": "images", "photo": "images"})
+    assert [row["images"][0]["path"] for row in rows] == ["a.png", "b.png", "c.png"]
+
+
+class Labelled(RowPreprocessor):
+    def preprocess(self, row):
+        return chat(row["detected_objects"], row["label"])
+
+
+def test_only_the_standard_columns_are_parsed(tmp_path):
+    path = write_rows(tmp_path / "labelled.jsonl", [{"label": "0", "detected_objects": "[cat, dog]"}])
+    register_dataset(DatasetMeta(dataset_path=str(path), dataset_name=path.stem, preprocess_func=Labelled()))
+    assert load(path.stem)[0][0]["messages"] == chat("[cat, dog]", "0")["messages"]
+
+
+@both_ways
+def test_a_row_keeps_its_own_columns_for_scoring_and_rewards(tmp_path, streaming):
+    solutions = [None] * 101 + ["007", [1, 2], {"a": 1}]
+    own = {"label": "1", "my_objects": "[a]"}
+    given = [chat("Which?", **own, **({"solution": each} if each else {})) for each in solutions]
+    rows, _, errors = load(write_rows(tmp_path / "a.jsonl", given), streaming=streaming, remove_unused_columns=False)
+    assert ([row.get("solution") for row in rows], errors) == (solutions, [])
+    assert own.items() <= rows[-1].items()
+
+    for number, extra in enumerate(
+        [{"answers": ["a", "b"]}, {"answer": "a", "answers": ["a", "b"]}, {"solution": "a"}]
+    ):
+        path = write_rows(tmp_path / f"{number}.jsonl", [{"question": "Which?", **extra}])
+        [row], _, _ = load(path, streaming=streaming, remove_unused_columns=False)
+        assert row["messages"] == chat("Which?", "a")["messages"] and extra.items() <= row.items()

@@ -1,0 +1,200 @@
+"""Turns the columns that other tools write into those that ms-swift's preprocessors read.
+
+ms-swift decides by a file's columns, and gives up on a name that two of them claim. Here each row decides.
+"""
+
+from __future__ import annotations
+
+import ast
+import json
+from collections.abc import Mapping
+from typing import Any, TypeGuard
+
+from swift_ext.data import entries
+from swift_ext.data.parts import is_conversation
+from swift_ext.data.records import Message, Record, describe, own_columns, without_nulls
+from swift_ext.errors import RowError
+
+STRUCTURED = {
+    f"{side}{name}"
+    for side in ("", "rejected_", "positive_", "negative_", "teacher_")
+    for name in ("messages", "images", "videos", "audios", "objects", "tools", "chat_template_kwargs")
+}
+"""The columns that hold lists or objects, which a CSV cell can only spell out."""
+REMEDY = (
+    'Write each row as {"messages": [{"role": "user", "content": ...}, ...], "images": [...]}, or name your columns: '
+    '--columns \'{"COLUMN": "query", "OTHER": "response", "THIRD": "images"}\'.'
+)
+
+
+def parse_cells(row: Record) -> Record:
+    """The row with lists and objects in place of their spelling. Python's spelling is what pandas writes."""
+    return {name: _parsed(name, value) if name in STRUCTURED else value for name, value in row.items()}
+
+
+def _parsed(name: str, value: object) -> Any:
+    if not isinstance(value, str):
+        return value
+    text = value.strip()
+    if text[:1] + text[-1:] not in ("[]", "{}"):
+        return text or None
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        try:
+            return ast.literal_eval(text)
+        except (ValueError, SyntaxError):
+            detail = f"The column {name} is not JSON ({error})."
+            raise RowError("bad_json", detail, "Write it as JSON, with double quotes.") from error
+
+
+def convert(given: Record, aliases: Mapping[str, str]) -> Record:
+    """The row with `messages`, or else in ms-swift's Alpaca or query and response layout.
+
+    `aliases` gives ms-swift's name for each column that it knows by another, such as "images" for "image".
+    """
+    row = without_nulls(parse_cells(given))
+    if "__key__" in row:
+        _unpack_sample(row)
+    for name in dict.fromkeys(aliases.values()):
+        _take_alias(row, name, [each for each in row if each != name and aliases.get(each.lower()) == name])
+    row = without_nulls(parse_cells(row))
+    if "messages" not in row and _lists_replies(row.get("response")):
+        # ms-swift takes one of them, and scoring needs them all.
+        row.setdefault("answers", row["response"])
+    if _is_pair(row):
+        _join_pair(row)
+    elif "messages" not in row and _has_structure(row):
+        reply = row.pop("response", None)
+        row["messages"] = _prompt(row) + _turns(reply[0] if _lists_replies(reply) else reply, "assistant")
+    _share_system(row)
+    return row
+
+
+def _unpack_sample(row: Record) -> None:
+    """A WebDataset record has a column for each file, named by its extension."""
+    for kind, extensions in entries.EXTENSIONS.items():
+        names = [name for name in row if name.rpartition(".")[2] in extensions]
+        if names and f"{kind}s" not in row:
+            # By length first, so that 10.jpg follows 9.jpg.
+            row[f"{kind}s"] = [row.pop(name) for name in sorted(names, key=lambda name: (len(name), name))]
+    if "response" in row or "messages" in row:
+        return
+    if is_conversation(row.get("json")):
+        row["messages"] = row.pop("json")
+    elif isinstance(row.get("json"), dict):
+        row.update({name: value for name, value in without_nulls(row.pop("json")).items() if name not in row})
+    if "txt" in row:
+        row["response"] = row.pop("txt")
+
+
+def _take_alias(row: Record, name: str, others: list[str]) -> None:
+    """Give `name` the value of the column among `others` that stands for it."""
+    if not others or (name in row and row[name] != []):
+        return
+    if name == "response" and {"answer", "answers"} == set(others):
+        others = ["answer"]
+    others = [each for each in others if is_conversation(row[each])] or others
+    if all(row[each] == row[others[0]] for each in others):
+        # Text also stays under its own name, where a reward function may look for it.
+        row[name] = row.pop(others[0]) if name in STRUCTURED else row[others[0]]
+    elif name != "response" and "messages" not in row:
+        detail = f"The columns {' and '.join(others)} differ, and each could be the row's {name}."
+        raise RowError("malformed_row", detail, f'Choose one: --columns \'{{"{others[0]}": "{name}"}}\'.')
+
+
+def _lists_replies(value: object) -> TypeGuard[list[str]]:
+    return isinstance(value, list) and bool(value) and all(isinstance(each, str) for each in value)
+
+
+def _has_structure(row: Record) -> bool:
+    """Whether the prompt or the reply is messages or parts, where ms-swift expects text."""
+    reply = row.get("response")
+    if isinstance(reply, list) and not _lists_replies(reply) and not all(isinstance(each, dict) for each in reply):
+        raise unknown(row, "The reply is a list, but not of texts, messages or parts.")
+    return is_conversation(row.get("query")) or (isinstance(reply, list | dict) and not _lists_replies(reply))
+
+
+def _is_pair(row: Record) -> bool:
+    """Whether `chosen` and `rejected` hold replies. Beside another reply they are only remarks, such as model names."""
+    if "chosen" not in row or "rejected" not in row or "rejected_response" in row or "rejected_messages" in row:
+        return False
+    reply = row.get("response")
+    if is_conversation(row.get("messages")) and _role(row["messages"][-1]) in ("assistant", "gpt"):
+        reply = _content(row["messages"][-1])
+    return reply is None or reply == _content(_turns(row["chosen"], "assistant")[-1])
+
+
+def _join_pair(row: Record) -> None:
+    """Each side is a reply to the row's prompt, or else a whole conversation."""
+    row.pop("response", None)
+    prompt = _prompt(row)
+    if prompt and _role(prompt[-1]) in ("assistant", "gpt"):
+        prompt = prompt[:-1]
+    for side, name in (("chosen", "messages"), ("rejected", "rejected_messages")):
+        turns = _turns(row.pop(side), "assistant")
+        is_whole = any(_role(turn) in ("user", "human") for turn in turns)
+        row[name] = turns if is_whole else [*map(dict, prompt), *turns]
+    if row["messages"] == row["rejected_messages"]:
+        raise same_replies()
+
+
+def same_replies() -> RowError:
+    return RowError(
+        "malformed_row", "The chosen and the rejected reply are the same.", "Change one, or remove the row."
+    )
+
+
+def _prompt(row: Record) -> list[Message]:
+    """Take the turns before the reply out of the row's columns."""
+    if "messages" in row:
+        return _turns(row.pop("messages"), "user")
+    query = row.pop("query", None)
+    if query is None and "instruction" in row:
+        query = "\n".join(filter(None, [row.pop("instruction"), row.pop("input", None)]))
+    history = _parsed("history", row.pop("history", None)) or []
+    earlier = [turn for asked, answered in history for turn in _turns(asked, "user") + _turns(answered, "assistant")]
+    return earlier + _turns(query, "user")
+
+
+def _turns(value: object, role: str) -> list[Message]:
+    """`value` as messages: it is some, or one, or the content of one in `role`."""
+    if value is None:
+        return []
+    for each in (value, [value]):
+        if isinstance(each, list) and is_conversation(each):
+            return each
+    return [{"role": role, "content": value}]
+
+
+def _role(message: Message) -> object:
+    return message.get("role", message.get("from"))
+
+
+def _content(message: Message) -> object:
+    return message.get("content", message.get("value"))
+
+
+def _share_system(row: Record) -> None:
+    """ms-swift puts the `system` column in front of the chosen side alone."""
+    rejected = row.get("rejected_messages")
+    if "system" in row and isinstance(rejected, list) and is_conversation(rejected) and _role(rejected[0]) != "system":
+        row["rejected_messages"] = [{"role": "system", "content": row["system"]}, *rejected]
+
+
+def follow_weights(messages: list[Message]) -> None:
+    """OpenAI's `weight` and LLaMA-Factory's `loss_weight` of 0 mean no loss. ms-swift would drop both keys."""
+    for message in messages:
+        if message["role"] in ("assistant", "tool_call") and 0 in (message.get("weight"), message.get("loss_weight")):
+            message.setdefault("loss", False)
+
+
+def unknown(row: Record, fault: str = "The row has no messages.") -> RowError:
+    """The error for a row in a layout that cannot be read, which says what the row holds."""
+    columns = own_columns(without_nulls(row))
+    if {"images", "annotations", "categories"} <= set(columns):
+        return RowError(
+            "malformed_row", "This is a COCO annotation file.", "Make rows of it with `swift-ext convert coco`."
+        )
+    held = "; ".join(f"{name}: {describe(value)}" for name, value in columns.items() if not name.startswith("__"))
+    return RowError("malformed_row", f"{fault} Its columns are {held[:400] or 'all empty'}.", REMEDY)

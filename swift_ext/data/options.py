@@ -1,0 +1,95 @@
+"""Turns the options that a row gives for one image or clip into limits for it alone."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from swift_ext.data.records import Record
+from swift_ext.errors import RowError
+from swift_ext.limits import Limits
+from swift_ext.media import MAX_LISTED_FRAMES
+
+CLIP_OPTIONS = ("start", "end", "video_start", "video_end", "fps", "nframes", "max_frames")
+"""Those that are used, if they stand beside a clip's path, in its part or in `chat_template_kwargs`."""
+OTHER_OPTIONS = (
+    *("min_pixels", "total_pixels", "video_min_pixels", "video_max_pixels", "resized_height", "resized_width"),
+    *(
+        "min_frames",
+        "num_frames",
+        "sample_fps",
+        "video_fps",
+        "start_time",
+        "end_time",
+        "max_num",
+        "mm_processor_kwargs",
+    ),
+)
+"""Options for media that other tools read, and that are only named here."""
+
+
+def for_clip(of_row: Record, of_entry: Record) -> Record:
+    """A clip's options, with one spelling for the span. Its own hold over the row's."""
+    spelled = [
+        {
+            name.removeprefix("video_") if name in ("video_start", "video_end") else name: value
+            for name, value in each.items()
+        }
+        for each in (of_row, of_entry)
+    ]
+    if "fps" in of_entry or "nframes" in of_entry:
+        spelled[0] = {name: value for name, value in spelled[0].items() if name not in ("fps", "nframes")}
+    return {**spelled[0], **spelled[1]}
+
+
+class MediaOptions:
+    """Each method takes its options out of `unused`, provided that the model has the limit that they set."""
+
+    def __init__(self, given: Record, limits: Limits) -> None:
+        self.unused, self.limits = dict(given), limits
+
+    def take_span(self) -> tuple[Any, Any]:
+        """The start and the end as they are given, or None."""
+        return self.unused.pop("start", None), self.unused.pop("end", None)
+
+    def limit_pixels(self, lower: str, upper: str) -> None:
+        """`max_pixels` sets the limit named `upper`, and keeps the one named `lower` beneath it."""
+        if getattr(self.limits, upper) and (most := self._count("max_pixels", math.inf)):
+            self._set(**{lower: min(most, getattr(self.limits, lower)), upper: most})
+
+    def limit_rate(self) -> None:
+        if self.limits.fps and "fps" in self.unused:
+            self._set(fps=self._number("fps"))
+
+    def limit_frames(self) -> tuple[int, bool]:
+        """The most frames that the row allows, or 0, and whether it asks for just so many."""
+        if not self.limits.fps_max_frames:
+            return 0, False
+        exact, cap = (self._count(name, MAX_LISTED_FRAMES) for name in ("nframes", "max_frames"))
+        most = min(filter(None, (exact, cap)), default=0)
+        if most:
+            self._set(fps_max_frames=most, fps_min_frames=most if exact else min(most, self.limits.fps_min_frames))
+        return most, bool(exact)
+
+    def _set(self, **values: Any) -> None:
+        self.limits = replace(self.limits, **values)
+
+    def _count(self, name: str, most: float) -> int:
+        if name not in self.unused:
+            return 0
+        number = self._number(name)
+        if number != int(number) or number > most:
+            bound = "" if most == math.inf else f" up to {most}"
+            raise RowError("bad_media_option", f"{name} is {number:g}.", f"Give a whole number{bound}.")
+        return int(number)
+
+    def _number(self, name: str) -> float:
+        value = self.unused.pop(name)
+        try:
+            number = float(str(value))
+        except ValueError:
+            number = math.nan
+        if not 0 < number < math.inf:
+            raise RowError("bad_media_option", f"{name} is {value!r:.40}.", "Give a number above 0.")
+        return number

@@ -1,0 +1,239 @@
+"""Options for one clip, what goes unused, where files are found, boxes, labels, and flags that would change a row."""
+
+import json
+import logging
+import shutil
+from pathlib import Path
+
+import pytest
+from swift.utils import JsonlWriter
+
+from swift_ext import RowError, SetupError, media
+from swift_ext.bridge.datasets.preprocessing import with_kto_labels
+from swift_ext.bridge.datasets.skipping import reading
+from swift_ext.bridge.templates import rows as templates
+from swift_ext.data import summary
+from swift_ext.errors import Origin
+from swift_ext.families.spec import media_key
+from tests.checking import check  # noqa: F401
+from tests.samples import number_of, numbered_frames, write_video
+from tests.support import CLIP, FRAMES, GENERATIVE, TALL, WIDE, chat, template_for
+from tests.training import write_rows
+from tests.unit.data.test_layouts import as_base64, turn
+from tests.unit.data.test_sources import SkippedRows, load, load_dataset
+
+
+@pytest.fixture(scope="module")
+def clip(tmp_path_factory):
+    """Eight seconds at ten frames a second, each of which shows its number."""
+    path = tmp_path_factory.mktemp("clips") / "long.mp4"
+    write_video(path, numbered_frames(80), 10)
+    return str(path)
+
+
+def in_each_place(file, options):
+    return [
+        chat("<video>", "A", videos=[{"path": file, **options}]),
+        chat([{"type": "video", "video": file, **options}], "A"),
+        chat([{"type": "video", **options}], "A", videos=[file]),
+        chat("<video>", "A", videos=[file], chat_template_kwargs=options),
+    ]
+
+
+def causes(encoded):
+    return [note.cause for note in encoded.get("notes", [])]
+
+
+@pytest.mark.parametrize(
+    ("options", "count", "first", "last"),
+    [
+        ({"start": 2, "end": 4, "nframes": 2}, 2, 20, 39),
+        ({"video_start": "6", "fps": 3}, 6, 60, 79),
+        ({"video_end": 3, "fps": 10, "max_frames": 6}, 6, 0, 29),
+        ({"nframes": 40}, 40, 0, 79),
+    ],
+)
+@pytest.mark.parametrize("family", GENERATIVE)
+def test_options_choose_a_clips_frames(family, clip, options, count, first, last):
+    template = template_for(family)
+    encoded = [template.plan(row) for row in in_each_place(clip, options)]
+    [plan] = {each["spans"][0].media for each in encoded}
+    numbers = [number_of(frame) for frame in media.read_frames(plan.sources[0], plan.frames)]
+    assert (len(numbers), numbers[0], numbers[-1]) == (count, first, last)
+    assert not any(map(causes, encoded))
+
+
+def test_each_span_has_its_own_identity_and_a_clips_options_hold_over_the_rows(clip):
+    videos = [{"path": clip, "start": 2, "end": 4}, {"path": clip, "video_start": 4, "end": 6, "fps": 2}, clip]
+    row = chat("<video>" * 3, "A", videos=videos, chat_template_kwargs={"start": 6, "nframes": 2})
+    plans = [span.media for span in template_for("keye_vl").plan(row)["spans"]]
+    assert [(plan.sources[0].start, len(plan.frames)) for plan in plans] == [(2, 2), (4, 4), (6, 2)]
+    assert len(set(map(media_key, plans))) == 3
+
+
+@pytest.mark.parametrize("family", GENERATIVE)
+def test_a_list_of_frames_takes_a_count_and_names_the_rest(family):
+    template = template_for(family)
+    for row in in_each_place(FRAMES * 2, {"nframes": 2, "start": 1, "fps": 1}):
+        encoded = template.plan(row)
+        assert encoded["spans"][0].media.frames == (0, 5)
+        assert ["start, fps" in note.detail for note in encoded["notes"]] == [True]
+
+
+def test_max_pixels_holds_for_one_entry():
+    row = chat("<image><image><video>", "A", images=[{"path": WIDE, "max_pixels": 3136}, WIDE])
+    encoded = template_for("keye_vl", {}).plan({**row, "videos": [{"path": CLIP, "max_pixels": 6272}]})
+    small, large, frame = (width * height for span in encoded["spans"] for width, height in span.media.sizes[:1])
+    assert small <= 3136 < large and frame <= 6272 * 1.05 and not causes(encoded)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"fps": 0}, "bad_media_option"),
+        ({"nframes": 2.5}, "bad_media_option"),
+        ({"max_frames": 10**9}, "bad_media_option"),
+        ({"fps": "nan"}, "bad_media_option"),
+        ({"start": "00:02"}, "bad_time_span"),
+        ({"start": 4, "end": 2}, "bad_time_span"),
+    ],
+)
+def test_a_bad_option_is_refused(clip, options, cause):
+    with pytest.raises(RowError) as caught:
+        template_for("keye_vl").plan(in_each_place(clip, options)[0])
+    assert caught.value.cause == cause
+
+
+def test_whatever_goes_unused_is_named_with_its_line(check, clip, caplog, monkeypatch):  # noqa: F811
+    image, video = chat("<image>", "A", images=[WIDE]), chat("<video>", "A", videos=[clip])
+    used = [
+        {**image, "file_name": "wide.png", "id": "7", "image_id": "x9", "fps": 2, "comment": "Two\nlines.png"},
+        chat("Which file?", "a.png", solution="a.png"),
+    ]
+    unused_media = [
+        chat("Hi", "A", image_path="photos/1"),
+        chat("Hi", "A", meta={"shots": ["https://example.com/a.JPG?size=2"]}),
+        chat("Hi", "A", blob=as_base64(TALL)),
+        {**image, "image": TALL},
+        {"messages": [turn("user", "Hi", images=[WIDE]), turn("assistant", "A")]},
+        chat(f"<image> or <img>{TALL}</img>", "A", images=[WIDE]),
+    ]
+    unused_options = [
+        {**video, "start": 2},
+        {**video, "chat_template_kwargs": {"max_pixels": 3136}},
+        {**image, "chat_template_kwargs": {"min_pixels": 3136}},
+        {**image, "chat_template_kwargs": {"fps": 1}},
+        chat([{"type": "image", "image": WIDE, "resized_height": 28}], "A"),
+        *(in_each_place(clip, options)[0] for options in ({"nframes": 5}, {"nframes": 4, "fps": 1}, {"stride": 2})),
+    ]
+    expected = [None] * len(used) + ["unused_media"] * len(unused_media) + ["unused_option"] * len(unused_options)
+    found = check(used + unused_media + unused_options)
+    named = [(line, cause) for line, _, cause in found.named if cause.startswith("unused")]
+    assert (found.code, named) == (0, [(line, cause) for line, cause in enumerate(expected, 1) if cause])
+
+    monkeypatch.setattr(templates, "_logged", {})
+    monkeypatch.setattr(templates.logger, "propagate", True)
+    caplog.clear()
+    with caplog.at_level(logging.WARNING, "swift_ext"):
+        for row in load("rows.jsonl")[0][:3] * 2:
+            template_for("keye_vl").plan(row)
+    assert caplog.text.count("rows.jsonl:3: [unused_media] The column image_path") == 1
+
+
+def test_a_path_is_tried_beside_its_dataset_last(tmp_path, monkeypatch):
+    def found(env):
+        encoded = template_for("keye_vl", env).plan(row)
+        return Path(encoded["spans"][0].media.sources[0].path).parent.name, causes(encoded)
+
+    monkeypatch.chdir(tmp_path)
+    [row], _, _ = load(write_rows(Path("set/a.jsonl"), [chat("<image>", "A", images=["a.png"])]))
+    Path("root").mkdir()
+    shutil.copy(WIDE, "set/a.png")
+    assert found({"ROOT_IMAGE_DIR": "root"}) == ("set", [])
+    JsonlWriter("split.jsonl").append([row])
+    assert json.loads(Path("split.jsonl").read_text())["images"][0]["path"] == str(tmp_path / "set" / "a.png")
+    shutil.copy(WIDE, "root/a.png")
+    assert found({"ROOT_IMAGE_DIR": "root"}) == ("root", [])
+    shutil.copy(TALL, "root/a.png")
+    assert found({"ROOT_IMAGE_DIR": "root"}) == ("root", ["ambiguous_path"])
+
+
+@pytest.mark.parametrize(
+    ("spelling", "fix"),
+    [
+        ("train/{}.png", "set ROOT_IMAGE_DIR={}/media."),
+        ("/home/ann/train/{}.png", "replace /home/ann/ in the paths with {}/media/."),
+        ("train\\{}.png", "write / for \\ in the paths, and set ROOT_IMAGE_DIR={}/media."),
+        ("{}.jpg", None),
+    ],
+)
+def test_many_missing_files_are_summed_up_with_the_fix(tmp_path, spelling, fix):
+    folder, errors = tmp_path / "project" / "data", []
+    (folder / "media" / "train").mkdir(parents=True)
+    for number in range(1, 9):
+        (folder / "media" / "train" / f"{number}.png").touch()
+        with pytest.raises(RowError) as caught:
+            row = chat("<image>", "A", images=[spelling.format(number)], swift_ext_origin=f"{folder}/a.jsonl:{number}")
+            template_for("keye_vl").plan(row)
+        errors.append(caught.value)
+    [paragraph] = summary.sum_up([*errors, RowError("bad_json", "Alone.", "", Origin("a.jsonl", 9))])
+    assert paragraph.startswith(f"8 rows have the cause missing_file, between {folder}/a.jsonl:1 and line 8.")
+    assert paragraph.endswith(fix.format(folder)) if fix else not summary.likely_fix(errors)
+
+
+def test_the_fix_for_long_rows_keeps_them_all():
+    rows, errors = [chat("Long " * count, "A") for count in (20, 40, 30)], []
+    for row in rows:
+        with pytest.raises(RowError) as caught:
+            template_for("keye_vl", max_length=30).plan(row)
+        errors.append(caught.value)
+    longest = len(template_for("keye_vl").plan(rows[1])["input_ids"])
+    assert summary.likely_fix(errors) == f"--max_length {longest} would keep them all."
+
+
+def test_boxes_that_look_like_a_corner_and_a_size_are_named(check):  # noqa: F811
+    def named(boxes):
+        found = check([chat("<image>", "<bbox>", images=[WIDE], objects={"bbox": [box]}) for box in boxes])
+        return [line for line, _, cause in found.named if cause == "boxes_look_like_xywh"]
+
+    assert named([[1, 1, 9, 9], [20, 10, 8, 12], [30, 20, 5, 5]]) == [2, 3]
+    assert named([[1, 1, 9, 9]] * 9 + [[9, 9, 1, 1]]) == []
+
+
+def test_a_kto_label_means_the_same_to_training_and_the_checker(check):  # noqa: F811
+    labels = [True, "yes", 1, "1", False, "No", "0", -1, "maybe", 2, None]
+    assert check([chat("Hi", "A", label=label) for label in labels], rlhf_type="kto").named == [
+        (line, "error", "malformed_row") for line in (9, 10, 11)
+    ]
+    errors = SkippedRows()
+    with reading(errors.add):
+        dataset = with_kto_labels(load_dataset("rows.jsonl")[0])
+    expected, template = [True] * 4 + [False] * 4, template_for("keye_vl", mode="kto")
+    assert (
+        list(dataset["label"])
+        == expected
+        == [template.plan(chat("Hi", "A", label=each))["label"] for each in labels[:8]]
+    )
+    assert errors.found == [(line, "malformed_row") for line in (9, 10, 11)]
+
+
+def test_a_blank_key_in_a_config_is_unset(check):  # noqa: F811
+    def tokens(config):
+        Path("a.yaml").write_text(config)
+        return check([chat("Hi", "A")], "a.yaml").tokens["total"]
+
+    assert tokens("seed: 1") == tokens("system:\nresponse_prefix:\nval_dataset:") < tokens("system: 'None'")
+
+
+def test_the_jinja_backend_trains_only_where_every_token_is_meant_to():
+    with pytest.raises(SetupError, match="--template_backend jinja"):
+        template_for("keye_vl", template_backend="jinja")
+    row = chat("Hi", "A")
+    assert (
+        -100 not in template_for("nemotron_nano_vl", template_backend="jinja", loss_scale="all").plan(row)["labels"][1:]
+    )
+    asked = chat("<image>Hi", images=[WIDE])
+    served, own = (
+        template_for("nemotron_nano_vl", mode="transformers", template_backend=each) for each in ("jinja", "swift")
+    )
+    assert served.plan(asked)["input_ids"] == own.plan(asked)["input_ids"]

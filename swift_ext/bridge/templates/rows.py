@@ -217,7 +217,10 @@ class MediaTemplate(FamilyTemplate):
         for warning in inputs.warnings:
             _log(warning, inputs.origin)
         served = self.mode in SERVER_MODES
-        encoded = [for_server(piece, self.preparer, self.mode) if served else as_encoded(piece) for piece in pieces]
+        encoded = [
+            for_server(piece, self.preparer, self.mode, self.config) if served else as_encoded(piece)
+            for piece in pieces
+        ]
         for each in encoded:
             each.update(length=len(each["input_ids"]), notes=inputs.warnings or None)
             if len(whole) > each["length"] and not served:

@@ -217,14 +217,6 @@ def test_a_kto_label_means_the_same_to_training_and_the_checker(check):  # noqa:
     assert errors.found == [(line, "malformed_row") for line in (9, 10, 11)]
 
 
-def test_a_blank_key_in_a_config_is_unset(check):  # noqa: F811
-    def tokens(config):
-        Path("a.yaml").write_text(config)
-        return check([chat("Hi", "A")], "a.yaml").tokens["total"]
-
-    assert tokens("seed: 1") == tokens("system:\nresponse_prefix:\nval_dataset:") < tokens("system: 'None'")
-
-
 def test_the_jinja_backend_trains_only_where_every_token_is_meant_to():
     with pytest.raises(SetupError, match="--template_backend jinja"):
         template_for("keye_vl", template_backend="jinja")

@@ -14,6 +14,7 @@ from swift.arguments import BaseArguments, SftArguments
 from swift.template import Template
 
 from swift_ext import limits, plugin_path
+from swift_ext.bridge.config import unset_blank_keys
 from swift_ext.bridge.patches import family_of
 from swift_ext.bridge.training.grpo_arguments import check_grpo
 from swift_ext.errors import SetupError
@@ -37,6 +38,8 @@ def follow_moved_plugin(original: Callable[..., Any], args: BaseArguments) -> No
 
 def start_up(original: Callable[..., Any], args: BaseArguments) -> None:
     """The first step after the model is known that the plugin, imported just before, can still reach."""
+    if family_of(args):
+        unset_blank_keys(args)
     _match_template(args)
     original(args)
     if family := family_of(args):

@@ -12,6 +12,8 @@ from swift_ext.metrics.tally import MAIN, Share, Tally
 Path = tuple[str | int, ...]
 Fields = dict[Path, object]
 
+FAULTS = ("unparsable", "invented")
+"""The parts of which less is better."""
 FIELD = "field "
 """Begins the name of the part for one field."""
 

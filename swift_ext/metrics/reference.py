@@ -87,7 +87,7 @@ class Reference:
             raise RowError("no_reference", "The row has no answer to compare with.", remedy, Origin.of(row))
         answers = tuple(dict.fromkeys(final_answer(objects.fill(text)) for text in texts))
         boxes, names_follow = objects.boxes_in(texts[0])
-        return cls(answers, tuple(boxes or read_boxes(answers[0])), row, names_follow)
+        return cls(answers, tuple(boxes or read_boxes(answers[0], objects.names)), row, names_follow)
 
     def match(self, reply: str) -> list[Match]:
         """The boxes of `reply`, each with the true box that it stands for."""

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from swift_ext.metrics.tally import MAIN, Share, Tally
 
 if TYPE_CHECKING:
     import numpy as np
+
+K = TypeVar("K", bound=Hashable)
 
 NAME = "retrieval"
 CUTOFFS = (1, 5, 10)
@@ -16,11 +19,34 @@ DEPTH = 10
 """How far down nDCG looks."""
 
 
-def rank(similarities: np.ndarray, relevant: Collection[int]) -> np.ndarray:
-    """The passages from the most similar down. Of equal ones the relevant come last, so that a tie earns nothing."""
+class Query(NamedTuple):
+    key: Hashable
+    """Equal for equal queries."""
+    vector: np.ndarray
+    relevant: set[Hashable]
+    """The keys of the passages that it should find."""
+
+
+def search(queries: Sequence[Query], passages: Mapping[K, np.ndarray]) -> Iterator[tuple[list[int], K]]:
+    """For each query, the places of its relevant passages, from 1, and the passage that comes first.
+
+    Of equally near passages the relevant come last, so that a tie earns nothing. What another row with the same query
+    calls relevant is no mistake, and is passed over.
+    """
     import numpy as np
 
-    return np.lexsort((np.isin(np.arange(len(similarities)), list(relevant)), -similarities))
+    keys = list(passages)
+    numbers: dict[Hashable, int] = {key: number for number, key in enumerate(keys)}
+    # Equal vectors must tie exactly, which the rows of one product need not.
+    distinct, inverse = np.unique(np.array(list(passages.values()), ndmin=2), axis=0, return_inverse=True)
+    also_right: defaultdict[Hashable, set[int]] = defaultdict(set)
+    for query in queries:
+        also_right[query.key].update(numbers[key] for key in query.relevant)
+    for query in queries:
+        own = np.isin(np.arange(len(keys)), [numbers[key] for key in query.relevant])
+        order = np.lexsort((own, -np.nan_to_num(distinct @ query.vector, nan=-np.inf)[inverse.ravel()]))
+        order = order[own[order] | ~np.isin(order, list(also_right[query.key]))]
+        yield (np.flatnonzero(own[order]) + 1).tolist(), keys[order[0]]
 
 
 def ranking_tally(places: Sequence[int], relevant: int) -> Tally:

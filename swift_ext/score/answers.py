@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from swift_ext.bridge.serving.references import listed, reference_of
+from swift_ext.bridge.serving.references import listed, scored_reference
 from swift_ext.bridge.serving.scored_rows import ScoredRow
 from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.errors import RowError
@@ -54,15 +54,10 @@ def expected(row: ScoredRow, template: MediaTemplate | None) -> Answer:
     """The row's answer so far: only its reference, in the notation of `template`."""
     if row.error:
         return Answer(error=row.error)
-    record = row.record
-    if record.get("messages") and record["messages"][-1]["role"] == "assistant":
-        # A `solution` is for rewards, and may be a whole derivation. It stands in only for a missing last reply.
-        record = {name: value for name, value in record.items() if name != "solution"}
     try:
-        reference = reference_of(template, record)
+        return Answer(scored_reference(template, row.record))
     except RowError as error:
-        return Answer(_for_counting(record)).failed(error, row)
-    return Answer(replace(reference, row={**row.record, **reference.row}))
+        return Answer(_for_counting(row.record)).failed(error, row)
 
 
 def _for_counting(record: dict[str, object]) -> Reference | None:

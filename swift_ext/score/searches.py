@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from swift_ext.bridge.serving.batches import Output, Prompt
 from swift_ext.bridge.serving.scored_rows import ScoredRow
 from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.errors import ORIGIN_KEY, RowError
-from swift_ext.metrics.retrieval import rank, ranking_tally
+from swift_ext.metrics.retrieval import Query, ranking_tally, search
 from swift_ext.metrics.tally import Tally
 from swift_ext.score.answers import Answer
 from swift_ext.score.asking import Outputs
@@ -81,27 +80,16 @@ class Searches:
             for prompt, asked in zip(self.prompts(False), self.prompts(blank), strict=True)
         }
         vectors = {key: output.vector for key, output in found.items() if isinstance(output, Output)}
-        pool = [key for key in self._passages if key in vectors]
-        # Equal vectors must tie exactly, which the rows of one product need not.
-        distinct, inverse = np.unique(np.array([vectors[key] for key in pool], ndmin=2), axis=0, return_inverse=True)
-        also_right: defaultdict[str, set[str]] = defaultdict(set)
-        for search in self._searches.values():
-            also_right[search.query.key].update(each.key for each in search.relevant)
-        answers = list(self.expected)
-        for index, search in self._searches.items():
-            own = {each.key for each in search.relevant}
-            used = (found[each.key] for each in (search.query, *search.passages))
-            if fault := next((each for each in used if isinstance(each, RowError)), None):
+        answers, queries = list(self.expected), {}
+        for index, each in self._searches.items():
+            used = (found[prompt.key] for prompt in (each.query, *each.passages))
+            if fault := next((output for output in used if isinstance(output, RowError)), None):
                 answers[index] = answers[index].failed(fault, self.rows[index])
-            elif own:
-                # What another row with the same query calls right is no mistake here.
-                others = also_right[search.query.key] - own
-                among = [place for place, key in enumerate(pool) if key not in others]
-                similarities = (distinct @ vectors[search.query.key])[inverse.ravel()[among]]
-                keys = [pool[place] for place in among]
-                ranked = [keys[each] for each in rank(similarities, [n for n, key in enumerate(keys) if key in own])]
-                places = tuple(place for place, key in enumerate(ranked, 1) if key in own)
-                answers[index] = replace(answers[index], places=places, nearest=self._passages[ranked[0]][1])
+            elif each.relevant:
+                queries[index] = Query(each.query.key, vectors[each.query.key], {one.key for one in each.relevant})
+        pool = {key: vectors[key] for key in self._passages if key in vectors}
+        for index, (places, first) in zip(queries, search(list(queries.values()), pool), strict=True):
+            answers[index] = Answer(places=tuple(places), nearest=self._passages[first][1])
         return answers
 
 

@@ -6,14 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from swift_ext.metrics import Score
+from swift_ext.metrics.fields import FAULTS
 from swift_ext.metrics.retrieval import DEPTH
 from swift_ext.score.answers import Run
 from swift_ext.score.results import Results, Scores
 
 MOST_PARTS = 30
 LABELS = {"retrieval": f"retrieval (nDCG@{DEPTH})", "unparsable": "unparsable replies", "invented": "invented fields"}
-FAULTS = ("unparsable", "invented")
-"""Parts of which less is better."""
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,21 @@ from swift.infer_engine import RequestConfig, TransformersEngine
 from swift_ext.bridge.serving.session import Session
 from tests.engines import NO_REUSE, logprobs, write_adapter
 from tests.scoring import score  # noqa: F401
-from tests.support import ANSWERING, SMALL_VIDEO, TALL, WIDE, assert_same, chat, checkpoint, environment, mixed_rows
+from tests.support import (
+    ANSWERING,
+    QWEN,
+    SMALL_VIDEO,
+    TALL,
+    WIDE,
+    assert_same,
+    chat,
+    checkpoint,
+    environment,
+    mixed_rows,
+)
 
 
-@pytest.mark.parametrize("family", ANSWERING)
+@pytest.mark.parametrize("family", dict.fromkeys([*ANSWERING, *QWEN]))
 def test_shared_work_gives_the_plain_engines_replies_and_probabilities(family, score, tmp_path, monkeypatch):  # noqa: F811
     asked = ["<image>What?", "<image>What is it, then?", "<image>Why?", "<image>Who?", "First <image>"]
     rows = [*mixed_rows(family), *(chat(text, "A", images=[image]) for text in asked for image in (WIDE, TALL))]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+from dataclasses import replace
 
 from swift.utils import get_env_args
 
@@ -51,3 +52,11 @@ def reference_of(template: MediaTemplate | None, row: Record) -> Reference:
         notation, objects = notation_of(template, row), copy.deepcopy(row["objects"])
         rules.check_objects(objects, row.get("messages") or [], notation.sizes)
         return Reference.of({**row, "objects": objects}, notation)
+
+
+def scored_reference(template: MediaTemplate | None, row: Record) -> Reference:
+    """Like `reference_of`, but the last reply comes before a `solution`, which may be a whole derivation."""
+    messages = row.get("messages")
+    replied = messages and messages[-1].get("role") == "assistant"
+    reference = reference_of(template, {**row, "solution": None} if replied else row)
+    return replace(reference, row=row)

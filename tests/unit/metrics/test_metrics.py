@@ -158,7 +158,9 @@ def test_a_difference_is_paired():
 
 
 def test_retrieval():
-    assert retrieval.rank(np.array([0.5, 0.9, 0.5, 0.1]), {0}).tolist() == [1, 2, 0, 3]
+    passages = dict(zip("abcd", np.array([[0.5], [0.9], [0.5], [0.1]]), strict=True))
+    queries = [retrieval.Query(key, np.ones(1), set(own)) for key, own in (("p", "a"), ("q", "ad"), ("q", "b"))]
+    assert list(retrieval.search(queries, passages)) == [([3], "b"), ([2, 3], "c"), ([1], "b")]
     tally = {name: share.amount for name, share in retrieval.ranking_tally([2, 7], 2).items()}
     ndcg = (1 / math.log2(3) + 1 / 3) / (1 + 1 / math.log2(3))
     assert tally == pytest.approx(

@@ -18,7 +18,7 @@ from swift_ext.bridge.serving.references import reference_of
 from swift_ext.metrics import reward
 from swift_ext.modeling.vision.encoder import VisionEncoder
 from tests.engines import write_adapter, write_picture, write_undecodable
-from tests.support import ANSWERING, EMBED, WIDE, chat, checkpoint, load, template_for
+from tests.support import ANSWERING, EMBED, QWEN, WIDE, chat, checkpoint, load, template_for
 
 MODEL = {"model": checkpoint("keye_vl"), "torch_dtype": "float32", "max_new_tokens": 4}
 
@@ -154,8 +154,8 @@ def test_a_stopped_run_goes_on_and_nothing_stale_is_reused(score, calls, monkeyp
     assert answered()[0] == 6
 
 
-@pytest.mark.parametrize("family", ANSWERING)
-@pytest.mark.parametrize("norm_bbox", [None, "none"])
+@pytest.mark.parametrize("family", dict.fromkeys([*ANSWERING, *QWEN]))
+@pytest.mark.parametrize("norm_bbox", ["norm1000", "none"])
 def test_a_reference_is_what_training_teaches(family, norm_bbox):
     template = template_for(family, norm_bbox=norm_bbox)
     objects = {"ref": ["cat", "dog"], "bbox": [[3, 5, 40, 30], [20, 10, 60, 50]]}

@@ -17,6 +17,7 @@ from swift_ext import limits, plugin_path
 from swift_ext.bridge.config import unset_blank_keys
 from swift_ext.bridge.patches import family_of
 from swift_ext.bridge.training.grpo_arguments import check_grpo
+from swift_ext.bridge.training.task_metrics import set_up_task_metrics
 from swift_ext.errors import SetupError
 from swift_ext.families.registry import FAMILIES
 from swift_ext.families.spec import Family
@@ -43,6 +44,8 @@ def start_up(original: Callable[..., Any], args: BaseArguments) -> None:
     _match_template(args)
     original(args)
     if family := family_of(args):
+        if isinstance(args, SftArguments):
+            set_up_task_metrics(args)
         _refuse_unsupported(args, family)
         if getattr(args, "rlhf_type", None) == "grpo":
             check_grpo(args)

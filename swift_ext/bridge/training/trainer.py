@@ -12,6 +12,7 @@ from swift_ext.bridge.training.guards import Guards
 from swift_ext.bridge.training.loss import SupervisedLoss
 from swift_ext.bridge.training.preference import SharedDpo, SharedKto, SharedWithoutReference
 from swift_ext.bridge.training.speed import Speed
+from swift_ext.bridge.training.task_metrics import metric_mixins
 
 PREFERENCE = {"dpo": SharedDpo, "orpo": SharedWithoutReference, "cpo": SharedWithoutReference, "kto": SharedKto}
 """ms-swift runs SimPO as "cpo"."""
@@ -23,7 +24,9 @@ def extend_trainer(original: Callable[..., type], factory: type, args: SftArgume
     if not family_of(args):
         return trainer
     # ms-swift tells some trainers apart by their class's name.
-    return type(trainer.__name__, (Speed, Guards, *_method(trainer, args), trainer), {"job": args})
+    return type(
+        trainer.__name__, (*metric_mixins(args), Speed, Guards, *_method(trainer, args), trainer), {"job": args}
+    )
 
 
 def _method(trainer: type, args: SftArguments) -> tuple[type, ...]:

@@ -78,14 +78,23 @@ def _decoder(sizes: Sizes) -> dict[str, int]:
     }
 
 
-def build_keye(sizes: Sizes, folder: Path) -> Path:
-    tower = {
+def _tower(sizes: Sizes) -> dict[str, int]:
+    return {
         "hidden_size": sizes.tower_width,
         "intermediate_size": sizes.tower_inner,
         "num_hidden_layers": sizes.tower_layers,
         "num_attention_heads": 2,
     }
-    return miniature.build("keye_vl", folder, text=_decoder(sizes), vision=tower)
+
+
+def build_keye(sizes: Sizes, folder: Path) -> Path:
+    return miniature.build("keye_vl", folder, text=_decoder(sizes), vision=_tower(sizes))
+
+
+def build_qwen(sizes: Sizes, folder: Path) -> Path:
+    """Qwen3-VL 8B has the sizes of Keye's 8B, so the same proportions hold. One layer feeds DeepStack."""
+    tower = {**_tower(sizes), "deepstack_visual_indexes": [0], "num_position_embeddings": 48 * 48}
+    return miniature.build("qwen3_vl_ext", folder, text=_decoder(sizes), vision=tower)
 
 
 def build_peer(sizes: Sizes, keye: Path, folder: Path) -> Path:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from swift.model import get_model_processor
-from swift.template import get_template
+from swift.template import Template, get_template
 
 import swift_ext
 from benchmarks import models, workloads
@@ -50,9 +50,9 @@ class Variant:
     """A folder to delete before each run."""
 
 
-def template_of(checkpoint: Path, **options: Any) -> Any:
+def template_of(checkpoint: Path, model_type: str | None = None, **options: object) -> Template:
     swift_ext.register()
-    template = get_template(get_model_processor(str(checkpoint), load_model=False)[1], **options)
+    template = get_template(get_model_processor(str(checkpoint), model_type=model_type, load_model=False)[1], **options)
     template.set_mode("train")
     return template
 
@@ -64,15 +64,21 @@ def summary(values: Sequence[float]) -> dict[str, float]:
 class Race:
     def __init__(self, folder: Path, rows: list[Row], sizes: models.Sizes | None = None) -> None:
         self.folder = folder
-        template = template_of(models.build_keye(models.SMALL, folder / "model"))
+        template = self.template(self.build(models.SMALL))
         self.plans = [row_plan(template.plan(row)) for row in rows]
         self.tokens = sum(map(len, self.plans))
         self.sizes = sizes or models.scaled_for(self.plans)
-        self.model = models.build_keye(self.sizes, folder / "model")
+        self.model = self.build(self.sizes)
         self.dataset = workloads.write(folder / "rows.jsonl", rows)
         by_length = sorted(range(len(rows)), key=lambda index: len(self.plans[index]))
         self.sorted = workloads.write(folder / "sorted.jsonl", [rows[index] for index in by_length])
         self.results: dict[str, list[dict[str, float]]] = {}
+
+    def build(self, sizes: models.Sizes) -> Path:
+        return models.build_keye(sizes, self.folder / "model")
+
+    def template(self, checkpoint: Path) -> Template:
+        return template_of(checkpoint)
 
     def tuned(self, name: str, base: Variant) -> dict[str, Variant]:
         """Batch size 1, and batches of 4 in order of length: the best that length grouping can do."""
@@ -118,13 +124,13 @@ class Race:
             raise RuntimeError(f"{variant} trained on {measured['tokens']} tokens, not {self.tokens}.")
         return measured
 
-    def seconds(self, name: str) -> list[float]:
+    def seconds(self, name: str, clock: str = "seconds") -> list[float]:
         """Of a tuned baseline, those of its faster way."""
-        return min(([run["seconds"] for run in runs] for runs in self._named(name)), key=statistics.median)
+        return min(([run[clock] for run in runs] for runs in self._named(name)), key=statistics.median)
 
-    def speed_up(self, name: str, baseline: str) -> dict[str, float]:
+    def speed_up(self, name: str, baseline: str, clock: str = "seconds") -> dict[str, float]:
         """The ratio within each round."""
-        return summary([b / a for a, b in zip(self.seconds(name), self.seconds(baseline), strict=False)])
+        return summary([b / a for a, b in zip(self.seconds(name, clock), self.seconds(baseline, clock), strict=False)])
 
     def report(self) -> dict[str, Any]:
         return {

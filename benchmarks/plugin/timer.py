@@ -49,12 +49,13 @@ class Timer(TrainerCallback):
         else:
             Path("/proc/self/clear_refs").write_text("5")
             self.held = _resident("VmRSS")
-        self.began = _now()
+        self.began, self.cpu_began = _now(), time.process_time()
 
     def on_epoch_end(self, *_: Any, **__: Any) -> None:
         seconds = _now() - self.began
         peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else _resident("VmHWM")
         result = {"seconds": seconds, "tokens": int(self.tokens), "added_bytes": peak - self.held}
+        result["cpu_seconds"] = time.process_time() - self.cpu_began
         Path(os.environ["BENCH_RESULT"]).write_text(json.dumps(result))
 
 

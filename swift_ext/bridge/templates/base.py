@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import logging
 import os
@@ -103,8 +104,15 @@ class FamilyTemplate(Template):
     def _is_add_non_thinking_round(self, messages: list[dict[str, object]], i: int, start_idx: int) -> bool:
         """Earlier turns get no empty reasoning block, since a served prompt has none. `--preserve_thinking` adds it."""
         if not self.preserve_thinking:
-            start_idx = get_last_user_round(messages)
+            start_idx = get_last_user_round(messages, include_tool=False)
         return bool(super()._is_add_non_thinking_round(messages, i, start_idx))
+
+    def _remove_history_thinking(self, inputs: StdTemplateInputs) -> None:
+        """A thinking model's chat template keeps all reasoning since the user last spoke, across tool calls."""
+        if self.template_meta.is_thinking:
+            inputs = copy.copy(inputs)
+            inputs.messages = inputs.messages[: get_last_user_round(inputs.messages, include_tool=False) + 1]
+        super()._remove_history_thinking(inputs)
 
     def replace_ref(self, ref: str, index: int, inputs: StdTemplateInputs) -> list[str]:
         return [self.box_format.ref.format(name=ref)]

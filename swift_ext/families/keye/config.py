@@ -27,6 +27,7 @@ class KeyeConfig(OfficialConfig, Qwen3Config):
     has_no_defaults_at_init = True
     base_model_tp_plan = None
     base_model_pp_plan = None
+    ignore_keys_at_rope_validation = {"mrope_section"}
 
     def __init__(self, **keys: Any) -> None:
         self.remember(keys.pop("official", None) or keys)
@@ -35,7 +36,8 @@ class KeyeConfig(OfficialConfig, Qwen3Config):
         rope = dict(keys.pop("rope_scaling", None) or keys.pop("rope_parameters", None) or {})
         # "mrope" names how positions are laid out, not how frequencies are scaled.
         kind = rope.pop("rope_type", rope.pop("type", "default"))
-        keys["mrope_section"] = rope.pop("mrope_section", keys.get("mrope_section"))
+        # vLLM reads the sections from `rope_parameters`, so they stay there too.
+        keys["mrope_section"] = rope["mrope_section"] = rope.get("mrope_section", keys.get("mrope_section"))
         keys["rope_parameters"] = {**rope, "rope_type": "default" if kind == "mrope" else kind}
         Qwen3Config.__init__(self, **keys)
 

@@ -1,12 +1,30 @@
 """Miniatures of the Qwen models against transformers' own processor and model, and against ms-swift's templates."""
 
+import copy
+import json
 from functools import cache
+from itertools import product
 
 import pytest
 import torch
+import transformers
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from PIL import Image
 from swift.infer_engine import RequestConfig, TransformersEngine
+from swift.model import get_model_processor
+from swift.model.model_meta import get_matched_model_meta, get_matched_model_types
+from swift.template import get_template
+from transformers.utils.chat_template_utils import render_jinja_template
 
-from tests.qwen import VIDEO_TOKENS, their_inputs, theirs
+from swift_ext import SetupError
+from swift_ext.bridge import saving
+from swift_ext.families.registry import FAMILIES
+from swift_ext.geometry.segments import Segment
+from swift_ext.modeling.attention import CuSeqLens
+from tests.fidelity.test_checkpoints import OFFICIAL, altered, needs_official, output
+from tests.qwen import QWEN2_5, QWEN3, QWEN3_5, VIDEO_TOKENS, prompt_text, their_inputs, theirs
+from tests.samples import numbered_frames, write_video
 from tests.support import (
     CLIP,
     FRAMES,
@@ -16,12 +34,15 @@ from tests.support import (
     WIDE,
     assert_same,
     chat,
+    checkpoint,
     collate,
+    environment,
     forward,
     gradients,
     load,
     template_for,
 )
+from tests.training import weights_in
 
 loaded = cache(load)
 ROWS = {
@@ -59,3 +80,234 @@ def test_ids_logits_gradients_and_greedy_tokens_are_transformers(family, name):
     config = RequestConfig(max_tokens=6, temperature=0, return_details=True)
     (reply,) = TransformersEngine(model, template=template).infer([request], config)
     assert reply.choices[0].token_ids == greedy.tolist()
+
+
+@pytest.mark.parametrize("family", QWEN)
+def test_it_can_still_be_called_as_transformers_model(family):
+    inputs = their_inputs(family, ROWS["mixed"])
+    assert_same(loaded(family)[0](**inputs).logits, theirs(family)[0](**inputs).logits, 1e-4)
+
+
+def test_text_after_a_long_clip_goes_on_from_its_last_time():
+    """As in vLLM. transformers 5.19 would go on from the clip's longer side, inside its times."""
+    template = template_for(QWEN2_5, VIDEO_TOKENS)
+    batch = collate(template, [chat("<video>", "A", videos=[FRAMES[:1] * 40])])
+    (start, end, _), times = batch["media"].items[0].span.runs()[0], batch["position_ids"][0, 0]
+    assert (times[start:end].unique() - times[start]).tolist() == list(range(0, 40, 2))
+    assert batch["position_ids"][:, 0, end].tolist() == [times[start] + 39] * 3
+
+
+def test_deepstack_features_reach_the_decoder_and_every_merger_runs_on_the_dummy():
+    model, tokenizer = loaded(QWEN3)
+    template = template_for(tokenizer)
+    inputs = template.pre_forward_hook(model, (), collate(template, [ROWS["image"]]))[1]
+    assert len(inputs["decoder_inputs"]["deepstack_visual_embeds"]) == 2
+    assert (model(**inputs).logits - model(**{**inputs, "decoder_inputs": {}}).logits).abs().max() > 0.1
+    found = gradients(model, forward(model, template, collate(template, [ROWS["text"]])).loss)
+    assert found.keys() == dict(model.named_parameters()).keys()
+    assert not any(gradient.any() for name, gradient in found.items() if name.startswith(model.tower_name))
+
+
+@given(st.lists(st.tuples(st.integers(1, 70), st.lists(st.integers(1, 5), max_size=3)), min_size=1, max_size=3))
+@example([(1, [1, 4]), (2, [3]), (65, [2])])
+@settings(max_examples=10)
+def test_linear_attention_runs_each_segment_as_if_alone(groups):
+    """Prefixes may be shorter than the convolution, or longer than one chunk of the recurrence."""
+    layer = loaded(QWEN3_5)[0].get_decoder().layers[0].linear_attn
+    segments = []
+    for length, children in groups:
+        segments += [Segment(length), *(Segment(child, len(segments)) for child in children)]
+    lengths = [segment.length for segment in segments]
+    hidden = torch.randn(1, sum(lengths), 64, generator=torch.Generator().manual_seed(0))
+    parts, alone = hidden.split(lengths, dim=1), []
+    for part, segment in zip(parts, segments, strict=True):
+        row = part if segment.parent is None else torch.cat([parts[segment.parent], part], dim=1)
+        alone.append(layer(row)[:, -segment.length :])
+    found, expected = layer(hidden, cu_seqlens=CuSeqLens(segments, True, hidden.device)), torch.cat(alone, dim=1)
+    assert_same(found, expected)
+    assert_same(gradients(layer, found.sin().mean()), gradients(layer, expected.sin().mean()))
+
+
+@pytest.mark.parametrize(("family", "side"), [(QWEN2_5, 28), (QWEN3, 32)])
+def test_limits_in_tokens_win_over_limits_in_pixels(family, side):
+    tokenizer = loaded(family)[1]
+
+    def tokens(env, **options):
+        limits = template_for(tokenizer, env, **options).preparer.limits
+        names = ("min_pixels", "max_pixels", "video_min_pixels", "video_max_pixels")
+        return [getattr(limits, name) / side**2 for name in names]
+
+    assert tokens({}) == [4, 16384, 128, 768]
+    in_pixels = {"MIN_PIXELS": 9 * side**2, "MAX_PIXELS": 100 * side**2 + 500, "VIDEO_MAX_PIXELS": 200 * side**2}
+    assert tokens(in_pixels) == [9, 100, 128, 200]
+    assert tokens({**in_pixels, **VIDEO_TOKENS, "IMAGE_MIN_TOKEN_NUM": 5, "IMAGE_MAX_TOKEN_NUM": 300}) == [
+        5,
+        300,
+        4,
+        12,
+    ]
+    assert tokens({"IMAGE_MAX_TOKEN_NUM": 300}, max_pixels=50 * side**2)[1] == 50
+    with pytest.raises(SetupError, match="IMAGE_MAX_TOKEN_NUM"):
+        tokens({"IMAGE_MAX_TOKEN_NUM": "lots"})
+
+
+@pytest.mark.parametrize("family", QWEN)
+def test_clips_of_one_frame_or_of_mixed_sizes_train(tmp_path, family):
+    write_video(tmp_path / "one.mp4", numbered_frames(1), 25)
+    model, tokenizer = loaded(family)
+    template = template_for(tokenizer)
+    videos = [str(tmp_path / "one.mp4"), [WIDE], [WIDE, TALL, FRAMES[0]]]
+    batch = collate(template, [chat("<video>", "A", videos=[video]) for video in videos])
+    assert [item.span.media.frames for item in batch["media"].items] == [(0, 0), (0, 0), (0, 1, 2, 2)]
+    assert forward(model, template, batch).loss.isfinite()
+
+
+@pytest.mark.parametrize("family", [QWEN2_5, QWEN3])
+def test_what_a_server_is_given_expands_to_the_trained_row(family):
+    row, processor = chat("<video>And <image>?", videos=[CLIP], images=[ODD]), theirs(family)[1]
+    trained = collate(template_for(loaded(family)[1], mode="transformers"), [row])
+    served = template_for(loaded(family)[1], mode="vllm").encode(row)
+    frames, metadata = served["videos"][0] if family == QWEN3 else (served["videos"][0], None)
+    text = prompt_text(family, row["messages"])
+    options = {"do_resize": False, "do_sample_frames": False, "video_metadata": metadata and [metadata]}
+    expanded = processor(text=text, images=served["images"], videos=[frames], return_tensors="pt", **options)
+    assert expanded["input_ids"].tolist() == trained["input_ids"].tolist()
+
+
+BOXED = {
+    **chat("<image>Find <ref-object>.", "<ref-object><bbox>", images=[ODD]),
+    "objects": {"ref": ["the {cat}", "the {cat}"], "bbox": [[5, 8, 40, 30]]},
+}
+TOOLED = {
+    "tools": [{"type": "function", "function": {"name": "look", "parameters": {"type": "object", "properties": {}}}}],
+    "messages": [
+        {"role": "user", "content": "Look."},
+        {"role": "tool_call", "content": '{"name": "look", "arguments": {"at": "sky"}}'},
+        {"role": "tool_response", "content": "Blue."},
+        {"role": "assistant", "content": "It is blue."},
+    ],
+}
+
+
+@pytest.mark.parametrize("boxes", ["legacy", "new"])
+@pytest.mark.parametrize("family", QWEN)
+def test_boxes_tools_and_reasoning_are_written_as_by_the_built_in(family, boxes):
+    """Only the newline after the last reply is left out."""
+    with environment({"QWENVL_BBOX_FORMAT": boxes}):
+        processor = get_model_processor(checkpoint(family), model_type=FAMILIES[family].beside, load_model=False)[1]
+        built_in, ours = get_template(processor), template_for(loaded(family)[1], {})
+    built_in.set_mode("train")
+    built_in.image_token_id = processor.image_token_id
+    for row in (BOXED, TOOLED, chat(" Why? ", "<think>Hm. </think>Because.\n")):
+        found, expected = ours.encode(copy.deepcopy(row)), built_in.encode(copy.deepcopy(row))
+        assert ours.tokenizer.decode(found["input_ids"]) + "\n" == processor.decode(expected["input_ids"])
+        assert found["labels"] == expected["labels"][:-1]
+    with pytest.raises(SetupError, match="QWENVL_BBOX_FORMAT"):
+        template_for(loaded(family)[1], {"QWENVL_BBOX_FORMAT": "json"})
+
+
+@pytest.mark.parametrize("family", QWEN)
+def test_without_the_flag_a_checkpoint_is_ms_swifts(family):
+    assert get_matched_model_meta(FAMILIES[family].hub_id).model_type == family.removesuffix("_ext")
+    assert family not in get_matched_model_types([FAMILIES[family].model.__name__])
+    assert type(transformers.AutoConfig.from_pretrained(checkpoint(family))).__module__.startswith("transformers.")
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "named"),
+    [
+        (QWEN3, {"architectures": ["Qwen3VLMoeForConditionalGeneration"]}, "mixture-of-experts"),
+        (QWEN3_5, {"architectures": ["Qwen3_5MoeForConditionalGeneration"]}, "mixture-of-experts"),
+        (QWEN2_5, {"quantization_config": {"quant_method": "awq", "bits": 4}}, "quantised with awq"),
+        (QWEN3, {"quantization_config": {"quant_method": "fp8"}}, "quantised with fp8"),
+        (QWEN2_5, {"use_sliding_window": True}, "use_sliding_window"),
+    ],
+)
+def test_other_kinds_of_checkpoint_are_refused_by_name(tmp_path, family, change, named):
+    with pytest.raises(SetupError, match=named):
+        load(family, altered(tmp_path, family, config=change))
+
+
+def test_a_checkpoint_quantised_with_bitsandbytes_loads(tmp_path):
+    skipped = ["model.visual", "lm_head"]
+    quantisation = transformers.BitsAndBytesConfig(load_in_4bit=True, llm_int8_skip_modules=skipped)
+    load(QWEN3, quantization_config=quantisation)[0].save_pretrained(folder := altered(tmp_path, QWEN3))
+    assert_same(output(QWEN3, folder), output(QWEN3, quantization_config=quantisation), 0)
+
+
+def test_qwen3_8s_chat_format_is_refused_by_name(tmp_path):
+    folder = altered(tmp_path, QWEN3_5)
+    (folder / "chat_template.jinja").write_text("{{ reasoning_effort }}")
+    with pytest.raises(SetupError, match=r"Qwen3\.8"):
+        template_for(load(QWEN3_5, folder, load_model=False)[1])
+
+
+def test_qwen3_5_skips_its_drafting_layers_and_keeps_its_decay_in_float32(tmp_path):
+    folder = altered(tmp_path, QWEN3_5, lambda tensors: {**tensors, "mtp.fc.weight": torch.ones(2)})
+    layer = load(QWEN3_5, folder, torch_dtype=torch.bfloat16)[0].get_decoder().layers[0].linear_attn
+    assert (layer.A_log.dtype, layer.out_proj.weight.dtype) == (torch.float32, torch.bfloat16)
+
+
+@pytest.mark.parametrize("nested", [False, True], ids=["as published", "saved by transformers 5"])
+@pytest.mark.parametrize("family", [QWEN2_5, QWEN3])
+def test_an_exports_processor_gives_the_trained_sizes(tmp_path, family, nested):
+    base = altered(tmp_path, family)
+    if nested:
+        theirs(family)[1].save_pretrained(base)
+        (base / "preprocessor_config.json").unlink()
+    model, tokenizer = load(family, base)
+    template = template_for(tokenizer, {"IMAGE_MIN_TOKEN_NUM": 30})
+    model.save_pretrained(tmp_path / "export")
+    saving.complete(str(tmp_path / "export"), tokenizer)
+    served = transformers.AutoProcessor.from_pretrained(tmp_path / "export").image_processor(Image.open(WIDE))
+    assert len(served["pixel_values"]) == template.plan(ROWS["image"])["spans"][0].media.patches >= 4 * 30
+    assert_same(output(family, base), output(family), 0)
+
+
+def published_name(name):
+    return name.replace("model.visual.", "visual.").replace("model.language_model.", "model.")
+
+
+def test_qwen2_5_vl_is_saved_under_the_published_names(tmp_path):
+    folder = altered(tmp_path, QWEN2_5, lambda tensors: {published_name(name): t for name, t in tensors.items()})
+    load(QWEN2_5, folder)[0].save_pretrained(tmp_path / "saved")
+    assert_same(weights_in(tmp_path / "saved"), weights_in(folder), 0)
+
+
+REAL = {
+    QWEN2_5: OFFICIAL.with_name("qwen2.5-vl-7b-instruct"),
+    QWEN3: OFFICIAL.with_name("qwen3-vl-8b-instruct"),
+    QWEN3_5: OFFICIAL.with_name("qwen3.5-0.8b"),
+}
+
+
+@needs_official
+@pytest.mark.parametrize(("family", "billions"), [(QWEN2_5, 8.29), (QWEN3, 8.77), (QWEN3_5, 0.85)])
+def test_the_real_configurations_build(family, billions):
+    with torch.device("meta"):
+        model = load(family, REAL[family], return_dummy_model=True)[0]
+    assert model.num_parameters() / 1e9 == pytest.approx(billions, abs=0.01)
+    assert len(model.projectors) == 1 + (family == QWEN3)
+    if family == QWEN2_5:
+        published = json.loads((REAL[family] / "model.safetensors.index.json").read_text())["weight_map"]
+        assert set(map(published_name, model.state_dict())) == set(published)
+
+
+@needs_official
+@pytest.mark.parametrize("family", QWEN)
+def test_rows_and_prompts_are_the_publishers_chat_template(family):
+    (file,) = REAL[family].glob("chat_template.*")
+    source = file.read_text() if file.suffix == ".jinja" else json.loads(file.read_text())["chat_template"]
+    template = template_for(loaded(family)[1])
+    rows = [(row, row["messages"], None) for row in (chat(" One? ", "1.", "Two?", "<think>\nHm.\n</think>\n\n2."),)]
+    if family != QWEN2_5:  # Its template has no tools.
+        call = {"role": "assistant", "content": "", "tool_calls": [json.loads(TOOLED["messages"][1]["content"])]}
+        first, _, result, last = TOOLED["messages"]
+        rows.append((TOOLED, [first, call, {**result, "role": "tool"}, last], TOOLED["tools"]))
+    for (row, messages, tools), mode in product(rows, ("train", "transformers")):
+        template.set_mode(mode)
+        end = None if mode == "train" else -1
+        ids = template.encode(copy.deepcopy({**row, "messages": row["messages"][:end]}))["input_ids"]
+        options = {"tools": tools, "chat_template": source, "add_generation_prompt": mode != "train"}
+        expected = render_jinja_template([messages[:end]], **options)[0][0]
+        assert template.tokenizer.decode(ids) + ("\n" if mode == "train" else "") == expected

@@ -15,6 +15,7 @@ from tests.support import (
     EMBED,
     EVERY,
     FOLDERS,
+    QWEN,
     SMOL,
     TALL,
     WIDE,
@@ -147,7 +148,8 @@ def test_vit_lr_scales_the_towers_step_and_checkpointing_changes_nothing(tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("family", "method"), [*((family, "dpo") for family in ANSWERING), *(("keye_vl", m) for m in ("orpo", "simpo"))]
+    ("family", "method"),
+    [*((family, "dpo") for family in (*ANSWERING, *QWEN)), *(("keye_vl", m) for m in ("orpo", "simpo"))],
 )
 def test_preference_training_on_image_rows(tmp_path, family, method):
     rows = [{**row_of(family, "image", number), "rejected_response": "Zzz zzz."} for number in range(2)]
@@ -230,7 +232,7 @@ def test_sequence_accuracy_in_training_and_validation(tmp_path):
     assert (accuracy[0], accuracy[-1], run.logged("eval_seq_acc")[-1]) == (0, 1, 1)
 
 
-@pytest.mark.parametrize("family", EVERY)
+@pytest.mark.parametrize("family", [*EVERY, *QWEN])
 def test_the_feature_cache_gives_the_same_weights(tmp_path, family):
     options = {"freeze_aligner": False, "num_train_epochs": 2, "per_device_train_batch_size": 4}
     env = {"SWIFT_EXT_FEATURE_CACHE": tmp_path / "features"}
@@ -260,15 +262,17 @@ def test_torch_compile_with_buckets_compiles_the_tower(tmp_path, tuning):
     assert_same_weights(compiled, plain, "keye_vl" if tuning == FULL else None)
 
 
-@pytest.mark.parametrize("family", EVERY)
+@pytest.mark.parametrize("family", [*EVERY, *QWEN])
 def test_qlora_learns_and_leaves_the_vision_parts_whole(tmp_path, family):
     options = {"quant_method": "bnb", "quant_bits": 4, "optim": "adamw_torch", "learning_rate": 3e-3}
     run = train(tmp_path, family, some_rows(family, 4), num_train_epochs=4, per_device_train_batch_size=4, **options)
     assert run.logged("loss")[-1] < run.logged("loss")[0]
     printed = run.log[run.log.index("[INFO:swift] model: ") : run.log.index("model_parameter_info")]
     quantised = {line.split(":")[0].strip(" ()") for line in printed.splitlines() if "lora.Linear4bit(" in line}
-    assert quantised == {f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")}
-    assert printed.count("Linear4bit(") == 2 * len(quantised)
+    linear_attention = {"out_proj", *(f"in_proj_{name}" for name in ("qkv", "z", "a", "b"))}
+    expected = {f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")}
+    assert quantised == expected | (linear_attention if family == "qwen3_5_ext" else set())
+    assert printed.count("Linear4bit(") == 2 * printed.count("lora.Linear4bit(")
 
 
 def test_the_embedder_stays_finite_in_bfloat16(tmp_path):

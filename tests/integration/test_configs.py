@@ -13,6 +13,7 @@ from PIL import Image
 from swift_ext import media
 from swift_ext.data.skipped import SkippedRows
 from swift_ext.families.nemotron.prepare import TilePreparer
+from swift_ext.families.qwen.prepare import TOKEN_VARIABLES
 from swift_ext.families.registry import FAMILIES
 from tests import jobs
 from tests.support import ROOT, WIDE, chat, checkpoint, template_for
@@ -71,10 +72,14 @@ def test_recipe_trains_with_its_switches_in_force(name, tmp_path):
         assert run.logged("feature_cache_hit_share")[-1] > 0
     saved = json.loads((run.last / "swift_ext.json").read_text())["limits"]
     limits = {key.lower(): value for key, value in switches.items() if not key.startswith(("SWIFT_EXT", "INFONCE"))}
+    side = template_for(family_of(name)).preparer.dummy().sizes[0][0]
+    for key, variable in TOKEN_VARIABLES.items():
+        if tokens := limits.pop(variable.lower(), None):
+            limits[key] = tokens * side**2
     assert limits and limits.items() <= saved.items()
 
 
-@pytest.mark.parametrize("name", ["keye_vl_lora_video", "keye_vl_1_5_video", "nemotron_nano_vl"])
+@pytest.mark.parametrize("name", ["keye_vl_lora_video", "keye_vl_1_5_video", "nemotron_nano_vl", "qwen3_5_video"])
 def test_every_example_dataset_trains(name, tmp_path):
     own_recipe = {RECIPES["keye_vl_dpo"]["dataset"], RECIPES["nemotron_embed_vl"]["dataset"]}
     assert_trained(run_recipe(name, tmp_path, dataset=sorted(DATASETS - own_recipe), num_train_epochs=2), name)

@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 import torch
 
-from tests.support import ANSWERING, EVERY, NO_VIDEO, SMOL, chat, checkpoint, load
+from tests.support import ANSWERING, EVERY, NO_VIDEO, QWEN, SMOL, chat, checkpoint, load
 from tests.training import (
     FULL,
     KINDS,
@@ -61,6 +61,8 @@ def calls_by_rank(run):
         *product(["keye_vl"], ["lora", "frozen"], [None, 1, 2, 3]),
         ("keye_vl", "full", 1),
         *product(EVERY[1:], ["lora"], [3]),
+        *product(QWEN, ["full", "lora"], [3]),
+        *product(["qwen3_vl_ext"], ["full"], [None, 2]),
     ],
 )
 def test_two_ranks_with_any_media_train_what_one_process_does(tmp_path, one_process, family, tuning, stage):
@@ -204,7 +206,7 @@ def questions(family):
     return rows
 
 
-@pytest.mark.parametrize("family", ANSWERING)
+@pytest.mark.parametrize("family", [*ANSWERING, *QWEN])
 def test_sharing_prefixes_trains_the_same_weights(tmp_path, family):
     """One step covers the whole dataset, so every row must be in it exactly once."""
     options = {**FULL, "gradient_accumulation_steps": 32, "max_length": 400, "learning_rate": 0.1, "probe": True}

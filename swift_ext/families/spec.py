@@ -157,6 +157,8 @@ class Family:
     """Whether the publisher's chat template strips the space around each turn."""
     tidy_reply: Callable[[str], str] | None = None
     """What else the publisher's chat template does to a reply's text."""
+    trims_tools: bool = False
+    """Whether a system prompt of tools alone starts without the blank line that ms-swift puts before them."""
     spaces_turns: bool = False
     """Whether each turn begins with a space, unless it opens with an image. A reply's is generated, and taught."""
     server_system: str | None = None

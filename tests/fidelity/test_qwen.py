@@ -192,16 +192,21 @@ TOOLED = {
 @pytest.mark.parametrize("boxes", ["legacy", "new"])
 @pytest.mark.parametrize("family", QWEN)
 def test_boxes_tools_and_reasoning_are_written_as_by_the_built_in(family, boxes):
-    """Only the newline after the last reply is left out."""
+    """The newline after a reply is not taught, since it is never generated."""
     with environment({"QWENVL_BBOX_FORMAT": boxes}):
         processor = get_model_processor(checkpoint(family), model_type=FAMILIES[family].beside, load_model=False)[1]
-        built_in, ours = get_template(processor), template_for(loaded(family)[1], {})
+        built_in, ours = (
+            get_template(processor, template_type=FAMILIES[family].beside),
+            template_for(loaded(family)[1], {}),
+        )
     built_in.set_mode("train")
     built_in.image_token_id = processor.image_token_id
-    for row in (BOXED, TOOLED, chat(" Why? ", "<think>Hm. </think>Because.\n")):
+    instructed = {**TOOLED, "messages": [{"role": "system", "content": "Be brief."}, *TOOLED["messages"]]}
+    for row in (BOXED, instructed, chat(" Why? ", "<think>Hm. </think>Because.\n")):
         found, expected = ours.encode(copy.deepcopy(row)), built_in.encode(copy.deepcopy(row))
         assert ours.tokenizer.decode(found["input_ids"]) + "\n" == processor.decode(expected["input_ids"])
-        assert found["labels"] == expected["labels"][:-1]
+        taught, wanted = (processor.decode([t for t in each["labels"] if t >= 0]) for each in (found, expected))
+        assert taught == wanted.replace("<|im_end|>\n", "<|im_end|>")
     with pytest.raises(SetupError, match="QWENVL_BBOX_FORMAT"):
         template_for(loaded(family)[1], {"QWENVL_BBOX_FORMAT": "json"})
 

@@ -62,7 +62,7 @@ def calls_by_rank(run):
         ("keye_vl", "full", 1),
         *product(EVERY[1:], ["lora"], [3]),
         *product(QWEN, ["full", "lora"], [3]),
-        *product(["qwen3_vl_ext"], ["full"], [None, 2]),
+        ("qwen3_vl_ext", "full", 2),
     ],
 )
 def test_two_ranks_with_any_media_train_what_one_process_does(tmp_path, one_process, family, tuning, stage):

@@ -126,6 +126,8 @@ class FamilyTemplate(Template):
 
     def _get_system(self, inputs: StdTemplateInputs) -> str | None:
         system: str | None = super()._get_system(inputs)
+        if system and inputs.tools and self.family.trims_tools:
+            system = system.removeprefix("\n\n")
         return _spaced(system) if system and self._spaces_turns else system
 
     def decode_generate_ids(self, generate_ids: list[int], **keywords: Any) -> str:

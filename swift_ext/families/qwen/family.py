@@ -54,6 +54,7 @@ QWEN3_VL = Family(
     preparer=TimestampPreparer,
     prompt=replace(CHATML, thinking_prefix="<think>\n"),
     miniature=miniature.qwen3_vl,
+    trims_tools=True,
     box_format=box_format,
     look_alikes={"Qwen3VLMoeForConditionalGeneration": "a mixture-of-experts Qwen3-VL"},
 )

@@ -60,7 +60,7 @@ def test_a_checkpoint_remembers_its_hub(tmp_path, monkeypatch):
 
 
 def test_help_and_version_import_nothing_heavy():
-    commands = [name for name in (*SWIFT_COMMANDS, *OWN_COMMANDS) if name not in ("score", "convert")]
+    commands = [*SWIFT_COMMANDS, *OWN_COMMANDS]
     lines = [["--help"], ["--version"], ["recipes"], *([name, "--help"] for name in commands)]
     code = f"""
         import contextlib, sys

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import ast
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, TypeGuard
 
 from swift_ext.data import entries
 from swift_ext.data.parts import is_conversation
-from swift_ext.data.records import Message, Record, describe, own_columns, without_nulls
-from swift_ext.errors import RowError
+from swift_ext.data.records import KEPT_SOLUTION, Message, Record, describe, own_columns, without_nulls
+from swift_ext.errors import ORIGIN_KEY, RowError
 
 STRUCTURED = {
     f"{side}{name}"
@@ -25,6 +26,9 @@ REMEDY = (
     'Write each row as {"messages": [{"role": "user", "content": ...}, ...], "images": [...]}, or name your columns: '
     '--columns \'{"COLUMN": "query", "OTHER": "response", "THIRD": "images"}\'.'
 )
+_FROM_TABLE = re.compile(r"\.[ct]sv(\.gz)?:\d+$", re.IGNORECASE)
+_TURN_COLUMNS = ("query", "response", "chosen", "rejected", "rejected_response")
+"""These hold text or messages. Only in CSV can text be the spelling of messages."""
 
 
 def parse_cells(row: Record) -> Record:
@@ -56,9 +60,13 @@ def convert(given: Record, aliases: Mapping[str, str]) -> Record:
     row = without_nulls(parse_cells(given))
     if "__key__" in row:
         _unpack_sample(row)
-    for name in dict.fromkeys(aliases.values()):
-        _take_alias(row, name, [each for each in row if each != name and aliases.get(each.lower()) == name])
-    row = without_nulls(parse_cells(row))
+    _take_aliases(row, aliases)
+    if _FROM_TABLE.search(row.get(ORIGIN_KEY, "")):
+        row.update({name: _parsed(name, row[name]) for name in _TURN_COLUMNS if _spells_turns(row.get(name))})
+    reply = row.get("response")
+    if isinstance(reply, list | dict) and reply == row.get(KEPT_SOLUTION) and not _lists_replies(reply):
+        # A solution such as a box is for a reward function, and is no reply.
+        del row["response"]
     if "messages" not in row and _lists_replies(row.get("response")):
         # ms-swift takes one of them, and scoring needs them all.
         row.setdefault("answers", row["response"])
@@ -88,16 +96,29 @@ def _unpack_sample(row: Record) -> None:
         row["response"] = row.pop("txt")
 
 
+def _spells_turns(cell: object) -> bool:
+    return isinstance(cell, str) and bool(re.match(r"""\s*\[\s*\{\s*["'](role|content|from)["']""", cell))
+
+
+def _take_aliases(row: Record, aliases: Mapping[str, str]) -> None:
+    claims: dict[str, list[str]] = {}
+    for column in row:
+        if (name := aliases.get(column.lower(), column)) != column:
+            claims.setdefault(name, []).append(column)
+    for name, others in claims.items():
+        _take_alias(row, name, others)
+
+
 def _take_alias(row: Record, name: str, others: list[str]) -> None:
     """Give `name` the value of the column among `others` that stands for it."""
-    if not others or (name in row and row[name] != []):
+    if row.get(name) not in (None, []):
         return
     if name == "response" and {"answer", "answers"} == set(others):
         others = ["answer"]
     others = [each for each in others if is_conversation(row[each])] or others
     if all(row[each] == row[others[0]] for each in others):
         # Text also stays under its own name, where a reward function may look for it.
-        row[name] = row.pop(others[0]) if name in STRUCTURED else row[others[0]]
+        row[name] = _parsed(name, row.pop(others[0])) if name in STRUCTURED else row[others[0]]
     elif name != "response" and "messages" not in row:
         detail = f"The columns {' and '.join(others)} differ, and each could be the row's {name}."
         raise RowError("malformed_row", detail, f'Choose one: --columns \'{{"{others[0]}": "{name}"}}\'.')

@@ -108,8 +108,9 @@ def _conversation(row: Record, messages: object, columns: Mapping[str, object]) 
 
 
 def _columns(slots: list[_Slot], columns: Mapping[str, object]) -> Record:
+    kinds = [kind for kind in KINDS if columns[kind] is not None or any(slot.kind == kind for slot in slots)]
     filled = {
-        kind: _fill(kind, [slot for slot in slots if slot.kind == kind], as_list(columns[kind])) for kind in KINDS
+        kind: _fill(kind, [slot for slot in slots if slot.kind == kind], as_list(columns[kind])) for kind in kinds
     }
     return {f"{kind}s": entries for kind, entries in filled.items() if entries or columns[kind] is not None}
 
@@ -133,7 +134,8 @@ def _read(messages: object, inline: bool, from_dataset: bool) -> tuple[list[Mess
     flat: list[Message] = []
     slots: list[_Slot] = []
     for message in _checked(messages):
-        parts = _parts(message)
+        content = message.get("content")
+        parts = None if isinstance(content, str) and "<" not in content else _parts(message)
         if parts is None:
             flat.append(message)
             continue

@@ -15,6 +15,9 @@ Outcomes = Iterator[Record | RowError]
 NOTES_KEY = "swift_ext_notes"
 """The dataset column that carries warnings from loading to planning, where they are reported."""
 
+KEPT_SOLUTION = "__#solution"
+"""ms-swift's copy of the column `solution`, which outlives the original's becoming the reply."""
+
 TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 SUFFIXES = (*TEXT_SUFFIXES, *(f"{each}.gz" for each in TEXT_SUFFIXES), ".parquet", *TAR_SUFFIXES)

@@ -6,7 +6,7 @@ import base64
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from pathlib import PurePosixPath
+from os.path import splitext
 
 from PIL import Image
 
@@ -14,7 +14,7 @@ from swift_ext.data import entries
 from swift_ext.data.entries import Entry, as_list
 from swift_ext.data.options import CLIP_OPTIONS, OTHER_OPTIONS
 from swift_ext.data.parts import IMG
-from swift_ext.data.records import Message, Record, notes_of, own_columns
+from swift_ext.data.records import KEPT_SOLUTION, Message, Record, notes_of, own_columns
 from swift_ext.errors import RowError
 from swift_ext.media.formats import HEAD_BYTES, sniff
 
@@ -25,34 +25,36 @@ _MEDIA_COLUMN = re.compile(
     r"(\w+_)?(img|image|video|audio|frame|photo|picture|screenshot)s?(_?(path|file|filename|name|url|uri)s?)?(_?\d+)?",
     re.IGNORECASE,
 )
-_TEXT_COLUMNS = ("query", "question", "prompt", "answer", "answers", "response", "solution", "__#solution", "dataset")
+_TEXT_COLUMNS = ("query", "question", "prompt", "answer", "answers", "response", "solution", KEPT_SOLUTION, "dataset")
 
 
 def in_columns(row: Record, known: Collection[str]) -> Iterator[RowError]:
     """Warnings about the columns outside `known`, and about the keys of messages, which ms-swift drops."""
-    others = {name: value for name, value in own_columns(row).items() if name not in known and value is not None}
-    places = {f"column {name}": (name, value) for name, value in others.items() if name not in _TEXT_COLUMNS}
+    others = {name: value for name, value in own_columns(row).items() if value is not None and name not in known}
+    for name, value in others.items():
+        if name not in _TEXT_COLUMNS:
+            yield from _in_place(row, name, value, is_column=True)
     for message in row["messages"]:
-        extra = {name: value for name, value in message.items() if name not in ("role", "content", "name")}
-        places.update({f"key {name} of a message": (name, value) for name, value in extra.items()})
-    used = {name for column in entries.COLUMNS for name in _names(row.get(column))} if places else set()
-    for place, (name, value) in places.items():
-        by_name = bool(_MEDIA_COLUMN.fullmatch(name)) and not used
-        if found := next((each for each in _pointers(value, by_name) if _stem(each) not in used), None):
-            yield RowError(
-                "unused_media",
-                f"The {place} points at media ({found[:80]}), and is not used.",
-                _use(place, name, found),
-            )
-        elif _is_option(name, row):
-            remedy = (
-                'Put start, end, fps, nframes or max_frames beside the clip: "videos": [{"path": ..., "start": 2}].'
-            )
-            yield RowError("unused_option", f"The {place} is not read as an option for the row's media.", remedy)
-    texts = [name for name, value in others.items() if isinstance(value, str | int | float | list) and name[:2] != "__"]
-    if texts and not any(message["role"] in ("assistant", "tool_call") for message in row["messages"]):
+        for name in (name for name in message if name not in ("role", "content", "name")):
+            yield from _in_place(row, name, message[name], is_column=False)
+    if others and not any(message["role"] in ("assistant", "tool_call") for message in row["messages"]):
+        names = ", ".join(name for name in others if name != KEPT_SOLUTION)[:200]
         remedy = 'Map the one that holds it with --columns \'{"COLUMN": "response"}\', or move it into "messages".'
-        yield RowError(NO_REPLY, f"None of the columns {', '.join(texts)[:200]} is read as the reply.", remedy)
+        yield RowError(NO_REPLY, f"None of the columns {names} is read as the reply.", remedy)
+
+
+def _in_place(row: Record, name: str, value: object, is_column: bool) -> Iterator[RowError]:
+    place = f"The column {name}" if is_column else f"The key {name} of a message"
+    pointers = _pointers(value, by_name=bool(_MEDIA_COLUMN.fullmatch(name)))
+    if found := next((each for each in pointers if not _is_used(each, row)), None):
+        is_video = "video" in name.lower() or found.lower().endswith(entries.EXTENSIONS["video"])
+        column = "videos" if is_video else "images"
+        mapping = f', or give --columns \'{{"{name}": "{column}"}}\'' if is_column else ""
+        remedy = f'If the model should see it, move it to the row\'s "{column}"{mapping}.'
+        yield RowError("unused_media", f"{place} points at media ({found[:80]}), and is not used.", remedy)
+    elif _is_option(name, row):
+        remedy = 'Put start, end, fps, nframes or max_frames beside the clip: "videos": [{"path": ..., "start": 2}].'
+        yield RowError("unused_option", f"{place} is not read as an option for the row's media.", remedy)
 
 
 def _is_option(name: str, row: Record) -> bool:
@@ -61,24 +63,20 @@ def _is_option(name: str, row: Record) -> bool:
     return name in (*CLIP_OPTIONS, *OTHER_OPTIONS) and bool(row.get("videos"))
 
 
-def _use(place: str, name: str, found: str) -> str:
-    column = "videos" if "video" in name.lower() or found.lower().endswith(entries.EXTENSIONS["video"]) else "images"
-    if place.startswith("column"):
-        return f'If the model should see it, move it to "{column}", or give --columns \'{{"{name}": "{column}"}}\'.'
-    return f'If the model should see it, move it to the row\'s "{column}".'
-
-
-def _stem(path: str) -> str:
-    return PurePosixPath(path[-300:].replace("\\", "/")).stem
+def _is_used(pointer: str, row: Record) -> bool:
+    """Whether the row uses a file whose path ends as `pointer` does, or the reverse. The extension may be left out."""
+    wanted = f"/{pointer}"
+    used = (f"/{name}" for column in entries.COLUMNS for name in _names(row.get(column)))
+    return any(wanted.endswith(name) or name.endswith(wanted) or splitext(name)[0].endswith(wanted) for name in used)
 
 
 def _names(column: object) -> Iterator[str]:
     for each in as_list(column):
-        name = each if isinstance(each, list) else Entry.of(each).name
+        name = Entry.of(each).name
         if isinstance(name, list):
             yield from _names(name)
-        else:
-            yield _stem(name) if isinstance(name, str) else ""
+        elif isinstance(name, str):
+            yield name
 
 
 def _pointers(value: object, by_name: bool) -> Iterator[str]:

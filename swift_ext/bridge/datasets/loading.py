@@ -15,11 +15,11 @@ from swift.arguments import BaseArguments, SftArguments
 from swift.dataset import AutoPreprocessor, DatasetLoader, DatasetMeta, RowPreprocessor, SubsetDataset
 from swift.utils import JsonlWriter, safe_ddp_context
 
-from swift_ext.bridge.datasets.preprocessing import BATCH_ROWS, HIDDEN_SOLUTION, KEPT_SOLUTION, STOCK, Table
+from swift_ext.bridge.datasets.preprocessing import BATCH_ROWS, HIDDEN_SOLUTION, STOCK, Table
 from swift_ext.bridge.datasets.skipping import SKIP, Skip
 from swift_ext.bridge.patches import extend, family_of
 from swift_ext.data import arrow_column, entries, readers, records
-from swift_ext.data.records import FileError, Outcomes, Record
+from swift_ext.data.records import KEPT_SOLUTION, FileError, Outcomes, Record
 from swift_ext.errors import ORIGIN_KEY, Origin, RowError
 
 Preprocess = Callable[..., Table]
@@ -201,12 +201,3 @@ def write_without_origins(
         return records.own_columns(entries.anchored(decoded, os.environ.get("ROOT_IMAGE_DIR")))
 
     original(self, list(map(public, obj)) if isinstance(obj, list) else public(obj), *arguments, **keywords)
-
-
-def load_file(original: Callable[..., Table], loader: DatasetLoader, *arguments: object, **keywords: object) -> Table:
-    if SKIP.get() is None or isinstance(loader, Loader):
-        return original(loader, *arguments, **keywords)
-    return getattr(extend(loader, Loader), original.__name__)(*arguments, **keywords)
-
-
-load_repository = load_file

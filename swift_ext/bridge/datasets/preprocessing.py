@@ -21,7 +21,7 @@ from swift.utils import get_logger, is_master, safe_ddp_context
 
 from swift_ext.bridge.datasets.skipping import FILTERED, SKIP, Skip
 from swift_ext.data import arrow_column, layouts, parts, records, rules, unused
-from swift_ext.data.records import NOTES_KEY, FileError, Record
+from swift_ext.data.records import KEPT_SOLUTION, NOTES_KEY, FileError, Record
 from swift_ext.errors import ORIGIN_KEY, Origin, RowError, SetupError
 
 Batch = dict[str, list[Any]]
@@ -30,9 +30,9 @@ Table: TypeAlias = Dataset | IterableDataset
 ROW, COLUMNS, FAULT = "swift_ext_row", "swift_ext_columns", "swift_ext_fault"
 BOXES = "swift_ext_boxes"
 """A row's boxes as they were given, until its batch is complete."""
-HIDDEN_SOLUTION, KEPT_SOLUTION = "SOLUTION", "__#solution"
-"""ms-swift copies a column named `solution` to the second name, and Arrow guesses the copy's type. The loader makes the
-copy itself, and spells the original in capitals, under which ms-swift still takes it for the reply."""
+HIDDEN_SOLUTION = "SOLUTION"
+"""ms-swift would let Arrow guess the type of `KEPT_SOLUTION`. So the loader makes that copy itself, and spells the
+original in capitals, under which ms-swift copies nothing and still takes it for the reply."""
 BATCH_ROWS = 100
 """A batch is held in memory with its embedded media."""
 STOCK = (MessagesPreprocessor, AlpacaPreprocessor, ResponsePreprocessor)

@@ -60,6 +60,13 @@ class PlannedInputs(StdTemplateInputs):
         return inputs
 
 
+class _OwnCopy(TemplateInputs):
+    """Made from a row for one encoding, so ms-swift need not copy it again."""
+
+    def __deepcopy__(self, memo: dict[int, object]) -> _OwnCopy:
+        return self
+
+
 class MediaTemplate(FamilyTemplate):
     """The template that every family's derives from."""
 
@@ -92,7 +99,10 @@ class MediaTemplate(FamilyTemplate):
         row = standard_row(given)
         if self.mode == "kto":
             row["label"] = rules.kto_label(row.get("label"))
-        inputs = TemplateInputs.from_dict(row)
+            # KTO pairs each row with another's reply, and ms-swift would refuse the row where the two are alike.
+            if row.get("rejected_response") == row["messages"][-1]["content"]:
+                row = parts.flatten({**row, "rejected_messages": row["messages"]})
+        inputs = _OwnCopy.from_dict(row)
         if self.mode == "rlhf" and inputs.rejected is None:
             remedy = 'Add "rejected_response", or give the two replies as "chosen" and "rejected".'
             raise RowError("malformed_row", "The row has no rejected reply.", remedy)

@@ -100,6 +100,7 @@ def write_formats(folder, question, reply, image):
     (folder / "pictures" / "metadata.jsonl").write_text(as_jsonl([{**row, "file_name": "a.png"}]))
     (folder / "a.jsonl.gz").write_bytes(gzip.compress(as_jsonl([{**row, "image": "pictures/a.png"}]).encode()))
     (folder / "a.csv").write_text(as_csv([{**row, "image": image}]))
+    (folder / "b.csv").write_text(as_csv([{"prompt": [turn("user", question)], "completion": reply, "image": image}]))
     pq.write_table(pa.Table.from_pylist([{**row, "image": data}]), folder / "a.parquet")
     typed = datasets.Dataset.from_list([{**row, "images": [{"bytes": data, "path": "a.png"}]}])
     typed.cast_column("images", datasets.List(datasets.Image())).to_parquet(folder / "parquets" / "train-0.parquet")

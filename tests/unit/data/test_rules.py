@@ -115,6 +115,7 @@ def test_whatever_goes_unused_is_named_with_its_line(check, clip, caplog, monkey
         chat("Hi", "A", meta={"shots": ["https://example.com/a.JPG?size=2"]}),
         chat("Hi", "A", blob=as_base64(TALL)),
         {**image, "image": TALL},
+        {**image, "mask": "masks/wide.png"},
         {"messages": [turn("user", "Hi", images=[WIDE]), turn("assistant", "A")]},
         chat(f"<image> or <img>{TALL}</img>", "A", images=[WIDE]),
     ]
@@ -215,6 +216,14 @@ def test_a_kto_label_means_the_same_to_training_and_the_checker(check):  # noqa:
         == [template.plan(chat("Hi", "A", label=each))["label"] for each in labels[:8]]
     )
     assert errors.found == [(line, "malformed_row") for line in (9, 10, 11)]
+
+
+def test_a_blank_key_in_a_config_is_unset(check):  # noqa: F811
+    def tokens(config):
+        Path("a.yaml").write_text(config)
+        return check([chat("Hi", "A")], "a.yaml").tokens["total"]
+
+    assert tokens("seed: 1") == tokens("system:\nresponse_prefix:\nval_dataset:") < tokens("system: 'None'")
 
 
 def test_the_jinja_backend_trains_only_where_every_token_is_meant_to():

@@ -272,3 +272,18 @@ def test_a_row_keeps_its_own_columns_for_scoring_and_rewards(tmp_path, streaming
         path = write_rows(tmp_path / f"{number}.jsonl", [{"question": "Which?", **extra}])
         [row], _, _ = load(path, streaming=streaming, remove_unused_columns=False)
         assert row["messages"] == chat("Which?", "a")["messages"] and extra.items() <= row.items()
+
+
+def test_a_solution_that_is_no_text_is_no_reply(tmp_path):
+    solutions = [[1, 2, 3, 4], {"box": [1, 2]}]
+    path = write_rows(tmp_path / "a.jsonl", [{"problem": "Where?", "solution": each} for each in solutions])
+    rows, _, _ = load(path, remove_unused_columns=False)
+    assert [(row["messages"], row["solution"]) for row in rows] == [(chat("Where?")["messages"], s) for s in solutions]
+
+
+@both_ways
+def test_a_file_in_an_image_folder_is_not_decoded_while_loading(tmp_path, streaming):
+    (tmp_path / "a.png").write_text("<html>")
+    write_rows(tmp_path / "metadata.jsonl", [{"file_name": "a.png", "text": "A page."}])
+    [row], _, _ = load(tmp_path, streaming=streaming)
+    assert (row["images"], row[ORIGIN_KEY]) == ([{"bytes": None, "path": f"{tmp_path}/a.png"}], f"{tmp_path}:1")

@@ -36,7 +36,8 @@ class EmbeddingTemplate(MediaTemplate):
         super()._preprocess_inputs(inputs)
         text = " ".join(filter(None, [inputs.system, *(message["content"] for message in inputs.messages)]))
         if inputs.images:
-            text = " ".join(filter(None, re.split(r"\s*<image>\s*", text)))
+            # The look-behind keeps a long run of spaces from taking quadratic time.
+            text = " ".join(filter(None, re.split(r"(?:(?<!\s)\s+)?<image>\s*", text)))
         for side, prefix in self.preparer.prefixes.items():
             if prefix and (text == prefix or text.startswith(f"{prefix} ")):
                 inputs.side, text = side, text[len(prefix) + 1 :]

@@ -33,13 +33,18 @@ def family_of(name):
 def run_recipe(name, folder, cwd=ROOT, **options):
     """Only the model and where things are written differ from what a user runs."""
     recipe = RECIPES[name]
-    cache = {key: folder / "features" for key in recipe["ENV"] if key == "SWIFT_EXT_FEATURE_CACHE"}
+    env = {key: folder / "features" for key in recipe["ENV"] if key == "SWIFT_EXT_FEATURE_CACHE"}
+    if recipe.get("rlhf_type") == "grpo":
+        # A miniature earns none of the recipe's reward, and rarely ends a completion.
+        plugin, rewards = ROOT / "tests" / "plugins" / "rewards.py", [recipe["reward_funcs"], "scrambled"]
+        options = {"external_plugins": plugin, "reward_funcs": rewards, "max_completion_length": 4, **options}
+        env["PROBE_DIR"] = folder
     result = jobs.job(
         "rlhf" if "rlhf_type" in recipe else "sft",
         ROOT / "configs" / f"{name}.yaml",
         folder=folder,
         cwd=cwd,
-        env=cache,
+        env=env,
         ranks=2 if "deepspeed" in recipe else 1,
         model=checkpoint(family_of(name)),
         output_dir=folder / "out",
@@ -53,7 +58,8 @@ def run_recipe(name, folder, cwd=ROOT, **options):
 
 
 def assert_trained(run, name):
-    losses = run.logged("loss")
+    # GRPO's loss is about zero by construction.
+    losses = run.logged("grad_norm" if RECIPES[name].get("rlhf_type") == "grpo" else "loss")
     assert losses and all(0 < loss < math.inf for loss in losses)
     assert not SkippedRows(run.output).counts()
     start = weights_in(checkpoint(family_of(name)))

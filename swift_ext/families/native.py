@@ -14,7 +14,7 @@ from torchvision.transforms.functional import resize
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from swift_ext import media
-from swift_ext.families.frames import LISTED_FPS, bicubic, channels_first, evenly, read
+from swift_ext.families.frames import bicubic, channels_first, evenly, read
 from swift_ext.families.spec import Keys, Preparer, token_id
 from swift_ext.geometry import sizes
 from swift_ext.geometry.plan import Grid, MediaPlan, RowPlan, Size
@@ -78,12 +78,12 @@ class NativePreparer(Preparer):
             header.frames, header.fps, limits.fps, limits.fps_min_frames, limits.fps_max_frames
         )
 
-    def listed_frames(self, total: int) -> tuple[tuple[int, ...], float]:
-        """Which frames to take from a list of `total`, and their rate. An odd list repeats its last frame."""
+    def listed_frames(self, total: int, rate: float) -> tuple[tuple[int, ...], float]:
+        """Which frames to take from a list of `total` at `rate`, and their own rate. An odd list repeats its last."""
         if total + total % 2 <= self.limits.fps_max_frames:
-            return in_pairs(tuple(range(total))), LISTED_FPS
+            return in_pairs(tuple(range(total))), rate
         count = max(1, self.limits.fps_max_frames // 2 * 2)
-        return evenly(total, count)[1], LISTED_FPS * count / total
+        return evenly(total, count)[1], rate * count / total
 
     def frame_size(self, original: Size, count: int) -> Size:
         """The size of each of a clip's `count` frames. The total budget counts pairs of frames."""

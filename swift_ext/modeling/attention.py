@@ -43,13 +43,13 @@ class CuSeqLens:
         return [(run[0][1], run[0][0], len(run)) for run in (list(members) for _, members in alike)]
 
     @cached_property
-    def varlen(self) -> tuple[dict[str, Any], Tensor | None]:
+    def varlen(self) -> tuple[dict[str, Tensor | int], Tensor | None]:
         """flash-attn's arguments, and the index that puts each parent's keys before its child's."""
         queries = [segment.length for segment in self.segments]
         starts = [0, *accumulate(queries)]
         seen = [[i] if segment.parent is None else [segment.parent, i] for i, segment in enumerate(self.segments)]
         keys = [sum(queries[i] for i in chain) for chain in seen]
-        arguments = {
+        arguments: dict[str, Tensor | int] = {
             "cu_seq_lens_q": self._send(torch.tensor(starts, dtype=torch.int32)),
             "cu_seq_lens_k": self._send(torch.tensor([0, *accumulate(keys)], dtype=torch.int32)),
             "max_length_q": max(queries),
@@ -122,6 +122,7 @@ def _dense(query: Tensor, key: Tensor, value: Tensor, causal: bool, kernel: str,
         )
     # With a mask, the fused GPU kernels need a key head for each query head.
     key, value = repeat_kv(key, groups), repeat_kv(value, groups)
+    # torch's `causal_lower_right` is slower on a CPU, and fails under autocast and under a dispatch mode.
     seen = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril(keys - queries) if causal else None
     if kernel != "eager":
         return F.scaled_dot_product_attention(query, key, value, attn_mask=seen, dropout_p=drop, scale=scale)
@@ -152,7 +153,7 @@ def _call_flash(
     kernel: str,
     scale: float,
     dropout: float,
-    **varlen: Any,
+    **varlen: Tensor | int,
 ) -> Tensor:
     return modeling_flash_attention_utils._flash_attention_forward(
         query,
@@ -199,7 +200,7 @@ def _(
     return [each.new_empty(each.shape) for each in (query, key, value)]
 
 
-def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save_inputs(ctx: Any, inputs: tuple[object, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:4])
     ctx.options = inputs[4:]
 

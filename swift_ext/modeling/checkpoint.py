@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
+from transformers import PreTrainedConfig
 
 from swift_ext.errors import SetupError
 from swift_ext.json_files import read_json, write_json
@@ -40,7 +41,7 @@ class OfficialConfig:
         for key in ("attn_implementation", "name_or_path", "_name_or_path"):
             self.official.pop(key, None)
 
-    def to_json_file(self: Any, json_file_path: str | os.PathLike[str], use_diff: bool = True) -> None:
+    def to_json_file(self: PreTrainedConfig, json_file_path: str | os.PathLike[str], use_diff: bool = True) -> None:
         keys = copy.deepcopy(self.official)
         keys.setdefault("model_type", self.model_type)
         keys.setdefault("architectures", self.architectures)

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache, GenerationMixin, PreTrainedConfig, PreTrainedModel
-from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
 from swift_ext.geometry.plan import IGNORE
 from swift_ext.modeling.attention import CuSeqLens
@@ -81,7 +81,7 @@ class VisionLanguageModel(PreTrainedModel):
 
     def decode(
         self, embeds: Tensor, attention_mask: Tensor | None, cu_seqlens: CuSeqLens | None, **keywords: Any
-    ) -> Any:
+    ) -> BaseModelOutputWithPast:
         if cu_seqlens is not None:
             # transformers passes a 4-D mask on as it is, so an empty one keeps it from building a dense one.
             attention_mask = embeds.new_empty(0, 0, 0, 0)
@@ -178,7 +178,7 @@ class GenerativeModel(VisionLanguageModel, GenerationMixin):
             loss = F.cross_entropy(logits.flatten(0, 1).float(), following.flatten(), ignore_index=IGNORE)
         return CausalLMOutputWithPast(loss, logits, decoded.past_key_values, decoded.hidden_states, decoded.attentions)
 
-    def _expand_inputs_for_generation(self, *arguments: object, **keywords: Any) -> tuple[Tensor, dict[str, Any]]:
+    def _expand_inputs_for_generation(self, *arguments: object, **keywords: object) -> tuple[Tensor, dict[str, object]]:
         """Beams and samples repeat the rows. The stage repeats their features, so the tower still runs once."""
         names = ("pixel_values", "tower_features") if "media" in keywords else ()
         once = {name: keywords.pop(name) for name in names if name in keywords}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from transformers import PreTrainedConfig
@@ -32,7 +32,7 @@ class OwnModel(VisionLanguageModel):
 
     @classmethod
     def from_pretrained(
-        cls, path: str | os.PathLike[str], *, config: PreTrainedConfig | None = None, **keywords: Any
+        cls, path: str | os.PathLike[str], *, config: PreTrainedConfig | None = None, **keywords: object
     ) -> OwnModel:
         """Load from a local folder. A missing, misshapen or unknown tensor is an error."""
         folder = Path(path)
@@ -57,7 +57,7 @@ class OwnModel(VisionLanguageModel):
         model.freeze_unused()
         return model
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str], **keywords: Any) -> None:
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **keywords: object) -> None:
         """Save under the publisher's tensor names, with copies of its code and processor files."""
         super().save_pretrained(save_directory, **{**keywords, "save_original_format": False})
         if keywords.get("is_main_process", True):

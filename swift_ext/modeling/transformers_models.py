@@ -51,7 +51,7 @@ class TransformersModel(GenerativeModel):
         super()._validate_model_kwargs({name: value for name, value in model_kwargs.items() if name not in theirs})
 
     @classmethod
-    def from_pretrained(cls, path: str | os.PathLike[str], **keywords: Any) -> TransformersModel:
+    def from_pretrained(cls, path: str | os.PathLike[str], **keywords: object) -> TransformersModel:
         """Load from a local folder. A missing, misshapen or unknown tensor is an error."""
         folder = Path(path)
         if any(folder.glob("model*.safetensors*")):
@@ -67,7 +67,7 @@ class TransformersModel(GenerativeModel):
         checkpoint.refuse(folder, sorted(faults))
         return model
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str], **keywords: Any) -> None:
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **keywords: object) -> None:
         """Save as transformers does, with copies of the checkpoint's processor files."""
         super().save_pretrained(save_directory, **keywords)
         if keywords.get("is_main_process", True):

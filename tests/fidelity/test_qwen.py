@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from functools import cache
 from itertools import product
 
@@ -97,6 +98,12 @@ def test_text_after_a_long_clip_goes_on_from_its_last_time():
     assert batch["position_ids"][:, 0, end].tolist() == [times[start] + 39] * 3
 
 
+def test_a_list_of_frames_counts_as_fps_frames_a_second():
+    template = template_for(QWEN3, {**VIDEO_TOKENS, "FPS": 0.5})
+    text = template.tokenizer.decode(template.plan(chat("<video>", "A", videos=[FRAMES]))["input_ids"])
+    assert re.findall(r"<([\d.]+) seconds>", text) == ["1.0", "5.0"]
+
+
 def test_deepstack_features_reach_the_decoder_and_every_merger_runs_on_the_dummy():
     model, tokenizer = loaded(QWEN3)
     template = template_for(tokenizer)
@@ -167,11 +174,14 @@ def test_what_a_server_is_given_expands_to_the_trained_row(family):
     row, processor = chat("<video>And <image>?", videos=[CLIP], images=[ODD]), theirs(family)[1]
     trained = collate(template_for(loaded(family)[1], mode="transformers"), [row])
     served = template_for(loaded(family)[1], mode="vllm").encode(row)
-    frames, metadata = served["videos"][0] if family == QWEN3 else (served["videos"][0], None)
+    frames, metadata = served["videos"][0]
     text = prompt_text(family, row["messages"])
-    options = {"do_resize": False, "do_sample_frames": False, "video_metadata": metadata and [metadata]}
+    options = {"do_resize": False, "do_sample_frames": False, "video_metadata": [metadata]}
     expanded = processor(text=text, images=served["images"], videos=[frames], return_tensors="pt", **options)
     assert expanded["input_ids"].tolist() == trained["input_ids"].tolist()
+    if family == QWEN2_5:
+        seconds = trained["media"].items[0].span.media.seconds_per_frame
+        assert expanded["second_per_grid_ts"].tolist() == pytest.approx([seconds])
 
 
 BOXED = {

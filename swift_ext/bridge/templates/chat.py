@@ -50,7 +50,7 @@ class ChatTemplate(MediaTemplate):
         key = media_key(plan)
         return Loaded(None if self.prefix_cache.knows(key) else self.preparer.pixels(plan), key)
 
-    def generate(self, model: nn.Module, *arguments: Any, turn: Turn | None = None, **keywords: Any) -> Any:
+    def generate(self, model: nn.Module, *arguments: object, turn: Turn | None = None, **keywords: Any) -> Any:
         if turn is None:
             return super().generate(model, *arguments, **self._with_pixels(model, keywords))
         keywords["stopping_criteria"] = StoppingCriteriaList([*keywords.get("stopping_criteria", ()), turn])

@@ -95,7 +95,7 @@ class Speed(TrainerMixin):
         self.template.feature_cache = self._base.vision_stage.store = cache
         logger.info("The tower's outputs are kept in %s, up to %g GB.", cache.folder, cap / 1e9)
 
-    def get_batch_samples(self, *arguments: object) -> Any:
+    def get_batch_samples(self, *arguments: object) -> tuple[list[object], torch.Tensor | int | None]:
         self._step_began = time.perf_counter()
         batches, items = super().get_batch_samples(*arguments)
         self._stage_counts = self._base.vision_stage.patches, self._base.vision_stage.padding

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from swift_ext import media
-from swift_ext.families.frames import bicubic, evenly, first_header, read
+from swift_ext.families.frames import LISTED_FPS, bicubic, evenly, first_header, read
 from swift_ext.families.native import NativePreparer
 from swift_ext.families.spec import Keys, ServerMedia, VideoInput
 from swift_ext.geometry import sizes
@@ -43,7 +43,7 @@ class KeyePreparer(NativePreparer):
         most = limits.video_max_pixels if self.is_set("video_max_pixels") else limits.max_pixels
         original = header.width, header.height
         size = sizes.fit(original, self.unit, min(least, most), most)
-        return self._clip(clip, original, size, *self.listed_frames(len(clip)), listed=True)
+        return self._clip(clip, original, size, *self.listed_frames(len(clip), LISTED_FPS), listed=True)
 
     def _clip(
         self,

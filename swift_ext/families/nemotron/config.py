@@ -16,7 +16,7 @@ TIMM_SIZES = {
 }
 
 
-def unsupported(key: str, value: Any, wanted: str) -> SetupError:
+def unsupported(key: str, value: object, wanted: str) -> SetupError:
     return SetupError(f"{key} in config.json is {value!r}, but swift_ext supports only {wanted}.")
 
 
@@ -65,7 +65,7 @@ class NemotronConfig(OfficialConfig, PreTrainedConfig):
         self.ps_version = keys.pop("ps_version", "v1")
         PreTrainedConfig.__init__(self, **keys)
 
-    def get_text_config(self, *arguments: Any, **keywords: Any) -> Any:
+    def get_text_config(self, *arguments: object, **keywords: object) -> PreTrainedConfig:
         return self.llm_config
 
     @property

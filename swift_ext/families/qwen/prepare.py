@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from swift_ext import media
 from swift_ext.errors import SetupError
-from swift_ext.families.frames import LISTED_FPS, bicubic, evenly, first_header, read
+from swift_ext.families.frames import bicubic, evenly, first_header, read
 from swift_ext.families.native import NativePreparer, in_pairs, resize_frame
 from swift_ext.families.qwen import processor_files
 from swift_ext.families.spec import Keys, ServerMedia, VideoInput, token_id
@@ -65,8 +65,8 @@ class QwenPreparer(NativePreparer):
     def plan_video(self, clip: VideoInput) -> MediaPlan:
         if isinstance(clip, tuple):
             first = first_header(clip)
-            sources, original, stored_rate = clip, (first.width, first.height), LISTED_FPS
-            frames, rate = self.listed_frames(len(clip))
+            sources, original, stored_rate = clip, (first.width, first.height), self.limits.fps
+            frames, rate = self.listed_frames(len(clip), stored_rate)
             # A repeated last frame has a time of its own.
             places = list(range(len(frames)) if len(frames) > len(clip) else frames)
         else:

@@ -80,6 +80,8 @@ class Preparer(ABC):
     auto_buckets: ClassVar[tuple[int, ...]]
     untagged: ClassVar[str] = "{tag}"
     """What goes in front of a row for media that has no tag."""
+    backend_notes: ClassVar[tuple[str, ...]] = ()
+    """Where vLLM's own model differs from training even when it is given `for_server`'s media."""
 
     @abstractmethod
     def __init__(self, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None: ...

@@ -19,7 +19,7 @@ from swift_ext.json_files import optional_json
 
 VIDEO_ON_VLLM = (
     "vLLM 0.33.0 positions each frame of a Keye-VL Preview video like an image, unlike the publisher's code "
-    "and training. For the trained behaviour, serve with --infer_backend transformers."
+    "and training. Serve video on vLLM 0.35.0 with swift_ext installed, or with --infer_backend transformers."
 )
 
 

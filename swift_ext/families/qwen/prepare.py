@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -31,16 +32,22 @@ TOKEN_VARIABLES = {
 }
 SAMPLED_BY_SERVER = (
     "A server that is given a video file picks its frames and their size by a rule of its own. "
-    "For the trained ones, serve with `swift deploy`, which samples and resizes first."
+    "For the trained ones, serve with `swift-ext deploy`, which samples and resizes first."
+)
+ROUNDED_RATE = (
+    "vLLM rounds a Qwen2.5-VL clip's frame rate to the model's dtype, so a frame's time position can be off by one, "
+    "and by more in a clip of several minutes. --infer_backend transformers has the trained positions."
 )
 OUTER_MARKERS = (
     "vLLM on transformers 5.10 to 5.24 puts one more pair of vision markers around a clip than the publisher's code "
-    "and training do. Serve video on transformers 5.25 or later."
+    "and training do. Serve video with `swift-ext deploy`, or on transformers 5.25 or later."
 )
 
 
 class QwenPreparer(NativePreparer):
     """Qwen2.5-VL: a clip is one block of pads, whose positions tell the time."""
+
+    backend_notes: ClassVar[tuple[str, ...]] = (ROUNDED_RATE,)
 
     def __init__(self, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__(folder, config, tokenizer)
@@ -115,7 +122,9 @@ class QwenPreparer(NativePreparer):
 
     def video_for_server(self, plan: MediaPlan, frames: Tensor) -> tuple[object, Keys]:
         """The resized `frames` with whatever tells a server their times, and the processor's options."""
-        return frames, {"fps": [2 / plan.seconds_per_frame]}
+        count = len(frames)
+        metadata = {"fps": 2 / plan.seconds_per_frame, "frames_indices": list(range(count)), "total_num_frames": count}
+        return (frames, metadata), {"do_sample_frames": False}
 
     def server_settings(self) -> dict[str, Keys]:
         settings = super().server_settings()
@@ -130,6 +139,8 @@ class QwenPreparer(NativePreparer):
 
 class TimestampPreparer(QwenPreparer):
     """Qwen3-VL and Qwen3.5: each pair of frames is laid out like an image, after a text such as `<0.3 seconds>`."""
+
+    backend_notes = ()
 
     def __init__(self, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__(folder, config, tokenizer)
@@ -157,6 +168,10 @@ class TimestampPreparer(QwenPreparer):
             offsets.append(len(ids))
             ids += [*pads, self.end]
         return ids, tuple(offsets)
+
+    def placeholder(self, plan: MediaPlan, engine: str) -> list[int]:
+        """vLLM writes the markers of each pair, and would keep those around the placeholder too."""
+        return [self.pads["video"]] if (plan.kind, engine) == ("video", "vllm") else super().placeholder(plan, engine)
 
     def video_for_server(self, plan: MediaPlan, frames: Tensor) -> tuple[object, Keys]:
         """Servers work timestamps out from frame numbers, so the frames are numbered in tenths of a second."""

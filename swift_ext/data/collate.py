@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from swift_ext.families.spec import Preparer
@@ -66,10 +67,10 @@ def collate(
     height = 1 if packed else len(rows)
     placed, segments, last_segments = _pack(rows) if packed else _pad(rows, width, pad_left)
 
-    def fill(values: Sequence[Any], empty: float, dtype: type) -> Tensor:
+    def fill(values: Sequence[ArrayLike | None], empty: float, dtype: type[np.number]) -> Tensor:
         """Each row's values, `[..., length]`, in their slots: `[..., height, width]`."""
-        arrays: list[Any] = [np.asarray(each, dtype=dtype) for each in values]
-        flat: Any = np.full((*arrays[0].shape[:-1], height * width), empty, dtype=dtype)
+        arrays = [np.asarray(each, dtype=dtype) for each in values]
+        flat = np.full((*arrays[0].shape[:-1], height * width), empty, dtype=dtype)
         for place, array in zip(placed, arrays, strict=True):
             own = array[..., place.row.shared :]
             flat[..., place.start : place.start + own.shape[-1]] = own
@@ -119,7 +120,7 @@ def _pack(rows: Sequence[LoadedRow]) -> tuple[list[_Placed], tuple[Segment, ...]
             parent, leader = len(segments), index
             segments += [Segment(prefix)] if prefix else []
         elif segments[parent].length != prefix or rows[leader].plan.ids[:prefix] != row.plan.ids[:prefix]:
-            raise ValueError("Rows that were grouped by their prefix no longer share it. Did a media file change?")
+            raise ValueError("A row does not begin with the prefix that it is said to share.")
         segments.append(Segment(len(row.plan) - prefix, parent if prefix else None))
         last_segments.append(len(segments) - 1)
         placed.append(_Placed(row, done, placed[leader].start if row.shared else 0))

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from swift_ext.families.spec import media_key
 from swift_ext.geometry import packing
 from swift_ext.geometry.packing import Group, Pack, Signature
+from swift_ext.geometry.plan import RowPlan
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,15 @@ class Options:
         """How many rows share a prefix at most. 1 when none do."""
         return 1 if self.obstacle else self.share
 
+    def described(self) -> dict[str, object]:
+        """The settings in force, under the names that the user sets them by."""
+        return {
+            "--packing": self.packing,
+            "--packing_length": self.capacity if self.packing else None,
+            "--packing_strategy": "sequential" if self.packing and self.in_order else "binpack",
+            "SWIFT_EXT_SHARE_PREFIX": self.sharing,
+        }
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -48,8 +59,7 @@ class Schedule:
 
     packs: list[Pack]
     sharing: int
-    why_not: str
-    """Why no prefix is shared although the user asked for it, or ""."""
+    """The sharing in force. `Options.obstacle` says why it is 1 where the user asked for more."""
 
     @property
     def saved(self) -> int:
@@ -68,4 +78,18 @@ def schedule(lengths: Sequence[int], signatures: Sequence[Signature], options: O
         packs = packing.divisible(packs, lengths, options.ranks)
     else:
         packs = [[group] for group in groups]
-    return Schedule(packs, options.sharing, options.obstacle if options.share > 1 else "")
+    return Schedule(packs, options.sharing)
+
+
+def same_prefix(first: RowPlan, second: RowPlan, prefix: int) -> bool:
+    """Whether both rows begin with the same `prefix` tokens and the same pixels, as their files are now."""
+    ours, theirs = ([span for span in row.spans if span.start < prefix] for row in (first, second))
+    return (
+        min(len(first), len(second)) > prefix
+        and first.ids[:prefix] == second.ids[:prefix]
+        and len(ours) == len(theirs)
+        and all(
+            a.end == b.end <= prefix and (a.media == b.media or media_key(a.media) == media_key(b.media))
+            for a, b in zip(ours, theirs, strict=True)
+        )
+    )

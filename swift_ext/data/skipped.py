@@ -8,6 +8,7 @@ import os
 from collections import Counter
 from pathlib import Path
 
+from swift_ext.data.summary import sum_up
 from swift_ext.errors import NOT_BROKEN, Origin, RowError
 
 FILE = "skipped_rows.jsonl"
@@ -42,22 +43,27 @@ class SkippedRows:
         """
         if is_fatal(error, self.strict):
             raise error
-        if self.quiet or self._is_named(error):
+        if not self.record(error, action):
             return
-        self._named.add((error.origin, error.cause))
         self._logged += 1
         if self._logged <= MOST_LOGGED or self.path is None:
             logger.warning("Row %s: %s", action, error)
-        if self.path is None:
-            return
-        if self._logged == MOST_LOGGED:
+        if self._logged == MOST_LOGGED and self.path:
             logger.warning("Further rows are named only in %s.", self.path)
+
+    def record(self, error: RowError, action: str = "skipped") -> bool:
+        """Add the row to the file, without a word in the log. Returns whether it is new."""
+        if self.quiet or self._is_named(error):
+            return False
         origin = error.origin
-        entry = {"file": origin and origin.file, "line": origin and origin.line, "cause": error.cause}
-        line = json.dumps({**entry, "message": error.message, "action": action}) + "\n"
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with open(self.path, "ab", buffering=0) as file:
-            file.write(line.encode())
+        self._named.add((origin, error.cause))
+        if self.path:
+            entry = {"file": origin and origin.file, "line": origin and origin.line, "cause": error.cause}
+            line = json.dumps({**entry, "message": error.message, "action": action}) + "\n"
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with open(self.path, "ab", buffering=0) as file:
+                file.write(line.encode())
+        return True
 
     def _is_named(self, error: RowError) -> bool:
         """Whether this process or another has named the row for this cause."""
@@ -89,8 +95,14 @@ class SkippedRows:
         """The number of rows for each cause."""
         return Counter(error.cause for error in self.errors())
 
+    def explain(self) -> None:
+        """Log each cause that several rows share, with its likely fix."""
+        for paragraph in sum_up(self.errors()):
+            logger.warning("%s", paragraph)
+
     def summarise(self) -> None:
         """Log how many rows were left out, by cause."""
+        self.explain()
         if counts := self.counts():
             causes = ", ".join(f"{cause}: {count}" for cause, count in sorted(counts.items()))
             logger.warning("Rows not trained on: %d (%s). %s names each.", counts.total(), causes, self.path)

@@ -6,17 +6,20 @@ import bisect
 import heapq
 import math
 import random
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 
 from swift_ext.geometry.plan import MediaPlan, RowPlan
 
 SIGNATURE_SYMBOLS = 1024
-"""A shared prefix holds at most this many text tokens, which bounds the memory that grouping takes."""
+"""A shared prefix holds at most this many text tokens, which bounds the space that grouping takes."""
 LEAST_TEXT_PREFIX = 64
+SORT_BYTES = 128
+"""Rows are sorted by this much of their signatures at a time, so that no more need be in memory."""
 WINDOW = 1000
 """Groups are fitted into packs this many at a time, so that a pack stays a random sample."""
 
@@ -59,7 +62,7 @@ class Signature:
         return count + sum(lengths) - len(lengths), bool(lengths)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Group:
     """Rows whose first `prefix` tokens are computed once. A row alone is a group of one."""
 
@@ -88,7 +91,7 @@ def find_groups(
     rng = random.Random(seed)
     order = list(range(len(lengths)))
     rng.shuffle(order)
-    order.sort(key=lambda row: signatures[row].head)
+    order = _sorted_by_head(order, signatures)
     links = [_worth_sharing(signatures, lengths, a, b) for a, b in zip(order, order[1:], strict=False)]
 
     best = [(0, 0, 0)]  # For the first i rows: tokens saved, and the last group's size and prefix.
@@ -112,6 +115,20 @@ def find_groups(
         end -= size
     rng.shuffle(groups)
     return groups
+
+
+def _sorted_by_head(rows: list[int], signatures: Sequence[Signature], start: int = 0) -> list[int]:
+    """A stable sort of rows whose heads agree before byte `start`."""
+    keys = [signatures[row].head[start : start + SORT_BYTES] for row in rows]
+    ties = [
+        ([rows[place] for place in places], len(key) == SORT_BYTES)
+        for key, places in groupby(sorted(range(len(rows)), key=keys.__getitem__), keys.__getitem__)
+    ]
+    del keys
+    ordered: list[int] = []
+    for tied, goes_on in ties:
+        ordered += _sorted_by_head(tied, signatures, start + SORT_BYTES) if goes_on and len(tied) > 1 else tied
+    return ordered
 
 
 def _worth_sharing(signatures: Sequence[Signature], lengths: Sequence[int], a: int, b: int) -> int:
@@ -147,7 +164,7 @@ def fill_packs(groups: Sequence[Group], lengths: Sequence[int], capacity: int, i
 
 
 def divisible(packs: list[Pack], lengths: Sequence[int], ranks: int) -> list[Pack]:
-    """Halve the fullest packs until every rank gets as many, since the sampler drops a remainder.
+    """Halve the fullest packs until every rank gets as many, so that none is left idle.
 
     The count stays uneven only if there are too few rows to even it.
     """
@@ -179,12 +196,14 @@ def sharing_summary(signatures: Sequence[Signature], lengths: Sequence[int], sav
 
 def saved_by_media_first(signatures: Sequence[Signature], most: int) -> int:
     """The media tokens that are computed again only because different text stands before them."""
-    heads: dict[tuple[bytes, int], Counter[bytes]] = defaultdict(Counter)
-    for each in signatures:
-        if each.spans:
-            symbols = b"".join(each.symbols[8 * index : 8 * index + 8] for index, _ in each.spans)
-            heads[symbols, sum(length for _, length in each.spans)][each.head] += 1
-    return sum(
-        tokens * (sum(math.ceil(rows / most) for rows in counts.values()) - math.ceil(counts.total() / most))
-        for (_, tokens), counts in heads.items()
-    )
+    by_head: Counter[tuple[int, int]] = Counter()
+    by_media: Counter[tuple[int, int]] = Counter()
+    for each in (each for each in signatures if each.spans):
+        tokens = sum(length for _, length in each.spans)
+        by_head[hash(each.head), tokens] += 1
+        by_media[hash(b"".join(each.symbols[8 * index : 8 * index + 8] for index, _ in each.spans)), tokens] += 1
+
+    def computed(rows_by_key: Counter[tuple[int, int]]) -> int:
+        return sum(tokens * math.ceil(rows / most) for (_, tokens), rows in rows_by_key.items())
+
+    return computed(by_head) - computed(by_media)

@@ -2,154 +2,208 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain
-from typing import Any
+from functools import cached_property, partial
 
-import torch.distributed as dist
+import datasets
 from swift.arguments import SftArguments
-from swift.utils import is_local_master
-from torch.utils.data import DataLoader, Dataset
-from tqdm import tqdm
+from swift.dataset import AddLengthPreprocessor
+from swift.utils import is_master
+from torch.utils.data import Dataset
 
-from swift_ext.bridge.datasets.skipping import skipped_on_all_ranks
+from swift_ext.bridge.datasets.survey import from_all_ranks, survey
 from swift_ext.bridge.templates.encoded import Encoded, row_plan
 from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.bridge.training.loss import needs_full_logits
-from swift_ext.data.schedule import Options, schedule
-from swift_ext.data.skipped import SkippedRows, is_fatal
-from swift_ext.errors import RowError, SetupError
+from swift_ext.data.records import Record
+from swift_ext.data.schedule import Options, same_prefix, schedule
+from swift_ext.data.signatures import SignatureFile
+from swift_ext.data.skipped import SkippedRows
+from swift_ext.errors import Origin, RowError, SetupError
 from swift_ext.families.spec import media_key
 from swift_ext.geometry import packing
-from swift_ext.geometry.packing import Signature
+from swift_ext.geometry.packing import Group, Pack, Signature
 
 logger = logging.getLogger("swift_ext")
 
-CHUNK_ROWS = 32
-MOST_REPLACEMENTS = 100
+MOST_FAILING_IN_A_ROW = 100
+MOST_HASHED_BYTES = 16_384
+"""A column with more than this for each row holds the media itself, which would take too long to hash."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Entry:
     """One thing to train on: a row, or under `--truncation_strategy split` one piece of it."""
 
     index: int
     piece: int = 0
     lengths: tuple[int, ...] = ()
-    """A preference or embedding row has several sequences."""
-    signature: Signature | None = None
-    cut: bool = False
+    """A preference or embedding row has several sequences. Empty if the row is not planned in advance."""
 
 
-class _Planning(Dataset[list[Entry | RowError]]):
-    """Plans this rank's share of the rows, a chunk at a time."""
-
-    def __init__(self, template: MediaTemplate, rows: Any, share: range, signatures: bool) -> None:
-        self.template, self.rows, self.share, self.signatures = template, rows, share, signatures
-
-    def __len__(self) -> int:
-        return -(-len(self.share) // CHUNK_ROWS)
-
-    def __getitem__(self, chunk: int) -> list[Entry | RowError]:
-        indices = self.share[chunk * CHUNK_ROWS : (chunk + 1) * CHUNK_ROWS]
-        rows = self.rows.__getitems__(list(indices))
-        return [outcome for index, row in zip(indices, rows, strict=True) for outcome in self._plan(index, row)]
-
-    def _plan(self, index: int, row: dict[str, Any]) -> Iterator[Entry | RowError]:
-        try:
-            for piece, planned in enumerate(_pieces(self.template, row)):
-                with self.template.naming(row):
-                    signature = Signature.of(row_plan(planned), media_key) if self.signatures else None
-                cut = self.template.truncation_strategy != "split" and any(key.endswith("cut_from") for key in planned)
-                yield Entry(index, piece, tuple(planned["lengths"]), signature, cut)
-        except RowError as error:
-            yield error
+@dataclass(frozen=True)
+class _Piece:
+    lengths: tuple[int, ...]
+    cut: bool
+    signature: Signature | None
 
 
-def _pieces(template: MediaTemplate, row: dict[str, Any]) -> list[Encoded]:
+def _pieces(template: MediaTemplate, row: Record) -> list[Encoded]:
     planned = template.plan(row, return_length=True)
     return planned if isinstance(planned, list) else [planned]
 
 
-def plan_rows(template: MediaTemplate, rows: Any, args: SftArguments, signatures: bool = False) -> list[Entry]:
-    """Every rank plans a share and learns the whole, so all drop the same rows or stop at the same one."""
-    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    share = range(len(rows) * rank // ranks, len(rows) * (rank + 1) // ranks)
-    workers = args.dataset_num_proc if (args.dataset_num_proc or 1) > 1 else 0
-    chunks = DataLoader(_Planning(template, rows, share, signatures), None, num_workers=workers, collate_fn=list)
-    outcomes: list[Entry | RowError] = []
-    for chunk in tqdm(chunks, desc="Planning rows", unit="chunk", delay=2, disable=not is_local_master()):
-        outcomes += chunk
-        if any(isinstance(each, RowError) and is_fatal(each, args.strict) for each in chunk):
-            break
-    if ranks > 1:
-        shares: list[Any] = [None] * ranks
-        dist.all_gather_object(shares, outcomes)
-        outcomes = list(chain.from_iterable(shares))
-    skipped = skipped_on_all_ranks(args)
-    for error in (each for each in outcomes if isinstance(each, RowError)):
-        skipped.skip(error)
-    entries = [each for each in outcomes if isinstance(each, Entry)]
-    if cut := sum(entry.cut for entry in entries):
+def _examine(template: MediaTemplate, signatures: bool, decode: bool, row: Record) -> list[_Piece]:
+    pieces = []
+    for planned in _pieces(template, row):
+        with template.naming(row):
+            signature = Signature.of(row_plan(planned), media_key) if signatures else None
+            if decode:
+                template.load(planned)
+        cut = template.truncation_strategy != "split" and any(key.endswith("cut_from") for key in planned)
+        pieces.append(_Piece(tuple(planned["lengths"]), cut, signature))
+    return pieces
+
+
+def plan_rows(
+    template: MediaTemplate,
+    rows: datasets.Dataset,
+    args: SftArguments,
+    signatures: SignatureFile | None = None,
+    decode: bool = False,
+) -> list[Entry]:
+    """The usable rows, from their headers or with `decode` from all their pixels. The others are skipped.
+
+    On the first rank, `signatures` gets one for each entry.
+    """
+    entries, cut = [], 0
+    for index, pieces in survey(rows, partial(_examine, template, signatures is not None, decode), args):
+        for number, piece in enumerate(pieces):
+            entries.append(Entry(index, number, piece.lengths))
+            cut += piece.cut
+            if signatures is not None and piece.signature and is_master():
+                signatures.append(piece.signature)
+    if cut:
         logger.info("Rows cut to max_length by --truncation_strategy %s: %d.", args.truncation_strategy, cut)
     return entries
 
 
-class Rows(Dataset[Any]):
-    """Encodes entries on demand. One that fails stops the run under `--strict`; otherwise another stands in."""
+class Rows(Dataset[object]):
+    """Encodes entries on demand. Each item is one row."""
 
-    def __init__(self, template: MediaTemplate, rows: Any, entries: list[Entry], skipped: SkippedRows) -> None:
-        self.template, self.rows, self.entries, self.skipped = template, rows, entries, skipped
+    def __init__(
+        self,
+        template: MediaTemplate,
+        rows: datasets.Dataset,
+        entries: list[Entry],
+        skipped: SkippedRows,
+        options: Options,
+    ) -> None:
+        self.template, self.rows, self.entries, self.skipped, self.options = template, rows, entries, skipped, options
 
     def __len__(self) -> int:
         return len(self.entries)
 
-    def __getitem__(self, index: int | str) -> Any:
+    def __getitem__(self, index: int | str) -> object:
+        """For ms-swift and transformers, which must get an item whatever happens."""
         if isinstance(index, str):
-            return [list(entry.lengths) for entry in self.entries] if index == "lengths" else self.rows[index]
+            return self.packed_length if index == "lengths" else self.rows[index]
         if index >= len(self):
             raise IndexError(index)
-        for tried in range(min(len(self), MOST_REPLACEMENTS)):
-            if encoded := self.fetch((index + tried) % len(self)):
-                return encoded
-        raise SetupError(f"{tried + 1} rows in a row cannot be trained on. {self.skipped.path} says why.")
+        return self.first_from(index)
+
+    def first_from(self, index: int) -> Encoded | list[Encoded]:
+        """The first item from `index` on that loads."""
+        for tried in range(min(len(self), MOST_FAILING_IN_A_ROW)):
+            if item := self.fetch(self.pack((index + tried) % len(self))):
+                return item
+        raise self.too_many_failures(tried + 1)
+
+    def too_many_failures(self, count: int) -> SetupError:
+        return SetupError(f"{count} rows in a row cannot be trained on. {self.skipped.path} says why.")
 
     @property
     def packed_length(self) -> list[int]:
-        """For ms-swift's statistics."""
+        """Each item's length, for ms-swift's statistics and for `--group_by_length`."""
         return [max(entry.lengths) for entry in self.entries]
 
-    def fetch(self, index: int) -> Any:
-        return self.encode(index, "replaced by the next one")
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the entries' content and order. It does not depend on where the dataset's files lie."""
+        table = self.rows.data
+        small = (name for name in table.column_names if table[name].nbytes <= MOST_HASHED_BYTES * len(table))
+        own = sorted(name for name in small if name != "dataset" and not name.startswith("swift_ext"))
+        state = hashlib.sha256()
+        for batch in self.rows.select_columns(own).with_format("arrow").iter(256):
+            state.update(ascii(batch.to_pydict()).encode())
+        for entry in self.entries:
+            state.update(b"%d," % entry.index)
+        return state.hexdigest()
 
-    def encode(self, index: int, action: str, shared: int = 0) -> Encoded | None:
-        entry = self.entries[index]
-        row = self.rows[entry.index]
-        try:
-            encoded = _pieces(self.template, row)[entry.piece]
-            encoded["shared"] = shared
-            with self.template.naming(row):
-                self.template.load(encoded)
-        except RowError as error:
-            self.skipped.skip(error, action)
-            return None
-        return encoded
+    def pack(self, index: int) -> Pack:
+        """The entries of an item."""
+        return [Group((index,))]
+
+    def fetch(self, pack: Pack, action: str = "skipped") -> Encoded | list[Encoded]:
+        """The item with its pixels, or nothing if it fails. `action` is what the record then says became of it."""
+        return next(iter(self._encode(pack[0], action)), {})
+
+    def _encode(self, group: Group, action: str) -> list[Encoded]:
+        """The group's rows that load, in an order in which each follows the row whose prefix it shares."""
+        families: list[list[Encoded]] = []
+        for entry in (self.entries[index] for index in group.rows):
+            row = self.rows[entry.index]
+            try:
+                with self.template.naming(row):
+                    self._join(self._plan(entry, row), families, group.prefix)
+            except RowError as error:
+                self.skipped.skip(error, action)
+        return [encoded for family in families for encoded in family]
+
+    def _plan(self, entry: Entry, row: Record) -> Encoded:
+        pieces = _pieces(self.template, row)[entry.piece :]
+        if not pieces or (self.options.packing and sum(pieces[0]["lengths"]) > sum(entry.lengths)):
+            detail = "One of the row's files has changed since training began, and the row no longer fits its place."
+            raise RowError("changed_file", detail, "Leave the files as they are during a run, or start it again.")
+        return {**pieces[0], "origin": Origin.of(row)}
+
+    def _join(self, encoded: Encoded, families: list[list[Encoded]], prefix: int) -> None:
+        """Load a row, and add it to the rows that begin as it does. Only a replaced file makes a second such family."""
+        plan = row_plan(encoded)
+        family = next((each for each in families if same_prefix(row_plan(each[0]), plan, prefix)), None)
+        encoded["shared"] = prefix if family else 0
+        self.template.load(encoded)
+        if family:
+            family.append(encoded)
+            return
+        if families:
+            logger.warning(
+                "%s and %s no longer begin alike, since a file has changed during the run. Each trains on its own.",
+                families[0][0]["origin"],
+                encoded["origin"],
+            )
+        families.append([encoded])
 
 
 class Packs(Rows):
     """Each item is a pack of rows. A row that fails is left out of its pack."""
 
-    def pack(self, options: Options) -> Packs:
+    def fill(self, signatures: Sequence[Signature]) -> Packs:
+        """Put the entries in packs. The first rank, which has the signatures, decides for all."""
         self.template.packing = self.template.padding_free = True
         self.lengths = [sum(entry.lengths) for entry in self.entries]
-        signatures = [entry.signature for entry in self.entries if entry.signature]
-        planned = schedule(self.lengths, signatures, options)
-        self.packs = planned.packs
+        self.packs = from_all_ranks(self._decide(signatures) if is_master() else [])
+        return self
+
+    def _decide(self, signatures: Sequence[Signature]) -> list[Pack]:
+        planned = schedule(self.lengths, signatures, self.options)
         if planned.sharing > 1:
             logger.info(packing.sharing_summary(signatures, self.lengths, planned.saved, planned.sharing))
-        return self
+        logger.info("%d rows fill %d packs.", len(self.entries), len(planned.packs))
+        return planned.packs
 
     def __len__(self) -> int:
         return len(self.packs)
@@ -158,17 +212,11 @@ class Packs(Rows):
     def packed_length(self) -> list[int]:
         return [sum(group.cost(self.lengths) for group in pack) for pack in self.packs]
 
-    def __getitem__(self, index: int | str) -> Any:
-        return self.packed_length if index == "lengths" else super().__getitem__(index)
+    def pack(self, index: int) -> Pack:
+        return self.packs[index]
 
-    def fetch(self, index: int) -> list[Encoded]:
-        pack: list[Encoded] = []
-        for group in self.packs[index]:
-            start = len(pack)
-            for row in group.rows:
-                if encoded := self.encode(row, "left out of its pack", group.prefix if len(pack) > start else 0):
-                    pack.append(encoded)
-        return pack
+    def fetch(self, pack: Pack, action: str = "skipped") -> list[Encoded]:
+        return [encoded for group in pack for encoded in self._encode(group, "left out of its pack")]
 
 
 def options_of(args: SftArguments, template: MediaTemplate, ranks: int) -> Options:
@@ -188,27 +236,34 @@ def options_of(args: SftArguments, template: MediaTemplate, ranks: int) -> Optio
     )
 
 
-def prepare(template: MediaTemplate, rows: Any, args: SftArguments, options: Options, name: str) -> Rows:
-    """The "training" or "validation" set, as `name` says."""
-    skipped = SkippedRows(args.output_dir, args.strict)
-    if args.lazy_tokenize and args.truncation_strategy != "split":
+def prepare(
+    template: MediaTemplate,
+    rows: datasets.Dataset,
+    args: SftArguments,
+    options: Options,
+    name: str,
+    decode: bool = False,
+) -> Rows:
+    """The "training" or "validation" set, as `name` says. With `decode`, only rows that are known to load are kept."""
+    skipped, signatures = SkippedRows(args.output_dir, args.strict), SignatureFile()
+    if args.lazy_tokenize and args.truncation_strategy != "split" and not decode:
         entries = [Entry(index) for index in range(len(rows))]
     else:
-        entries = plan_rows(template, rows, args, signatures=options.sharing > 1)
+        entries = plan_rows(template, rows, args, signatures if options.sharing > 1 else None, decode)
     if not entries:
         raise SetupError(f"No {name} row can be trained on. {skipped.path} says why.")
-    ranks = options.ranks
-    dataset = Rows(template, rows, entries, skipped)
-    if args.packing:
-        dataset = Packs(template, rows, entries, skipped).pack(options)
-    if len(dataset) < ranks:
-        raise SetupError(f"There are {len(dataset)} training rows for {ranks} ranks. Add rows or use fewer ranks.")
-    if spare := len(dataset) % ranks:
-        logger.info("ms-swift gives every rank as many rows, so each epoch leaves out %d of %d.", spare, len(dataset))
-    return dataset
+    if len(entries) < options.ranks:
+        raise SetupError(
+            f"There are {len(entries)} {name} rows for {options.ranks} ranks. Add rows or use fewer ranks."
+        )
+    if options.packing:
+        return Packs(template, rows, entries, skipped, options).fill(signatures)
+    return Rows(template, rows, entries, skipped, options)
 
 
-def lengths_from_headers(original: Callable[..., Any], self: Any, row: dict[str, Any]) -> Any:
+def lengths_from_headers(
+    original: Callable[[AddLengthPreprocessor, Record], Record], self: AddLengthPreprocessor, row: Record
+) -> Record:
     """For `swift export --to_cached_dataset`."""
     if not isinstance(self.template, MediaTemplate):
         return original(self, row)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import datasets
@@ -14,7 +14,7 @@ from swift_ext.bridge.datasets.skipping import Skip, skipped_on_all_ranks
 from swift_ext.bridge.templates.encoded import Encoded
 from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.data.records import Record
-from swift_ext.errors import RowError
+from swift_ext.errors import Origin, RowError
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class _Encoder:
         except RowError as error:
             self.skip(error)
             return []
-        return encoded if isinstance(encoded, list) else [encoded]
+        return [{**piece, "origin": Origin.of(row)} for piece in (encoded if isinstance(encoded, list) else [encoded])]
 
 
 class _Stream(IterableDataset[Encoded]):
@@ -65,11 +65,3 @@ def encoded_stream(template: MediaTemplate, rows: datasets.IterableDataset, args
     """The rows as the trainer takes them: encoded as they are read, and packed if the flags say so."""
     encoder = _Encoder(template, skipped_on_all_ranks(args).skip)
     return _PackedStream(encoder, rows, args) if args.packing else _Stream(encoder, rows)
-
-
-def encode_stream(original: Callable[..., object], *arguments: object, **keywords: object) -> object:
-    """Changes nothing. It goes with its two lines in the table of wrappers."""
-    return original(*arguments, **keywords)
-
-
-name_rows_in_workers = encode_stream

@@ -12,9 +12,10 @@ from swift.pipelines.train.sft import SwiftSft
 from swift.utils import is_local_master
 from transformers import Trainer
 
-from swift_ext.bridge.datasets import planned
+from swift_ext.bridge.datasets import planned, preprocessing, questions
 from swift_ext.bridge.datasets.skipping import reading, skipped_on_all_ranks
 from swift_ext.bridge.datasets.streaming import encoded_stream
+from swift_ext.data.schedule import Options
 from swift_ext.data.skipped import SkippedRows
 
 logger = logging.getLogger("swift_ext")
@@ -33,8 +34,18 @@ class TrainingPipeline(SwiftSft):
     def _prepare_dataset(self) -> list[object]:
         if isinstance(self.args, SftArguments) and is_local_master():
             SkippedRows(self.args.output_dir).clear()
-        with reading(skipped_on_all_ranks(self.args).skip):
-            return super()._prepare_dataset()
+        skipped = skipped_on_all_ranks(self.args)
+        try:
+            with reading(skipped.skip):
+                return super()._prepare_dataset()
+        finally:
+            if not skipped.quiet:
+                skipped.explain()
+
+    def _get_dataset(self) -> tuple[Split, ...]:
+        splits = super()._get_dataset()
+        is_kto = getattr(self.args, "rlhf_type", None) == "kto"
+        return tuple(map(preprocessing.with_kto_labels, splits)) if is_kto else splits
 
     def _encode_dataset(self, train_dataset: Split, val_dataset: Split, pre_process: bool = True) -> list[Split]:
         return super()._encode_dataset(train_dataset, val_dataset, pre_process=pre_process and not self._plans_rows)
@@ -45,15 +56,24 @@ class TrainingPipeline(SwiftSft):
         if options.share > 1 and options.obstacle:
             logger.info("SWIFT_EXT_SHARE_PREFIX is set, but no prefix is shared: %s.", options.obstacle)
         train, validation = datasets
-        encodes_validation = validation is not None and not args.predict_with_generate
+        validation = None if validation is None else self._validation(validation, options)
         if args.streaming:
-            validation = encoded_stream(self.template, validation, args) if encodes_validation else validation
             return [encoded_stream(self.template, train, args), validation]
-        if encodes_validation and len(validation):
-            # Metrics over full logits need every row's own tokens, so validation never shares.
-            alone = replace(options, share=1, ranks=1)
-            validation = planned.prepare(self.template, validation, args, alone, "validation")
         return [planned.prepare(self.template, train, args, options, "training"), validation]
+
+    def _validation(self, rows: Dataset | IterableDataset, options: Options) -> object:
+        args = self.args
+        if not args.streaming and not len(rows):
+            return rows
+        if args.predict_with_generate:
+            return questions.for_generation(self.template, rows, args)
+        if args.streaming:
+            return encoded_stream(self.template, rows, args)
+        # Metrics over full logits need every row's own tokens, so validation never shares.
+        alone = replace(options, share=1, ranks=1)
+        # Where transformers' own loader validates, it must get a row for each that it asks for.
+        decode = not options.generative or args.batch_eval_metrics
+        return planned.prepare(self.template, rows, args, alone, "validation", decode)
 
     def train(self, trainer: Trainer) -> dict[str, object]:
         try:

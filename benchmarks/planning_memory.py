@@ -1,0 +1,85 @@
+"""Measures what planning with shared prefixes adds to a process's peak memory: python -m benchmarks.planning_memory
+
+Each row has about 1,000 tokens of text after its image, and `--rows-per-image` rows are about one image. Every count of
+rows is planned in a fresh child process, by training's own function. Needs Linux.
+"""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import io
+import json
+import multiprocessing
+import random
+import re
+import string
+import tempfile
+from pathlib import Path
+
+from PIL import Image
+
+from swift_ext.bridge.datasets import planned
+from swift_ext.bridge.datasets.job import open_job
+from swift_ext.data.schedule import Options
+
+MINIATURE = Path(__file__).parent.parent / "tests" / "reference" / "keye-vl-preview" / "checkpoint"
+WARM_UP_ROWS = 200
+
+
+def write_dataset(folder: Path, rows: int, rows_per_image: int) -> Path:
+    """The miniature's tokenizer takes a token for each letter."""
+    data, rng, path = io.BytesIO(), random.Random(0), folder / "rows.jsonl"
+    Image.linear_gradient("L").resize((56, 56)).save(data, "JPEG")
+    picture = data.getvalue()
+    with path.open("w") as file:
+        for number in range(rows):
+            image = folder / f"{number // rows_per_image}.jpg"
+            if number % rows_per_image == 0:
+                # A comment segment makes each file's content its own.
+                image.write_bytes(picture[:2] + b"\xff\xfe\x00\x0a%08d" % number + picture[2:])
+            question = "<image>" + "".join(rng.choices(string.ascii_lowercase, k=970))
+            messages = [{"role": "user", "content": question}, {"role": "assistant", "content": "Yes."}]
+            file.write(json.dumps({"messages": messages, "images": [str(image)]}) + "\n")
+    return path
+
+
+def memory(name: str) -> int:
+    """A figure of /proc/self/status, in bytes."""
+    return int(re.findall(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+
+
+def measure(count: int, rows_per_image: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        dataset = write_dataset(Path(folder), count, rows_per_image)
+        job = open_job(
+            ["--model", str(MINIATURE), "--dataset", str(dataset), "--packing", "true", "--max_length", "4096"]
+        )
+        job.args.output_dir, rows = folder, job.splits["training"]
+        options = Options(packing=True, capacity=4096, share=8)
+        planned.prepare(job.template, rows.select(range(WARM_UP_ROWS)), job.args, options, "training")
+        # The dataset is a mapped file, whose pages are not planning's. Touch them all before the peak is reset.
+        for _ in rows.iter(1000):
+            pass
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+        before = memory("VmRSS")
+        packs = planned.prepare(job.template, rows, job.args, options, "training")
+        added = memory("VmHWM") - before
+        tokens = sum(sum(entry.lengths) for entry in packs.entries) / count
+        print(f"{count:,} rows of {tokens:,.0f} tokens: {added / 1e6:.1f} MB more, {added / count:,.0f} bytes a row")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, nargs="+", default=[10_000, 100_000])
+    parser.add_argument("--rows-per-image", type=int, default=4)
+    options = parser.parse_args()
+    for count in options.rows:
+        child = multiprocessing.get_context("fork").Process(target=measure, args=(count, options.rows_per_image))
+        child.start()
+        child.join()
+
+
+if __name__ == "__main__":
+    main()

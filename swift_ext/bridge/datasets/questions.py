@@ -1,0 +1,108 @@
+"""Rows whose last reply is to be generated: what is asked, and the reply to compare with."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import datasets
+from swift.arguments import SftArguments
+from torch.utils.data import Dataset, IterableDataset
+
+from swift_ext.bridge.datasets.skipping import Skip, skipped_on_all_ranks
+from swift_ext.bridge.datasets.survey import survey
+from swift_ext.bridge.templates.rows import MediaTemplate
+from swift_ext.data.records import Record
+from swift_ext.errors import RowError, SetupError
+
+_TAG = re.compile("<bbox>|<ref-object>")
+
+
+def question(row: Record) -> Record:
+    """The row without its last reply."""
+    return {**row, "messages": row["messages"][:-1]} if last_reply(row) is not None else row
+
+
+def last_reply(row: Record) -> object:
+    """What the row's last message says, if that is the assistant's. Otherwise None."""
+    messages = row.get("messages")
+    return messages[-1].get("content") if messages and messages[-1].get("role") == "assistant" else None
+
+
+def taught_reply(template: MediaTemplate, row: Record) -> object:
+    """The last reply as training teaches it: with its boxes and their names in place of the tags."""
+    reply = last_reply(row)
+    if not (isinstance(reply, str) and row.get("objects") and _TAG.search(reply)):
+        return reply
+    inputs = template.plan(question(row), return_template_inputs=True)["template_inputs"]
+    # Planning has scaled every box, and the question's own tags have taken the first ones.
+    boxes, names = (list(enumerate(inputs.objects.get(key) or ())) for key in ("bbox", "ref"))
+    texts = {
+        "<bbox>": [template.replace_bbox(box, index, inputs) for index, box in boxes[inputs.bbox_idx :]],
+        "<ref-object>": [template.replace_ref(name, index, inputs) for index, name in names[inputs.ref_idx :]],
+    }
+    if any(reply.count(tag) > len(texts[tag]) for tag in texts):
+        detail = "The reply has more <bbox> or <ref-object> tags than objects has entries."
+        raise RowError("bad_objects", detail, "Give one entry for each tag.")
+    return _TAG.sub(lambda tag: "".join(texts[tag[0]].pop(0)), reply)
+
+
+def _answerable(template: MediaTemplate, row: Record) -> object:
+    """The taught reply of a row whose question can be encoded, pixels and all. Otherwise raises a `RowError`."""
+    mode = template.mode
+    template.set_mode("transformers")
+    try:
+        with template.naming(row):
+            if last_reply(row) is None:
+                raise RowError("no_reference", "The row has no reply to compare with.", "End it with the right reply.")
+            template.encode(question(row))
+            return taught_reply(template, row)
+    finally:
+        template.set_mode(mode)
+
+
+def _with_reply(row: Record, reply: object) -> Record:
+    return {**row, "messages": [*row["messages"][:-1], {**row["messages"][-1], "content": reply}]}
+
+
+@dataclass(frozen=True)
+class _Questions(Dataset[Record]):
+    rows: datasets.Dataset
+    replies: list[tuple[int, object]]
+    """The index and the taught reply of each usable row."""
+
+    def __len__(self) -> int:
+        return len(self.replies)
+
+    def __getitem__(self, place: int) -> Record:
+        index, reply = self.replies[place]
+        return _with_reply(self.rows[index], reply)
+
+
+@dataclass(frozen=True)
+class _QuestionStream(IterableDataset[Record]):
+    rows: datasets.IterableDataset
+    template: MediaTemplate
+    skip: Skip
+
+    def __iter__(self) -> Iterator[Record]:
+        for row in self.rows:
+            try:
+                yield _with_reply(row, _answerable(self.template, row))
+            except RowError as error:
+                self.skip(error)
+
+
+def for_generation(
+    template: MediaTemplate, rows: datasets.Dataset | datasets.IterableDataset, args: SftArguments
+) -> Dataset[Record]:
+    """The validation rows that `--predict_with_generate` can answer. The others are skipped."""
+    skipped = skipped_on_all_ranks(args)
+    if isinstance(rows, datasets.IterableDataset):
+        return _QuestionStream(rows, template, skipped.skip)
+    replies = list(survey(rows, partial(_answerable, template), args))
+    if not replies:
+        raise SetupError(f"No validation row can be answered. {skipped.path} says why.")
+    return _Questions(rows, replies)

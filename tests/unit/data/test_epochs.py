@@ -1,0 +1,78 @@
+"""Packs, rounds and the record of progress, as pure functions."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from swift_ext.data.epochs import PROGRESS_FILE, Dealing, Progress
+from swift_ext.data.schedule import Options, schedule
+from swift_ext.data.signatures import SignatureFile
+from swift_ext.data.skipped import SkippedRows
+from swift_ext.errors import Origin, RowError, SetupError
+from swift_ext.geometry import packing
+from swift_ext.geometry.plan import RowPlan
+
+
+@given(st.integers(0, 60), st.integers(1, 5), st.integers(1, 5), st.booleans())
+def test_rounds_deal_every_place_once(count, batch_size, ranks, even):
+    rounds = Dealing(batch_size, ranks, even=even).rounds(count)
+    batches = [[places[rank::ranks] for rank in range(ranks)] for places in rounds]
+    assert sorted(place for each in batches for batch in each for place in batch) == list(range(count))
+    assert all(0 < max(map(len, each)) <= batch_size for each in batches)
+    if even:
+        assert all(len({max(len(batch), 1) for batch in each}) == 1 for each in batches)
+    else:
+        assert len(rounds) == len(Dealing(batch_size * ranks).rounds(count))
+    assert len(Dealing(batch_size, ranks, drop_last=True, even=even).rounds(count)) == count // (batch_size * ranks)
+
+
+def signature(ids):
+    return packing.Signature.of(RowPlan(ids), str)
+
+
+@given(st.lists(st.tuples(st.integers(0, 70), st.lists(st.sampled_from([1, 2, 256]), max_size=3)), max_size=20))
+def test_signatures_on_disk_sort_as_they_would_in_memory(rows):
+    signatures, stored = [signature([7] * common + [*rest, 9]) for common, rest in rows], SignatureFile()
+    for each in signatures:
+        stored.append(each)
+    assert list(stored) == signatures
+    order = list(reversed(range(len(rows))))
+    assert packing._sorted_by_head(order, stored) == sorted(order, key=lambda row: signatures[row].head)
+
+
+@pytest.mark.parametrize(
+    ("options", "packs", "saved", "obstacle"),
+    [
+        ({"packing": True}, 1, 240, ""),
+        ({"packing": True, "ranks": 2}, 2, 160, ""),
+        ({"packing": True, "full_logits": True}, 4, 0, "this run's loss needs full logits"),
+        ({}, 4, 0, "--packing is off"),
+    ],
+)
+def test_a_schedule_shares_where_it_can(options, packs, saved, obstacle):
+    options = Options(capacity=150, share=4, **options)
+    planned = schedule([82] * 4, [signature([7] * 80 + [n, 9]) for n in range(4)], options)
+    assert (len(planned.packs), planned.saved, options.obstacle) == (packs, saved, obstacle)
+    assert planned.sharing == (1 if obstacle else 4)
+
+
+def test_progress_is_saved_whole(tmp_path):
+    assert Progress.load(tmp_path) is None
+    done = np.arange(13) % 3 == 0
+    Progress(2, done, "hash", Options().described()).save(tmp_path)
+    loaded = Progress.load(tmp_path)
+    assert (loaded.epoch, loaded.data, loaded.packing) == (2, "hash", Options().described())
+    assert loaded.done.tolist() == done.tolist()
+    (tmp_path / PROGRESS_FILE).write_text('{"format": 2}')
+    with pytest.raises(SetupError, match="ignore_data_skip"):
+        Progress.load(tmp_path)
+
+
+def test_a_row_is_named_once_by_all_processes_and_only_a_broken_one_is_fatal(tmp_path):
+    long, gone = (RowError(cause, "Found.", "Mend it.", Origin("a.jsonl", 1)) for cause in ("too_long", "missing_file"))
+    for skipped in (SkippedRows(tmp_path, strict=True), SkippedRows(tmp_path, strict=True)):
+        skipped.skip(long)
+        with pytest.raises(RowError, match="missing_file"):
+            skipped.skip(gone)
+    assert len(skipped.path.read_text().splitlines()) == 1 and skipped.counts() == {"too_long": 1}

@@ -1,32 +1,194 @@
-"""The pipeline behind `swift infer`, for our models."""
+"""The pipeline behind `swift infer`, for our models: one result for each row, written as it comes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import logging
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
 
 from datasets import Dataset
+from swift.dataset import RowPreprocessor
 from swift.infer_engine import RequestConfig
+from swift.metrics import InferStats, compute_rouge_bleu
 from swift.pipelines.infer.infer import SwiftInfer
+from swift.utils import is_master
+from tqdm import tqdm
 
+from swift_ext.bridge.datasets.questions import last_reply, question, taught_reply
 from swift_ext.bridge.datasets.skipping import reading, skipped_on_all_ranks
-from swift_ext.data.records import Record
+from swift_ext.bridge.datasets.survey import from_all_ranks
+from swift_ext.data.records import Record, own_columns
+from swift_ext.data.skipped import FILTERED
+from swift_ext.data.summary import sum_up
+from swift_ext.errors import Origin, RowError
+
+logger = logging.getLogger("swift_ext")
+
+BATCHES_BETWEEN_MEETINGS = 8
+"""Ranks wait for each other to write their results, so they do that less often than one process."""
+
+
+@dataclass
+class Outcome:
+    """What became of one row."""
+
+    origin: Origin | None
+    row: Record = field(default_factory=dict)
+    labels: object = None
+    response: object = None
+    logprobs: object = None
+    error: RowError | None = None
+
+    def result(self, generative: bool) -> Record:
+        """The row's line in `--result_path`. A column whose name is taken gets `row_` in front."""
+        result: Record = {"response": self.response, "labels": self.labels, "logprobs": self.logprobs}
+        result["file"], result["line"] = (self.origin.file, self.origin.line) if self.origin else (None, None)
+        if self.error:
+            result["error"] = f"[{self.error.cause}] {self.error.message}"
+        row = self.row
+        if generative and row.get("messages"):
+            reply = [] if self.error else [{"role": "assistant", "content": self.response}]
+            row = {**row, "messages": [*question(row)["messages"], *reply]}
+        taken = {*result, "error"}
+        return result | {f"row_{name}" if name in taken else name: value for name, value in own_columns(row).items()}
 
 
 class InferPipeline(SwiftInfer):
-    """Reads rows with their origins, and answers an embedder's with their vectors."""
+    """Answers each row of a dataset. One that fails gets an `error`, and ends the job only under `--strict true`."""
+
+    def infer_dataset(self) -> list[Record]:
+        self._skipped, self._unread = skipped_on_all_ranks(self.args), defaultdict[str, deque[RowError]](deque)
+        config, rows = self.args.get_request_config(), self._prepare_val_dataset()
+        self.infer_kwargs["metrics"] = [InferStats()]
+        streams = bool(config and config.stream)
+        # The engine then returns a request's error in its place.
+        self.infer_engine.strict = streams
+        results, errors = [], []
+        for outcome in self._with_unread(self._outcomes(rows, config, streams)):
+            results.append(outcome.result(self.args.task_type == "causal_lm"))
+            if self.jsonl_writer:
+                self.jsonl_writer.append(results[-1])
+            if outcome.error:
+                errors.append(outcome.error)
+                self._skipped.skip(outcome.error, "not answered")
+        if is_master():
+            print(self.infer_kwargs["metrics"][0].compute())
+            self._report(results, errors)
+        del self.infer_kwargs["metrics"]
+        return results
 
     def _prepare_val_dataset(self) -> Dataset:
-        with reading(skipped_on_all_ranks(self.args).skip):
-            return super()._prepare_val_dataset()
+        """Load the rows with all their columns, and keep the errors of those that cannot be read."""
+        args, unread = self.args, list[RowError]()
 
-    def _batch_infer(self, val_dataset: Iterable[Record], request_config: RequestConfig) -> list[Record]:
-        """ms-swift looks for a chat reply in every result, and an embedding has none."""
+        def skip(error: RowError) -> None:
+            self._skipped.skip(error, "not answered")
+            unread.append(error)
+
+        chosen, args.remove_unused_columns = args.remove_unused_columns, False
+        with reading(skip):
+            rows = super()._prepare_val_dataset()
+        args.remove_unused_columns = chosen
+        # Of a split or a sample, nobody can say whether an unreadable row would have been in it.
+        if args.val_dataset and not args.val_dataset_sample:
+            origins = {error.origin: error for error in unread if error.origin and error.cause != FILTERED}
+            for origin in sorted(origins, key=lambda origin: origin.line):
+                self._unread[origin.file].append(origins[origin])
+        return rows
+
+    def _with_unread(self, outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
+        """Put each row that could not be read before the first later line of its file."""
+        for outcome in outcomes:
+            if origin := outcome.origin:
+                waiting = self._unread[origin.file]
+                while waiting and waiting[0].origin and waiting[0].origin.line < origin.line:
+                    yield Outcome(waiting[0].origin, error=waiting.popleft())
+            yield outcome
+        yield from (Outcome(error.origin, error=error) for waiting in self._unread.values() for error in waiting)
+
+    def _outcomes(self, rows: Dataset, config: RequestConfig, streams: bool) -> Iterator[Outcome]:
+        """Every rank answers a share of each chunk of rows, and learns the whole chunk's outcomes."""
+        args, remaining = self.args, iter(rows)
+        # The ranks of one tensor-parallel vLLM engine answer the same rows.
+        together = args.vllm_tensor_parallel_size if args.infer_backend == "vllm" and args.rank >= 0 else 1
+        engine, engines = max(args.rank, 0) // together, max(args.global_world_size // together, 1)
+        size = 1 if streams else self._chunk_rows(engines) or len(rows)
+        with tqdm(total=len(rows), unit="row", dynamic_ncols=True, disable=streams or not is_master()) as bar:
+            while chunk := list(islice(remaining, size)):
+                share = chunk[len(chunk) * engine // engines : len(chunk) * (engine + 1) // engines]
+                outcomes = [self._begin(row) for row in share]
+                if asked := [outcome for outcome in outcomes if not outcome.error]:
+                    (self._show if streams else self._answer)(asked, config)
+                yield from from_all_ranks(outcomes if args.rank % together == 0 else [])
+                bar.update(len(chunk))
+
+    def _chunk_rows(self, engines: int) -> int | None:
+        """How many rows are answered before results are written. None for all. Servers batch by themselves."""
         args = self.args
-        if args.task_type != "embedding":
-            return super()._batch_infer(val_dataset, request_config)
-        rows = list(val_dataset)
-        if args.rank >= 0:
-            size = -(-len(rows) // args.global_world_size)
-            rows = rows[args.rank * size : (args.rank + 1) * size]
-        results = self.infer(rows, request_config, use_tqdm=True, **self.infer_kwargs)
-        return [{"response": result.data[0].embedding, **row} for row, result in zip(rows, results, strict=True)]
+        most = args.write_batch_size if args.write_batch_size > 0 else None
+        if args.infer_backend != "transformers" or args.max_batch_size <= 0 or not most:
+            return most
+        return min(most, args.max_batch_size * (engines * BATCHES_BETWEEN_MEETINGS if engines > 1 else 1))
+
+    def _begin(self, row: Record) -> Outcome:
+        outcome = Outcome(Origin.of(row), self.template.anchored(row), last_reply(row))
+        if self.args.task_type != "causal_lm":
+            outcome.labels = row.get("label")
+            return outcome
+        try:
+            with self.template.naming(row):
+                outcome.labels = taught_reply(self.template, row)
+        except RowError as error:
+            outcome.error = error
+        return outcome
+
+    def _request(self, row: Record) -> Record:
+        """What the engine gets: no column that `--remove_unused_columns` removes."""
+        if self.args.remove_unused_columns:
+            unused = own_columns(row).keys() - RowPreprocessor.standard_keys
+            row = {name: value for name, value in row.items() if name not in unused}
+        return question(row) if self.args.task_type == "causal_lm" else row
+
+    def _answer(self, outcomes: list[Outcome], config: RequestConfig) -> None:
+        requests = [self._request(outcome.row) for outcome in outcomes]
+        for outcome, reply in zip(
+            outcomes, self.infer(requests, config, use_tqdm=False, **self.infer_kwargs), strict=True
+        ):
+            if isinstance(reply, RowError):
+                outcome.error, reply.origin = reply, outcome.origin
+            elif isinstance(reply, Exception):
+                raise reply
+            elif self.args.task_type == "embedding":
+                outcome.response = reply.data[0].embedding
+            else:
+                outcome.response, outcome.logprobs = reply.choices[0].message.content, reply.choices[0].logprobs
+
+    def _show(self, outcomes: list[Outcome], config: RequestConfig) -> None:
+        """Answer under `--stream true`, printing each reply as it grows."""
+        for outcome in outcomes:
+            request = self._request(outcome.row)
+            print(f"[QUERY] {last['content']}" if (last := next(reversed(request["messages"]), None)) else "[QUERY]")
+            if outcome.labels:
+                print(f"[LABELS] {outcome.labels}")
+            print("[RESPONSE] ", end="")
+            try:
+                outcome.response = self.infer_single(request, config)
+            except RowError as error:
+                outcome.error, error.origin = error, outcome.origin
+
+    def _report(self, results: list[Record], errors: list[RowError]) -> None:
+        """Count the failures, and compute `--metric`. There a row that has a label and no answer is wrong."""
+        if causes := Counter(error.cause for error in errors):
+            listed = ", ".join(f"{cause}: {count}" for cause, count in sorted(causes.items()))
+            logger.warning("Rows not answered: %d of %d (%s).", causes.total(), len(results), listed)
+        for paragraph in sum_up(errors):
+            logger.warning("%s", paragraph)
+        pairs = [(each["response"] or "", each["labels"]) for each in results if each["labels"] is not None]
+        if self.args.metric and not pairs:
+            logger.warning("--metric %s is not computed: no row ends with a reply to compare with.", self.args.metric)
+        elif self.args.metric == "acc":
+            logger.info("%s", {"acc": sum(reply == label for reply, label in pairs) / len(pairs)})
+        elif self.args.metric == "rouge":
+            logger.info("%s", compute_rouge_bleu(*map(list, zip(*pairs, strict=True))))

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import argparse
 import json
-import logging
 import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from swift_ext.errors import SetupError
+from swift_ext.report.outputs import prepare_output, quieten
 
 EPILOG = """\
 Every other flag is training's: --model, --dataset, --val_dataset, --max_length and so on.
@@ -53,42 +52,18 @@ def main(argv: Sequence[str]) -> int:
     if not words[0].startswith("-") and not os.path.isfile(words[0]):
         raise SetupError(f"There is no config {os.path.abspath(words[0])}.")
     for path in filter(None, (options.json, options.report)):
-        _prepare_output(path, words)
-    _quieten()
+        prepare_output(path, words)
+    quieten()
 
     from swift_ext.bridge.datasets.job import open_job
     from swift_ext.check import findings, measure, page, terminal
 
     job = open_job(words)
-    rows = measure.measure_all(job, options.decode == "true", options.workers)
-    found = findings.gather(job, rows, options.decode == "true")
+    rows, signatures = measure.measure_all(job, options.decode == "true", options.workers)
+    found = findings.gather(job, rows, signatures, options.decode == "true")
     if options.json:
         options.json.write_text(json.dumps(found.as_json(), indent=2) + "\n")
     if options.report:
         options.report.write_text(page.render(job, rows, found), encoding="utf-8", errors="backslashreplace")
     print(terminal.render(found))
     return int(found.count("error") > 0)
-
-
-def _prepare_output(path: Path, words: Sequence[str]) -> None:
-    """Fail before the dataset is read, and not after."""
-    try:
-        if path.exists() and any(os.path.isfile(word) and path.samefile(word) for word in words):
-            raise SetupError(f"{path} is an input, and would be overwritten. Name another file.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise SetupError(f"{path} cannot be written. Name another file.")
-    except OSError as error:
-        raise SetupError(f"{path} cannot be written: {error}") from error
-
-
-def _quieten() -> None:
-    """The libraries' start-up messages would bury the findings. `LOG_LEVEL=INFO` brings them back."""
-    os.environ.setdefault("LOG_LEVEL", "WARNING")
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
-    # ms-swift warns that a checkpoint's code will run, and for these models none does.
-    logging.getLogger("swift").addFilter(lambda record: "trust_remote_code=True" not in str(record.msg))
-    if not (logger := logging.getLogger("swift_ext")).handlers:
-        logger.addHandler(logging.NullHandler())

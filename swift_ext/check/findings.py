@@ -4,19 +4,49 @@ from __future__ import annotations
 
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from typing import Final, TypedDict
 
 from swift_ext.bridge.datasets.job import Job
-from swift_ext.bridge.datasets.skipping import FILTERED
 from swift_ext.check.measure import MeasuredRow
 from swift_ext.check.problems import Problem, Severity
 from swift_ext.data.records import FileError
+from swift_ext.data.schedule import Schedule, schedule
+from swift_ext.data.skipped import FILTERED
+from swift_ext.data.summary import sum_up
 from swift_ext.errors import RowError
 from swift_ext.geometry import packing
-from swift_ext.settings import Settings
+from swift_ext.geometry.packing import Signature
 
 SUGGESTED_SHARING = 8
+TOKEN_KINDS: Final = ("total", "text", "image", "video", "supervised")
+
+
+class Packing(TypedDict):
+    enabled: bool
+    batch_size: int
+    padding: int
+    packs: int
+    summary: str
+
+
+class Sharing(TypedDict):
+    enabled: bool
+    rows: int
+    saved: int
+    more_with_media_first: int
+    summary: str
+
+
+class RowTokens(TypedDict):
+    file: str
+    line: int
+    split: str
+    total: int
+    text: int
+    image: int
+    video: int
+    supervised: int
 
 
 @dataclass(frozen=True)
@@ -26,15 +56,16 @@ class Findings:
     rows: int
     usable_rows: int
     problems: list[Problem]
+    summaries: list[str]
     model_type: str
     max_length: int | None
     decoded: bool
     tokens: dict[str, int]
     lengths: dict[str, int]
-    packing: dict[str, Any] | None
-    sharing: dict[str, Any] | None
+    packing: Packing | None
+    sharing: Sharing | None
     serving: list[str]
-    row_tokens: list[dict[str, Any]]
+    row_tokens: list[RowTokens]
 
     def count(self, severity: Severity) -> int:
         return sum(problem.severity == severity for problem in self.problems)
@@ -50,16 +81,18 @@ class Findings:
     def verdict(self) -> str:
         if not self.count("error"):
             return f"All {self.usable_rows:,} rows can be trained on."
-        errors = f"{self.count('error'):,} error{'s' * (self.count('error') != 1)}"
+        errors = "1 error" if self.count("error") == 1 else f"{self.count('error'):,} errors"
         return f"{errors}: {self.usable_rows:,} of {self.rows:,} rows can be trained on."
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, object]:
         return {**vars(self), "problems": [asdict(problem) for problem in self.problems]}
 
 
-def gather(job: Job, rows: Sequence[MeasuredRow], decoded: bool) -> Findings:
+def gather(job: Job, rows: Sequence[MeasuredRow], signatures: Sequence[Signature], decoded: bool) -> Findings:
     usable = [row for row in rows if row.lengths]
-    training = [row for row in usable if row.split == "training"]
+    items = _items(job, [row for row in usable if row.split == "training"])
+    # A trainer that generates its own replies packs nothing, and its lengths are not known in advance.
+    packs = _packs(job, items, signatures) if items and job.template.is_training else None
     dropped = {Problem.of(error, "warning" if error.cause == FILTERED else "error") for error in job.dropped}
     files = {Problem.of(error, "error") for error in job.dropped if isinstance(error, FileError)}
     problems = {*dropped, *(problem for row in rows for problem in row.problems), *_leaks(usable)}
@@ -70,23 +103,31 @@ def gather(job: Job, rows: Sequence[MeasuredRow], decoded: bool) -> Findings:
         rows=len(rows) + len(dropped - files),
         usable_rows=len(usable),
         problems=sorted(problems),
+        summaries=sum_up(problem.as_error() for problem in sorted(problems) if problem.severity == "error"),
         model_type=job.template.family.name,
         max_length=job.args.max_length,
         decoded=decoded,
-        tokens={key: sum(row[key] for row in per_row) for key in ("total", "text", "image", "video", "supervised")},
+        tokens={kind: sum(row[kind] for row in per_row) for kind in TOKEN_KINDS},
         lengths={name: lengths[round(share * (len(lengths) - 1))] for name, share in quantiles.items()},
-        packing=_packing(job.args, training) if training else None,
-        sharing=_sharing(job.args, job.template.settings, training) if training and training[0].signatures else None,
+        packing=_packing(job, items, packs) if packs else None,
+        sharing=_sharing(job, items, signatures, packs) if packs and signatures else None,
         serving=list(_serving(job, usable)),
         row_tokens=per_row,
     )
 
 
-def _row_tokens(row: MeasuredRow) -> dict[str, Any]:
-    total = sum(row.lengths)
-    where = {"file": row.origin.file, "line": row.origin.line, "split": row.split}
-    counts = {"text": total - row.image_tokens - row.video_tokens, "image": row.image_tokens, "video": row.video_tokens}
-    return {**where, "total": total, **counts, "supervised": row.supervised}
+def _row_tokens(row: MeasuredRow) -> RowTokens:
+    total, image, video = sum(row.lengths), row.image_tokens, row.video_tokens
+    return RowTokens(
+        file=row.origin.file,
+        line=row.origin.line,
+        split=row.split,
+        total=total,
+        text=total - image - video,
+        image=image,
+        video=video,
+        supervised=row.supervised,
+    )
 
 
 def _leaks(rows: Sequence[MeasuredRow]) -> Iterator[Problem]:
@@ -98,46 +139,49 @@ def _leaks(rows: Sequence[MeasuredRow]) -> Iterator[Problem]:
             yield Problem.of(RowError("shared_with_training", detail, remedy, row.origin), "warning")
 
 
-def _items(args: Any, rows: Sequence[MeasuredRow]) -> list[tuple[int, ...]]:
+def _items(job: Job, rows: Sequence[MeasuredRow]) -> list[tuple[int, ...]]:
     """The lengths of what a batch counts as one. Each piece of a split row stands alone."""
-    if args.truncation_strategy == "split":
+    if job.args.truncation_strategy == "split":
         return [(length,) for row in rows for length in row.lengths]
     return [row.lengths for row in rows]
 
 
-def _capacity(args: Any, lengths: Sequence[int]) -> int:
-    return int(args.packing_length or args.max_length or max(lengths))
+def _packs(job: Job, items: Sequence[tuple[int, ...]], signatures: Sequence[Signature]) -> Schedule:
+    """Training's packs, or those that it would make with `--packing true`."""
+    options = job.options if job.options.packing else replace(job.options, packing=True, share=1)
+    return schedule([*map(sum, items)], signatures, options)
 
 
-def _packing(args: Any, rows: Sequence[MeasuredRow]) -> dict[str, Any]:
+def _packing(job: Job, items: Sequence[tuple[int, ...]], planned: Schedule) -> Packing:
     """Padding is that of one random order of the rows."""
-    items, size = _items(args, rows), args.per_device_train_batch_size
-    lengths = [sum(item) for item in items]
-    capacity, in_order = _capacity(args, lengths), args.packing_strategy == "sequential"
-    packs = len(packing.fill_packs([packing.Group((n,)) for n in range(len(items))], lengths, capacity, in_order))
-    random.Random(args.data_seed).shuffle(items)
-    batches = [[length for item in items[at : at + size] for length in item] for at in range(0, len(items), size)]
+    options, size, packs = job.options, job.args.per_device_train_batch_size, len(planned.packs)
+    order = random.Random(options.seed).sample(items, len(items))
+    batches = [[length for item in order[at : at + size] for length in item] for at in range(0, len(order), size)]
     padding = sum(max(batch) * len(batch) - sum(batch) for batch in batches)
+    leaves, puts = ("leaves", "puts") if options.packing else ("would leave", "put")
     summary = (
-        f"Batches of {size} hold {padding:,} padding tokens ({padding / (padding + sum(lengths)):.1%} of all). "
-        f"--packing {'leaves' if args.packing else 'would leave'} none, and put{'s' * args.packing} {len(items):,} "
-        f"rows in {packs:,} pack{'s' * (packs != 1)} of up to {capacity:,} tokens."
+        f"Batches of {size} hold {padding:,} padding tokens ({padding / (padding + sum(map(sum, items))):.1%} of all). "
+        f"--packing {leaves} none, and {puts} {len(items):,} rows in {'about ' if options.streaming else ''}"
+        f"{packs:,} {'pack' if packs == 1 else 'packs'} of up to {options.capacity:,} tokens"
+        f"{f', for {options.ranks} ranks' if options.ranks > 1 else ''}."
     )
-    return {"enabled": args.packing, "batch_size": size, "padding": padding, "packs": packs, "summary": summary}
+    return Packing(enabled=options.packing, batch_size=size, padding=padding, packs=packs, summary=summary)
 
 
-def _sharing(args: Any, settings: Settings, rows: Sequence[MeasuredRow]) -> dict[str, Any]:
-    signatures = [signature for row in rows for signature in row.signatures]
-    lengths = [length for row in rows for length in row.lengths]
-    asked = settings.share_prefix > 1
-    most = settings.share_prefix if asked else SUGGESTED_SHARING
-    groups = packing.find_groups(signatures, lengths, most, _capacity(args, lengths), args.data_seed or 0)
-    saved = sum(group.saved for group in groups)
-    summary = packing.sharing_summary(signatures, lengths, saved, most)
-    if not (enabled := asked and args.packing):
+def _sharing(job: Job, items: Sequence[tuple[int, ...]], signatures: Sequence[Signature], planned: Schedule) -> Sharing:
+    """What sharing saves in training, or else what it would save and why it is off."""
+    options, lengths = job.options, [*map(sum, items)]
+    enabled, most = options.sharing > 1, options.share if options.share > 1 else SUGGESTED_SHARING
+    if not enabled:
+        able = replace(options, packing=True, share=most, streaming=False, full_logits=False)
+        planned = schedule(lengths, signatures, able)
+    summary = packing.sharing_summary(signatures, lengths, planned.saved, most)
+    if obstacle := replace(options, packing=True).obstacle:
+        summary += f" It is off: {obstacle}."
+    elif not enabled:
         summary += f" It is off: it needs SWIFT_EXT_SHARE_PREFIX={most} and --packing true."
     more = packing.saved_by_media_first(signatures, most)
-    return {"enabled": enabled, "rows": most, "saved": saved, "more_with_media_first": more, "summary": summary}
+    return Sharing(enabled=enabled, rows=most, saved=planned.saved, more_with_media_first=more, summary=summary)
 
 
 def _serving(job: Job, rows: Sequence[MeasuredRow]) -> Iterator[str]:

@@ -12,7 +12,6 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -21,7 +20,10 @@ from swift_ext import media
 from swift_ext.bridge.datasets.job import Job
 from swift_ext.bridge.templates.encoded import Encoded, row_plan
 from swift_ext.check.problems import Problem, resizing
+from swift_ext.data.records import Record
+from swift_ext.data.signatures import SignatureFile
 from swift_ext.errors import Origin, RowError
+from swift_ext.families.spec import media_key
 from swift_ext.geometry.packing import Signature
 from swift_ext.geometry.plan import MediaPlan
 
@@ -46,6 +48,7 @@ class MeasuredRow:
     has_system: bool = False
     has_boxes: bool = False
     signatures: tuple[Signature, ...] = ()
+    """One for each piece. `measure_all` moves them to a file."""
     media: tuple[tuple[str, str], ...] = ()
     """The fingerprint and name of each file."""
     problems: list[Problem] = field(default_factory=list)
@@ -75,7 +78,7 @@ def fingerprint(source: media.Source) -> str:
     return hashlib.sha256(samples + repr((size, source.start, source.end)).encode()).hexdigest()
 
 
-def measure(job: Job, split: str, index: int, given: dict[str, Any], decode: bool) -> MeasuredRow:
+def measure(job: Job, split: str, index: int, given: Record, decode: bool) -> MeasuredRow:
     row = MeasuredRow(split, index, Origin.of(given) or Origin(split, index + 1))
     warnings: list[RowError] = []
     try:
@@ -87,14 +90,11 @@ def measure(job: Job, split: str, index: int, given: dict[str, Any], decode: boo
     return row
 
 
-def _count(job: Job, row: MeasuredRow, given: dict[str, Any], decode: bool, warnings: list[RowError]) -> None:
+def _count(job: Job, row: MeasuredRow, given: Record, decode: bool, warnings: list[RowError]) -> None:
     template, strategy = job.template, job.args.truncation_strategy
-    if template.mode == "kto" and given.get("label") is None:
-        raise RowError("malformed_row", "The row has no label.", 'Add "label": true or false.')
     fingerprints = cache(fingerprint)
-
-    def identify(plan: MediaPlan) -> str:
-        return hashlib.sha256(repr(replace(plan, sources=tuple(map(fingerprints, plan.sources)))).encode()).hexdigest()
+    # Packs depend on the order of the media's hashes, so a job that shares needs training's own.
+    identify = media_key if job.options.sharing > 1 else partial(media_key, digest=fingerprints)
 
     plans: dict[MediaPlan, None] = {}
     for part, sequence in sequences(template.plan(given, return_length=True)):
@@ -103,7 +103,8 @@ def _count(job: Job, row: MeasuredRow, given: dict[str, Any], decode: bool, warn
         row.image_tokens += sum(span.length for span in plan.spans if span.media.kind == "image")
         row.video_tokens += sum(span.length for span in plan.spans if span.media.kind == "video")
         row.supervised += plan.supervised
-        row.signatures += () if part else (Signature.of(plan, identify),)
+        if job.options.generative and row.split == "training":
+            row.signatures += (Signature.of(plan, identify),)
         plans.update(dict.fromkeys(span.media for span in plan.spans))
         warnings += sequence.get("notes") or ()
         if sequence.get("cut_from") and strategy != "split":
@@ -113,9 +114,12 @@ def _count(job: Job, row: MeasuredRow, given: dict[str, Any], decode: bool, warn
         if decode:
             for _ in template.preparer.frames(each):
                 pass
-        warnings += filter(None, [resizing(each, tiled=bool(template.preparer.limits.max_num))])
+        warnings += filter(None, [resizing(each, template.preparer.limits)])
     row.media = tuple({fingerprints(source): source.name for each in plans for source in each.sources}.items())
-    row.has_system, row.has_boxes = given["messages"][0]["role"] == "system", bool(given.get("objects"))
+    row.has_system, row.has_boxes = (
+        any(message["role"] == "system" for message in given["messages"][:1]),
+        bool(given.get("objects")),
+    )
 
 
 def _measure_chunk(job: Job, decode: bool, chunk: tuple[str, range]) -> list[MeasuredRow]:
@@ -137,8 +141,8 @@ def _work(decode: bool, chunk: tuple[str, range]) -> list[MeasuredRow]:
     return _measure_chunk(_inherited["job"], decode, chunk)
 
 
-def measure_all(job: Job, decode: bool, workers: int | None) -> list[MeasuredRow]:
-    """The rows of each split, in order."""
+def measure_all(job: Job, decode: bool, workers: int | None) -> tuple[list[MeasuredRow], SignatureFile]:
+    """The rows of each split in order, and the signatures of the usable training rows."""
     total = sum(map(len, job.splits.values()))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     workers = min(workers or min(cores, MOST_WORKERS), total)
@@ -149,6 +153,7 @@ def measure_all(job: Job, decode: bool, workers: int | None) -> list[MeasuredRow
         for start in range(0, len(rows), size)
     ]
     measured: list[MeasuredRow] = []
+    signatures = SignatureFile()
     with ExitStack() as stack:
         # Otherwise each full collection walks every imported module, and makes a worker copy their memory.
         gc.freeze()
@@ -160,6 +165,8 @@ def measure_all(job: Job, decode: bool, workers: int | None) -> list[MeasuredRow
             results = pool.map(partial(_work, decode), chunks)
         bar = stack.enter_context(tqdm(desc="Decoding" if decode else "Reading", total=total, unit="row", leave=False))
         for rows in results:
-            measured += rows
+            for signature in (signature for row in rows for signature in row.signatures):
+                signatures.append(signature)
+            measured += (replace(row, signatures=()) for row in rows)
             bar.update(len(rows))
-    return measured
+    return measured, signatures

@@ -8,12 +8,13 @@ from typing import Literal
 
 from swift_ext.errors import Origin, RowError
 from swift_ext.geometry.plan import MediaPlan
+from swift_ext.limits import Limits
 
 Severity = Literal["error", "warning"]
 
 SHRUNK_BELOW = 0.5
 ENLARGED_ABOVE = 1.2
-"""Both are of an image's side."""
+"""Both are of an image's or a frame's side."""
 
 
 @dataclass(frozen=True, order=True)
@@ -31,11 +32,18 @@ class Problem:
         where = error.origin or origin or Origin("(unknown)", 0)
         return cls(where.file, where.line, severity, error.cause, error.message)
 
+    def as_error(self) -> RowError:
+        return RowError(self.cause, self.message, "", Origin(self.file, self.line))
 
-def resizing(plan: MediaPlan, tiled: bool) -> RowError | None:
-    """A warning for an image that loses most of its detail, or that gains tokens and no detail."""
-    (width, height), (new_width, new_height) = plan.original, plan.sizes[0]
-    scale = math.sqrt(new_width * new_height / (width * height))
+
+def resizing(plan: MediaPlan, limits: Limits) -> RowError | None:
+    """A warning for an image that loses most of its detail, or for any media that gains tokens and no detail."""
+    (width, height), (new_width, new_height) = plan.original, max(plan.sizes, key=math.prod)
+    scale, tiled = math.sqrt(new_width * new_height / (width * height)), bool(limits.max_num)
+    if plan.kind == "video" and scale > ENLARGED_ABOVE:
+        detail = f"The frames of {plan.sources[0].name} go from {width} x {height} to {new_width} x {new_height}."
+        lower = f", or set VIDEO_MIN_PIXELS to {width * height} or less" if limits.video_min_pixels else ""
+        return RowError("frames_enlarged", detail, f"That adds tokens and no detail. Use a larger original{lower}.")
     if plan.kind != "image" or SHRUNK_BELOW <= scale <= ENLARGED_ABOVE:
         return None
     detail = f"{plan.sources[0].name} goes from {width} x {height} to {new_width} x {new_height}."

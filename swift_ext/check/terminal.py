@@ -1,20 +1,21 @@
-"""The findings as plain text: every error, and the first few warnings of each cause."""
+"""The findings as plain text: the first rows of each cause, and the summary."""
 
 from __future__ import annotations
 
 from swift_ext.check.findings import Findings
 
-WARNINGS_SHOWN = 5
+SHOWN = {"error": 20, "warning": 5}
 
 
 def render(found: Findings) -> str:
     lines = []
     for severity, cause, problems in found.causes():
-        shown = problems if severity == "error" else problems[:WARNINGS_SHOWN]
+        shown = problems[: SHOWN[severity]]
         lines += [f"{each.file}:{each.line}: {severity}: [{cause}] {each.message}" for each in shown]
         if more := len(problems) - len(shown):
-            lines.append(f"... and {more:,} more [{cause}] warnings, which --json lists.")
-    lines += [""] * bool(lines)
+            lines.append(f"... and {more:,} more [{cause}] {severity}s, which --json lists.")
+    if lines:
+        lines.append("")
     lines += [f"{name:<9}{text}" for name, text in facts(found)]
     if found.problems:
         lines.append("Problems " + ", ".join(f"{cause}: {len(each):,}" for _, cause, each in found.causes()))
@@ -28,13 +29,13 @@ def facts(found: Findings) -> list[tuple[str, str]]:
     listed = [("Model", f"{found.model_type}, max_length {found.max_length}. {depth}")]
     if found.lengths:
         tokens = "{total} in all: {text} text, {image} image, {video} video."
-        listed.append(("Tokens", (tokens + " {supervised} take a loss." * bool(found.tokens["supervised"]))))
+        listed.append(("Tokens", tokens + " {supervised} take a loss." if found.tokens["supervised"] else tokens))
         listed.append(("Lengths", "From {min} to {max}; median {median}, 95th percentile {p95}."))
         listed[1:] = [(name, text.format(**counts)) for name, text in listed[1:]]
     listed += [
         (name, each["summary"]) for name, each in (("Packing", found.packing), ("Sharing", found.sharing)) if each
     ]
-    return listed + [("Serving", text) for text in found.serving]
+    return listed + [("Serving", text) for text in found.serving] + [("Errors", text) for text in found.summaries]
 
 
 def _printable(line: str) -> str:

@@ -1,35 +1,43 @@
 """`swift-ext check` against real training, and as a real command."""
 
-import json
 import shutil
 
 import pytest
 import yaml
 
 from tests import jobs
-from tests.support import FAMILIES, ROOT, checkpoint
-from tests.training import some_rows, train, write_rows
+from tests.recording import recorded
+from tests.support import FAMILIES, SMALL_VIDEO, TALL, WIDE, chat, checkpoint
+from tests.training import some_rows, write_rows
 from tests.unit.check.test_command import about, plain
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_token_counts_equal_trainings_row_by_row(check, tmp_path, family):
-    rows, steps = some_rows(family, 6), tmp_path / "steps.jsonl"
-    plugin = ROOT / "tests" / "plugins" / "recorder.py"
-    train(
-        tmp_path,
-        family,
-        rows,
-        external_plugins=plugin,
-        env={"RECORDED_STEPS": steps},
-        save_strategy="no",
-        per_device_train_batch_size=1,
-        gradient_accumulation_steps=1,
-    )
+    rows = some_rows(family, 6)
+    _, trained = recorded(tmp_path, rows, family, save_strategy="no", per_device_train_batch_size=1)
     found = check(rows, family=family, workers=2)
-    trained = [json.loads(line) for line in steps.read_text().splitlines()]
-    assert [{key: row[key] for key in ("total", "supervised")} for row in found.row_tokens] == trained
+    assert [(row["total"], row["supervised"]) for row in found.row_tokens] == [
+        (step["total"], step["supervised"]) for step in trained
+    ]
     assert (found.code, found.rows, found.tokens["total"]) == (0, 6, sum(step["total"] for step in trained))
+
+
+@pytest.mark.parametrize(
+    ("options", "ranks", "shares"),
+    [({}, 1, True), ({"packing_strategy": "sequential"}, 2, True), ({"use_logits_to_keep": False}, 1, False)],
+)
+def test_packs_and_sharing_equal_trainings(check, tmp_path, options, ranks, shares):
+    rows = [chat(f"<image>{n}?", "Yes" * (n % 3) + ".", images=[(WIDE, TALL)[n % 2]]) for n in range(14)]
+    options, env = (
+        {"packing": True, "max_length": 150, "dataset_shuffle": True, **options},
+        {"SWIFT_EXT_SHARE_PREFIX": 4},
+    )
+    _, packs = recorded(tmp_path, rows, env=env, ranks=ranks, save_strategy="no", **options)
+    found = check(rows, env={**SMALL_VIDEO, **env, "NPROC_PER_NODE": ranks}, **options)
+    saved = found.tokens["total"] - sum(pack["total"] for pack in packs)
+    assert (found.packing["packs"], found.sharing["enabled"], saved > 0) == (len(packs), shares, shares)
+    assert found.sharing["saved"] == saved if shares else "It is off: this run's loss needs full logits" in found.out
 
 
 def test_the_real_command_reads_a_gpu_config_without_weights(tmp_path):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from datasets import Dataset
 from swift.arguments import BaseArguments, RLHFArguments, SftArguments
 from swift.cli.main import parse_yaml_args
 from swift.dataset import DatasetLoader
@@ -16,35 +16,40 @@ from swift.utils import parse_args, safe_snapshot_download
 from yaml import YAMLError
 
 from swift_ext import register
+from swift_ext.bridge.datasets.planned import options_of
 from swift_ext.bridge.datasets.skipping import reading
 from swift_ext.bridge.patches import family_of
 from swift_ext.bridge.templates.rows import MediaTemplate
+from swift_ext.bridge.training.prompts import PromptTemplate
 from swift_ext.data import records
 from swift_ext.data.records import FileError
+from swift_ext.data.schedule import Options
 from swift_ext.errors import RowError, SetupError
 from swift_ext.families.registry import FAMILIES
 
 
 @dataclass(frozen=True)
 class Job:
-    args: Any
+    args: SftArguments
     template: MediaTemplate
-    splits: dict[str, Any]
+    splits: dict[str, Dataset]
     """The rows for "training" and for "validation", where there are any."""
     dropped: list[RowError]
     """What failed before it could be planned."""
+    options: Options
+    """What decides the training rows' packs, for as many ranks as the launcher's variables would start."""
 
 
 class _DataOnly:
     """Takes every training flag, and acts only on those that shape the data."""
 
-    def __post_init__(self: Any) -> None:
+    def __post_init__(self: SftArguments) -> None:
         self.deepspeed = self.quant_method = None
         self.strict = False
         BaseArguments.__post_init__(self)
         self._init_eval_strategy()
 
-    def _init_adapters(self: Any) -> None:
+    def _init_adapters(self: SftArguments) -> None:
         options = {"use_hf": self.use_hf, "hub_token": self.hub_token, "download_model": False}
         self.adapters = [safe_snapshot_download(adapter, **options) for adapter in self.adapters]
 
@@ -56,7 +61,11 @@ class _SupervisedArguments(_DataOnly, SftArguments):
 
 @dataclass
 class _PreferenceArguments(_DataOnly, RLHFArguments):
-    pass
+    def __post_init__(self) -> None:
+        if self.rlhf_type == "grpo":
+            self.use_vllm = False
+            self._init_grpo()
+        super().__post_init__()
 
 
 def open_job(words: Sequence[str]) -> Job:
@@ -69,13 +78,20 @@ def open_job(words: Sequence[str]) -> Job:
         raise SetupError(str(error)) from error
     method = getattr(args, "rlhf_type", None)
     template.set_mode("train" if method is None else "kto" if method == "kto" else "rlhf")
+    if method == "grpo":
+        template = PromptTemplate.of(template, args.reward_funcs)
+    ranks = int(os.environ.get("NPROC_PER_NODE") or 1) * int(os.environ.get("NNODES") or 1)
+    options = options_of(args, template, ranks)
+    if args.streaming:
+        # Workers need rows by number. Unshuffled, `file#N` takes the first N as a stream does.
+        args.streaming = args.dataset_shuffle = args.val_dataset_shuffle = False
     dropped: list[RowError] = []
     parts = _load(args, dropped)
     splits = {name: rows for name, rows in zip(("training", "validation"), parts, strict=True) if rows is not None}
-    return Job(args, template, splits, dropped)
+    return Job(args, template, splits, dropped, options)
 
 
-def _parse(words: list[str]) -> Any:
+def _parse(words: list[str]) -> SftArguments:
     parse_yaml_args(words)
     preference = any(word.partition("=")[0] in ("--rlhf_type", "--rlhf-type") for word in words)
     args, unknown = parse_args(_PreferenceArguments if preference else _SupervisedArguments, words)
@@ -88,9 +104,6 @@ def _parse(words: list[str]) -> Any:
     for path in map(_path, [*args.dataset, *args.val_dataset]):
         if (records.is_supported(path) or os.path.isabs(path)) and not os.path.exists(path):
             raise SetupError(f"There is no dataset {os.path.abspath(path)}.")
-    if args.streaming:
-        # Workers need rows by number. Unshuffled, `file#N` takes the first N as a stream does.
-        args.streaming = args.dataset_shuffle = args.val_dataset_shuffle = False
     return args
 
 
@@ -98,7 +111,7 @@ def _path(entry: str) -> str:
     return str(DatasetSyntax.parse(entry).dataset)
 
 
-def _load(args: Any, dropped: list[RowError]) -> list[Any]:
+def _load(args: SftArguments, dropped: list[RowError]) -> list[Dataset | None]:
     """A file that would stop training is reported and left out, so that the others are still checked."""
     while True:
         try:
@@ -117,6 +130,6 @@ def _load(args: Any, dropped: list[RowError]) -> list[Any]:
         except (AssertionError, OSError, ValueError) as error:
             raise SetupError(f"The datasets cannot be loaded: {error}") from error
     return [
-        DatasetLoader.concat_datasets([*cached, *[rows] * (rows is not None)])
+        DatasetLoader.concat_datasets(cached if rows is None else [*cached, rows])
         for cached, rows in zip(get_cached_dataset(args), loaded, strict=True)
     ]

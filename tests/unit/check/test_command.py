@@ -6,10 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 from PIL import Image
 
+from swift_ext.families.registry import FAMILIES
 from tests.samples import blank_packets, numbered_frames, picture, write_image, write_video
-from tests.support import CLIP, EMBED, FAMILIES, FRAMES, ROOT, TALL, WIDE, chat
+from tests.support import CLIP, EMBED, FRAMES, ROOT, TALL, WIDE, chat
 from tests.training import write_rows
 
 TEXT = chat("Name a colour.", "Teal.")
@@ -57,6 +59,14 @@ def test_every_bad_row_is_named_with_its_line(check):
     assert all(f"rows.jsonl:{line}: error: [{cause}]" in found.out for line, cause in expected.items())
 
 
+def test_many_errors_with_one_cause_are_summed_up_with_their_fix(check):
+    Path("pictures").mkdir()
+    found = check([about(Path(plain(f"pictures/{n}.png", (56, 56))).name) for n in range(25)])
+    assert len(found.problems) == 25 and "and 5 more [missing_file] errors" in found.out
+    [summary] = found.summaries
+    assert summary in found.out and summary.startswith("25 rows") and f"ROOT_IMAGE_DIR={Path.cwd()}/pictures" in summary
+
+
 def test_warnings_do_not_fail_the_check(check):
     rows = [
         about(plain("large.png", (1000, 1000))),
@@ -69,6 +79,14 @@ def test_warnings_do_not_fail_the_check(check):
     assert (found.code, found.named) == (0, [(line, "warning", cause) for line, cause in enumerate(causes, 1)])
     assert "large.png goes from 1000 x 1000 to 112 x 112" in found.out
     assert found.row_tokens[2]["total"] == 300
+
+
+def test_enlarged_frames_name_the_limit_that_keeps_their_size(check):
+    case = ROOT / "tests" / "cases" / "small-frames"
+    found = check(case / "rows.jsonl", env={"ROOT_IMAGE_DIR": case})
+    assert found.named == [(1, "warning", "frames_enlarged")] and "VIDEO_MIN_PIXELS to 65536" in found.out
+    kept = check(case / "rows.jsonl", env={"ROOT_IMAGE_DIR": case, "VIDEO_MIN_PIXELS": 256 * 256})
+    assert kept.named == [] and kept.tokens["video"] < found.tokens["video"]
 
 
 def test_decode_finds_what_headers_hide(check):
@@ -129,6 +147,13 @@ def test_preference_rows_count_both_replies(check):
     assert check([{**TEXT, "label": False}, TEXT], rlhf_type="kto").named == [(2, "error", "malformed_row")]
 
 
+def test_grpo_rows_are_prompts_with_an_answer_for_the_reward(check):
+    rows = [chat("Name a colour.", solution="Teal."), TEXT, chat("Name a colour.")]
+    found = check(rows, rlhf_type="grpo", reward_funcs="exact")
+    assert found.named == [(3, "error", "no_reference")] and (found.packing, found.sharing) == (None, None)
+    assert found.row_tokens[0]["total"] == found.row_tokens[1]["total"] and found.tokens["supervised"] == 0
+
+
 def test_embedding_rows_may_differ_in_their_negatives(check):
     pair = {**chat("Where?"), "positive_messages": [chat("Here.")["messages"]]}
     found = check([pair, {**pair, "negative_messages": [chat("No.")["messages"]] * 2}, chat("Alone.")], family=EMBED)
@@ -154,7 +179,7 @@ def test_an_unreadable_file_leaves_the_others_checked(check):
         ([], {"max_lenght": 5}, "--max_lenght"),
         ([], {"json": "rows.jsonl"}, "would be overwritten"),
         ([], {"report": "."}, "cannot be written"),
-        ([], {"rlhf_type": "grpo"}, "not supported"),
+        ([], {"rlhf_type": "ppo"}, "not supported"),
         ([], {"env": {"MAX_PIXELS": "many"}}, "MAX_PIXELS"),
     ],
 )
@@ -163,9 +188,13 @@ def test_wrong_usage_exits_with_2(check, words, options, message):
     assert found.code == 2 and message in found.err
 
 
-@pytest.mark.parametrize("config", sorted(ROOT.glob("configs/*_vl*.yaml")), ids=lambda path: path.stem)
+RECIPES = [path for path in sorted(ROOT.glob("configs/*.yaml")) if not path.stem.startswith("demo")]
+
+
+@pytest.mark.parametrize("config", RECIPES, ids=lambda path: path.stem)
 def test_each_shipped_config_passes_on_its_example_data(check, config):
-    family = max((name for name in FAMILIES if config.stem.startswith(name)), key=len)
+    recipe = yaml.safe_load(config.read_text())
+    family = recipe.get("model_type") or next(name for name, each in FAMILIES.items() if each.hub_id == recipe["model"])
     Path("examples").symlink_to(ROOT / "examples")
     found = check(None, config, family=family, env={})
     assert found.code == 0 and found.usable_rows > 0

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import logging
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 from weakref import WeakKeyDictionary
 
+from swift.template import Template
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from swift_ext.bridge.patches import family_of
 from swift_ext.errors import SetupError
-from swift_ext.families.spec import Preparer
-from swift_ext.json_files import optional_json, write_json
-from swift_ext.limits import write_saved
+from swift_ext.families.spec import Keys, Preparer
+from swift_ext.json_files import optional_json, read_json, write_json
+from swift_ext.limits import SAVED_FILE, write_saved
 from swift_ext.modeling import checkpoint
+
+logger = logging.getLogger("swift_ext")
+
+ROOT_KEY = "root_image_dir"
+TOKENIZER_CONFIG = "tokenizer_config.json"
 
 
 @dataclass
@@ -26,6 +33,8 @@ class ExportNotes:
     """Its size before any `--new_special_tokens`, which tells whether the original files still fit."""
     preparer: Preparer | None = None
     """The latest template's, with the limits in force."""
+    root: str | None = None
+    """The folder under which that template looks for relative media paths."""
 
 
 _notes: WeakKeyDictionary[PreTrainedTokenizerBase, ExportNotes] = WeakKeyDictionary()
@@ -36,26 +45,56 @@ def export_notes(tokenizer: PreTrainedTokenizerBase) -> ExportNotes:
     return _notes.setdefault(tokenizer, ExportNotes())
 
 
+def restore_root(template: Template, folder: str | os.PathLike[str]) -> None:
+    """Unless `ROOT_IMAGE_DIR` is set, give `template` the one that `folder`, or else its model, was trained with."""
+    template.init_env_args()
+    saved = (optional_json(Path(each, SAVED_FILE)).get(ROOT_KEY) for each in (folder, template.model_info.model_dir))
+    if not template.root_image_dir and (root := next(filter(None, saved), None)):
+        logger.info("ROOT_IMAGE_DIR is %s, as in training.", root)
+        template.root_image_dir = root
+    root = template.root_image_dir
+    export_notes(template.processor).root = root and os.path.abspath(os.path.expanduser(root))
+
+
 def complete(folder: str, processor: PreTrainedTokenizerBase) -> None:
-    """Add the media limits. Beside whole weights, also set them where servers read them."""
+    """Add the media limits and root. Beside whole weights, also set the limits where servers read them."""
     target, source = Path(folder), Path(processor.model_info.model_dir)
     notes = export_notes(processor)
     if notes.preparer is None:
         raise SetupError(f"{folder} cannot be completed: no template was built for its tokenizer.")
     write_saved(target, notes.preparer.limits)
+    if notes.root:
+        write_json(target / SAVED_FILE, {**read_json(target / SAVED_FILE), ROOT_KEY: notes.root})
     if not (target / "config.json").is_file():
         return
     # transformers 5 writes tokenizer files that version 4, on which the publishers' code runs, cannot read.
-    if len(processor) == notes.stored_tokens:
+    original = optional_json(source / TOKENIZER_CONFIG)
+    if len(processor) == notes.stored_tokens and not isinstance(original.get("extra_special_tokens"), list):
         checkpoint.copy_files(source, target, checkpoint.TOKENIZER_FILES)
+    else:
+        checkpoint.copy_files(source, target, ("vocab.json", "merges.txt"))
+        write_json(target / TOKENIZER_CONFIG, _with_added_tokens(original, processor))
     for name, limits in notes.preparer.server_settings().items():
         stored = optional_json(target / name)
         if any(stored.get(key) != value for key, value in limits.items()):
             write_json(target / name, {**stored, **limits})
 
 
+def _with_added_tokens(config: Keys, tokenizer: PreTrainedTokenizerBase) -> Keys:
+    """A tokenizer's configuration with the tokens that it has now, as both transformers 4 and 5 read them."""
+    named = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
+    config = {**config, **named}
+    if isinstance(config.get("extra_special_tokens"), list):
+        del config["extra_special_tokens"]
+    if config.get("tokenizer_class", "TokenizersBackend") == "TokenizersBackend":
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    config["additional_special_tokens"] = [each for each in tokenizer.all_special_tokens if each not in named.values()]
+    config["added_tokens_decoder"] = {id_: each.__getstate__() for id_, each in tokenizer.added_tokens_decoder.items()}
+    return config
+
+
 def complete_export(
-    original: Callable[..., Any],
+    original: Callable[..., None],
     model: PreTrainedModel | None,
     processor: PreTrainedTokenizerBase,
     output_dir: str,

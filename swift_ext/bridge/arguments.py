@@ -121,7 +121,8 @@ def pack_on_any_kernel(original: Callable[..., Any], args: SftArguments) -> None
 def get_template(original: Callable[..., Any], args: BaseArguments, *arguments: object, **keywords: object) -> Template:
     """Build the template with the limits of the checkpoint to resume, or of the adapters."""
     template = original(args, *arguments, **keywords)
-    adapters = [*args.adapters, *getattr(args, "adapter_mapping", {}).values()]
+    # Arguments that an engine reads from a checkpoint have None for all that is not restored.
+    adapters = [*(args.adapters or ()), *(getattr(args, "adapter_mapping", None) or {}).values()]
     restore_limits(template, [getattr(args, "resume_from_checkpoint", None), *adapters])
     return template
 

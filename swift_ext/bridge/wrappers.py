@@ -23,7 +23,7 @@ from swift.trainers import TrainerFactory
 from swift.utils import JsonlWriter
 
 from swift_ext.bridge import arguments, loader, saving
-from swift_ext.bridge.datasets import loading, planned, preprocessing
+from swift_ext.bridge.datasets import joining, loading, planned, preprocessing
 from swift_ext.bridge.patches import Patch, extend, family_of
 from swift_ext.bridge.serving import engine, vllm_backend
 from swift_ext.bridge.serving.deploy import DeployPipeline
@@ -56,6 +56,7 @@ PATCHES = (
     Patch(ModelArguments, "_init_mixed_precision", arguments.float32_on_cpu),
     Patch(SftArguments, "_check_padding_free", arguments.pack_on_any_kernel),
     Patch(BaseArguments, "get_template", arguments.get_template),
+    Patch(DatasetLoader, "concat_datasets", joining.join_verbatim),
     Patch(DatasetLoader, "load", loading.extend_loader),
     Patch(import_module("swift.dataset.loader"), "_inject_dataset_routing_tag", loading.tag_without_inference),
     Patch(import_module("swift.pipelines.utils"), "_select_dataset", loading.keep_long_rows),

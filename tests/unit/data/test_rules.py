@@ -6,7 +6,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from swift.utils import JsonlWriter
+from swift.arguments import InferArguments
+from swift.cli.main import parse_yaml_args
+from swift.utils import JsonlWriter, parse_args
 
 from swift_ext import RowError, SetupError, media
 from swift_ext.bridge.datasets.preprocessing import with_kto_labels
@@ -17,7 +19,7 @@ from swift_ext.errors import Origin
 from swift_ext.families.spec import media_key
 from tests.checking import check  # noqa: F401
 from tests.samples import number_of, numbered_frames, write_video
-from tests.support import CLIP, FRAMES, GENERATIVE, TALL, WIDE, chat, template_for
+from tests.support import CLIP, FRAMES, GENERATIVE, TALL, WIDE, chat, checkpoint, template_for
 from tests.training import write_rows
 from tests.unit.data.test_layouts import as_base64, turn
 from tests.unit.data.test_sources import SkippedRows, load, load_dataset
@@ -224,6 +226,15 @@ def test_a_blank_key_in_a_config_is_unset(check):  # noqa: F811
         return check([chat("Hi", "A")], "a.yaml").tokens["total"]
 
     assert tokens("seed: 1") == tokens("system:\nresponse_prefix:\nval_dataset:") < tokens("system: 'None'")
+
+
+def test_a_blank_system_leaves_inference_the_trained_one(tmp_path):
+    folder = shutil.copytree(checkpoint("keye_vl"), tmp_path / "model")
+    (folder / "args.json").write_text('{"system": "Be brief."}')
+    (tmp_path / "a.yaml").write_text(f"model: {folder}\nsystem:\nresult_path: {tmp_path}/a.jsonl")
+    words = [str(tmp_path / "a.yaml")]
+    parse_yaml_args(words)
+    assert parse_args(InferArguments, words)[0].system == "Be brief."
 
 
 def test_the_jinja_backend_trains_only_where_every_token_is_meant_to():

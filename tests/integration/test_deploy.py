@@ -252,6 +252,11 @@ def spellings(value):
     yield BATCH, {"messages": video, "videos": [[{"path": value}, value]]}
     for part in {"type": "image_url", "image_url": {"url": value}}, {"type": "image", "image": value}:
         yield CHAT, {"messages": [{"role": "user", "content": [part]}]}
+    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "look", "arguments": "{}"}}]}
+    yield CHAT, {"messages": [question("What?"), call, {"role": "tool", "content": [{"type": "image", "path": value}]}]}
+    # In text, only what looks like a file's name is taken for one.
+    if value.lower().endswith(".png"):
+        yield COMPLETION, {"messages": [question(f"<img>{value}</img>What?")]}
 
 
 def test_allowed_files_and_hosts_are_read_in_every_spelling(server):
@@ -334,6 +339,18 @@ def test_a_body_over_the_operators_limit_is_refused_before_it_is_read(server):
         response = connection.getresponse()
         assert response.status == 413 and b"15,000,000 bytes" in response.read()
     assert "SWIFT_EXT_MAX_REQUEST_MB" in refusal(server, {"messages": [question("a" * 16_000_000)]})
+
+
+def test_too_much_text_is_refused_wherever_it_stands(server):
+    tool = {"type": "function", "function": {"name": "f", "description": "a " * 1_100_000, "parameters": {}}}
+    for route in CHAT, COMPLETION, EMBEDDING, BATCH:
+        assert "SWIFT_EXT_MAX_TEXT_MB" in refusal(server, {"messages": [question("a " * 6_000_000)]}, route)
+    for row in (
+        {"messages": [question("字" * 300_000)] * 3},
+        {"messages": [question("Hello.")], "tools": [tool]},
+        {"messages": [question("Hello.")], "objects": {"ref": [[]] * 1_100_000}},
+    ):
+        assert "SWIFT_EXT_MAX_TEXT_MB" in refusal(server, row)
 
 
 def test_too_many_pixels_are_refused_from_the_headers(server):

@@ -16,7 +16,8 @@ from typing import Any
 import torch
 from swift.model import get_model_processor
 
-from benchmarks import chat, models
+from benchmarks import chat, models, qwen
+from benchmarks.score import scoring
 from benchmarks.training import DTYPE, SHARED_ROWS, Race, Variant, summary, template_of
 from benchmarks.workloads import Maker
 from swift_ext.bridge.templates.encoded import row_plan
@@ -165,8 +166,8 @@ def first_token(folder: Path, scale: int, repeats: int) -> Figures:
 
 PARTS = {
     part.__name__: part
-    for part in (mix, long_mix, clips, shared_pages, shared_clips, memory, lengths, scaling, first_token)
-}
+    for part in (mix, long_mix, clips, shared_pages, shared_clips, memory, lengths, scaling, first_token, scoring)
+} | {"qwen": qwen.measure}
 
 
 def show(figures: Figures, indent: str = "  ") -> None:

@@ -80,6 +80,9 @@ def _refuse_unsupported(args: BaseArguments, family: Family) -> None:
         f"--task_type {given('task_type')}": given("task_type") not in (None, family.task),
         # Ranks would then gather weights module by module, while each generates from media of its own.
         "--ds3_gather_for_generation false": given("predict_with_generate") and not given("ds3_gather_for_generation"),
+        # Liger ignores a model that it does not know. In one that it knows, it replaces the `forward` that keeps
+        # packed rows apart.
+        "--use_liger_kernel": given("use_liger_kernel"),
         f"--template {args.template}": args.template != family.name,
         f"--attn_impl {args.attn_impl}": args.attn_impl not in KERNELS,
     }

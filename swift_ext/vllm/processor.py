@@ -178,7 +178,7 @@ class DummyInputs(BaseDummyInputsBuilder):
         preparer = self.info.preparer
         plan = preparer.dummy()
         if preparer.limits.max_pixels:
-            side = plan.sizes[0][0] * math.isqrt(image_tokens)
+            side = plan.sizes[0][0] * math.isqrt(tokens // math.ceil(tokens / image_tokens))
             plan = preparer.plan_image(media.resolve(Image.new("RGB", (side, side))))
         one, copies = Prepared.of(plan, preparer), max(1, tokens // plan.tokens)
         ids = torch.full((plan.tokens * copies,), preparer.pad_ids[0])

@@ -4,6 +4,7 @@ They cover what the tests ask for: no sliding windows, draft tokens or logit bia
 `slots` gives each request of the batch its row in the persistent state, and `starts` where its tokens begin.
 """
 
+import gc
 from itertools import pairwise
 
 import torch
@@ -22,10 +23,12 @@ def install():
     CpuPlatform.get_cpu_architecture = classmethod(lambda _: CpuArchEnum.OTHER)
     CustomOp.dispatch_forward = lambda self, compile_native: self.forward_native
     CPUAttentionBackend.get_supported_head_sizes = classmethod(lambda _: [])
-    # vLLM inspects each model class in a new process, which costs more than a test.
+    # Each of these would cost more than a test: a process to inspect a model class, and many collections of garbage.
     registry._run_in_subprocess = lambda inspect: inspect()
+    gc.collect = lambda generation=2: 0
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     torch.ops._C.compute_slot_mapping_kernel_impl = slots_without_cache
+    torch.ops.vllm.cpu_gdn_attention_core = gated_delta_net
     for name, kernel in globals().items():
         if name.startswith("cpu_") or name.endswith("_cpu"):
             setattr(_cpu_ops, name, kernel)
@@ -60,6 +63,30 @@ def cpu_attention_with_kv_cache(
         heads = query[start:end].transpose(0, 1)
         attended = F.scaled_dot_product_attention(heads, key, value, mask, scale=scale, enable_gqa=True)
         output[start:end] = attended.transpose(0, 1)
+
+
+def gated_delta_net(mixed, beta, decay, output, layer_name):
+    """The convolution and the recurrence of a linear-attention layer."""
+    from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
+    from vllm.forward_context import get_forward_context
+    from vllm.utils.torch_utils import _resolve_layer_name
+
+    context = get_forward_context()
+    layer = context.no_compile_layers[_resolve_layer_name(layer_name)]
+    batch, (histories, states) = context.attn_metadata[layer.prefix], layer.kv_cache
+    decay = -layer.A_log.exp() * F.softplus(decay + layer.dt_bias)
+    for index, slot, start, end in requests(batch.non_spec_state_indices_tensor, batch.non_spec_query_start_loc):
+        if index >= batch.num_decodes and not batch.has_initial_state[index]:
+            histories[slot] = states[slot] = 0
+        window = torch.cat([histories[slot], mixed[start:end]])
+        histories[slot] = window[end - start :]
+        convolved = F.silu(F.conv1d(window.T, layer.conv1d.weight, groups=window.shape[1])).T
+        query, key, value = layer.rearrange_mixed_qkv(convolved.contiguous())
+        query, key = (each.repeat_interleave(value.shape[2] // key.shape[2], dim=2) for each in (query, key))
+        gates = {"g": decay[None, start:end], "beta": beta[None, start:end].sigmoid()}
+        options = {"initial_state": states[slot].mT[None], "output_final_state": True, "use_qk_l2norm_in_kernel": True}
+        attended, state = torch_chunk_gated_delta_rule(query, key, value, **gates, **options)
+        output[start:end], states[slot] = attended[0], state[0].mT
 
 
 def slots_without_cache(starts, positions, block_table, places, block_size):

@@ -3,6 +3,8 @@
 import base64
 import re
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
 import torch
@@ -13,7 +15,7 @@ from vllm import LLM
 from vllm.distributed import cleanup_dist_env_and_memory
 
 from swift_ext.limits import write_saved
-from tests.support import assert_same, checkpoint, environment, forward, load
+from tests.support import assert_same, checkpoint, environment, forward, load, opt_in, template_for
 
 TOLERANCE = 1e-4
 ENGINE = {
@@ -26,12 +28,13 @@ ENGINE = {
 
 
 @contextmanager
-def swift_infer(folder, env, **flags):
+def swift_infer(family, env, **flags):
     """The pipeline of `swift-ext infer --infer_backend vllm`, with its engine in this process."""
     with environment(env):
         pipeline = SwiftInfer(
             InferArguments(
-                model=str(folder),
+                model=checkpoint(family),
+                **opt_in(family),
                 infer_backend="vllm",
                 torch_dtype="float32",
                 vllm_enforce_eager=True,
@@ -50,10 +53,9 @@ def swift_infer(folder, env, **flags):
 
 @contextmanager
 def vllm_alone(folder, **flags):
+    options = {"dtype": "float32", "enforce_eager": True, "max_model_len": 2048, "max_num_seqs": 4, **ENGINE, **flags}
     try:
-        yield LLM(
-            str(folder), dtype="float32", enforce_eager=True, max_model_len=2048, max_num_seqs=4, **ENGINE, **flags
-        )
+        yield LLM(str(folder), **options)
     finally:
         cleanup_dist_env_and_memory()
 
@@ -71,6 +73,21 @@ def adapted(family, folder, limits=None, parts=("decoder_name",)):
     if limits:
         write_saved(folder, limits)
     return model.eval()
+
+
+def other_limits(family):
+    """Limits under which the test media has other tokens than by default."""
+    limits = template_for(family).preparer.limits
+    if limits.max_pixels:
+        return replace(limits, min_pixels=4 * 32 * 32, max_pixels=6 * 32 * 32)
+    return replace(limits, max_num=1)
+
+
+def template_under(family, folder, **options):
+    """The family's template under the limits saved in `folder`."""
+    template = template_for(family, {}, **options)
+    template.restore_limits(folder)
+    return template
 
 
 def question(row):
@@ -119,12 +136,12 @@ def trained(model, template, row, reply=()):
 
 def assert_as_trained(model, template, row, ids, prompt_logprobs, reply=(), reply_logprobs=()):
     """The same ids, and the same log-probabilities: of the whole vocabulary in the prompt, and of the reply."""
-    text = [token for token in reply if token not in template.preparer.pad_ids]
-    assert text == list(reply), "The miniature wrote a pad token, which training does not take."
+    # A miniature may write a pad token, which the training pass refuses.
+    reply = list(takewhile(lambda token: token not in template.preparer.pad_ids, reply))
     prompt, expected = trained(model, template, row, reply)
     assert list(ids) == prompt
     found = table(prompt_logprobs)
     print(f"{template.family.name}: {len(ids)} tokens, off by {(found - expected[: len(ids) - 1]).abs().max():.1e}")
     assert_same(found, expected[: len(ids) - 1], TOLERANCE)
-    of_reply = expected[torch.arange(len(reply)) + len(ids) - 1, list(reply)]
-    assert_same(torch.tensor(reply_logprobs), of_reply, TOLERANCE)
+    of_reply = expected[torch.arange(len(reply)) + len(ids) - 1, reply]
+    assert_same(torch.tensor(reply_logprobs[: len(reply)]), of_reply, TOLERANCE)

@@ -11,8 +11,9 @@ from tests.support import (
     ANSWERING,
     CLIP,
     EMBED,
+    FRAMES,
     NO_VIDEO,
-    SMALL_VIDEO,
+    QWEN,
     TALL,
     WIDE,
     assert_same,
@@ -20,55 +21,50 @@ from tests.support import (
     checkpoint,
     load,
     mixed_rows,
-    template_for,
 )
-from tests.vllm.support import ENGINE, TOLERANCE, adapted, assert_as_trained, question, swift_infer
+from tests.vllm.support import (
+    ENGINE,
+    TOLERANCE,
+    adapted,
+    assert_as_trained,
+    other_limits,
+    question,
+    swift_infer,
+    template_under,
+)
 
 DETAILED = RequestConfig(max_tokens=3, temperature=0, prompt_logprobs=-1, logprobs=True, return_details=True)
 
 
-def other_limits(family):
-    """Limits under which the test images have other tokens than by default."""
-    limits = template_for(family).preparer.limits
-    if limits.max_pixels:
-        return replace(limits, min_pixels=4 * 32 * 32, max_pixels=6 * 32 * 32)
-    return replace(limits, max_num=1)
-
-
-def template_under(family, folder):
-    template = template_for(family)
-    template.restore_limits(folder)
-    return template
+def reply_logprobs(reply):
+    return [each["logprob"] for each in reply.choices[0].logprobs["content"]]
 
 
 def check(replies, rows, model, template):
     for reply, row in zip(replies, rows, strict=True):
-        (choice,) = reply.choices
-        logprobs = [each["logprob"] for each in choice.logprobs["content"]]
-        assert_as_trained(
-            model, template, row, reply.prompt_token_ids, reply.prompt_logprobs, choice.token_ids, logprobs
-        )
+        ids, logprobs = reply.choices[0].token_ids, reply_logprobs(reply)
+        assert_as_trained(model, template, row, reply.prompt_token_ids, reply.prompt_logprobs, ids, logprobs)
 
 
-@pytest.mark.parametrize("family", ANSWERING)
+@pytest.mark.parametrize("family", [*ANSWERING, *QWEN])
 def test_a_prompt_has_the_log_probabilities_of_training(family, tmp_path):
     """With and without an adapter, whose saved limits hold."""
     model = adapted(family, tmp_path / "lora", other_limits(family))
     adapted(family, tmp_path / "tower", parts=("decoder_name", "tower_name"))
     template, rows = template_under(family, tmp_path / "lora"), mixed_rows(family)
     if family not in NO_VIDEO:
-        rows.append(chat("Is <video> like <video>?", "The same.", videos=[CLIP, CLIP]))
+        rows.append(chat("Is <video> like <video>?", "The same.", videos=[FRAMES, CLIP]))
     rows.append(chat("Spell <|image_pad|> and <img>: <image>", "No.", images=[TALL]))
     questions = [question(row) for row in rows]
-    with swift_infer(checkpoint(family), SMALL_VIDEO, adapters=[str(tmp_path / "lora")]) as pipeline:
+    with swift_infer(family, {}, adapters=[str(tmp_path / "lora")]) as pipeline:
         check(pipeline.infer(questions, DETAILED, **pipeline.infer_kwargs), rows, model, template)
         # All media is in vLLM's caches by now.
         with model.disable_adapter():
-            check(pipeline.infer(questions, DETAILED), rows, model, template)
-            # Without prompt log-probabilities, vLLM also reuses the prompt's keys and values.
-            again = pipeline.infer(questions, replace(DETAILED, prompt_logprobs=None))
-        first = pipeline.infer(questions, DETAILED)
-        assert [each.choices[0].token_ids for each in again] == [each.choices[0].token_ids for each in first]
+            first = pipeline.infer(questions, DETAILED)
+            check(first, rows, model, template)
+        # Without prompt log-probabilities, vLLM also reuses the prompt's keys and values.
+        again = pipeline.infer(questions, replace(DETAILED, prompt_logprobs=None))
+        assert_same(*(torch.tensor([reply_logprobs(each)[0] for each in run]) for run in (first, again)), TOLERANCE)
         with pytest.raises(SetupError, match="would drop .* Merge it"):
             pipeline.infer(questions[:1], DETAILED, adapter_request=AdapterRequest("tower", str(tmp_path / "tower")))
         with pytest.raises(RowError, match="missing.png"):
@@ -103,5 +99,5 @@ def test_an_embedder_gives_the_vectors_of_our_engine(tmp_path):
 def test_an_adapter_that_covers_the_tower_stops_the_job_before_the_engine_starts(tmp_path):
     adapted("keye_vl", tmp_path, parts=("decoder_name", "tower_name"))
     refusal = pytest.raises(SetupError, match=r"would drop \d+ of the tensors .* visual\..* Merge it")
-    with refusal, swift_infer(checkpoint("keye_vl"), {}, adapters=[str(tmp_path)]):
+    with refusal, swift_infer("keye_vl", {}, adapters=[str(tmp_path)]):
         pass

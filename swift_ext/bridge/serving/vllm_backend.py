@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from peft.utils import load_peft_weights
@@ -38,11 +38,15 @@ def check_adapters(original: Callable[[InferArguments], Keys], args: InferArgume
 def check_adapter(folder: str, family: Family, max_rank: int) -> None:
     """Raise a `SetupError` unless vLLM will apply the whole adapter."""
     config = read_json(Path(folder, "adapter_config.json"))
-    lost = [name for name in load_peft_weights(folder, "cpu") if not vllm_applies(name, family.model.decoder_name)]
-    if lost:
-        raise SetupError(
-            f"vLLM applies only plain LoRA on the decoder's layers, and would drop {len(lost)} of the tensors in "
-            f"{folder}, such as {lost[0].removeprefix('base_model.model.')}. {MERGE_FIRST}"
-        )
+    refuse_dropped(load_peft_weights(folder, "cpu"), family, folder, MERGE_FIRST)
     if (rank := max([config["r"], *(config.get("rank_pattern") or {}).values()])) > max_rank:
         raise SetupError(f"{folder} has rank {rank}, and vLLM takes {max_rank}. Pass --vllm_max_lora_rank {rank}.")
+
+
+def refuse_dropped(tensors: Iterable[str], family: Family, adapter: str, remedy: str) -> None:
+    """Raise a `SetupError` if vLLM has no use for some of the adapter's tensors, by their saved names."""
+    if lost := [name for name in tensors if not vllm_applies(name, family.model.decoder_name)]:
+        raise SetupError(
+            f"vLLM applies only plain LoRA on the decoder's layers, and would drop {len(lost)} of the tensors in "
+            f"{adapter}, such as {lost[0].removeprefix('base_model.model.')}. {remedy}"
+        )

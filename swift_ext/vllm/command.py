@@ -1,0 +1,40 @@
+"""The `vllm serve` command for an export, and what still differs from training under it."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+
+from swift_ext.families.spec import Family, Preparer
+from swift_ext.vllm import CONFIG_FORMAT, TESTED_VERSION
+from swift_ext.vllm.chat_template import trained_system
+from swift_ext.vllm.support import decoder_architecture
+
+
+def how_to_serve(folder: Path, family: Family, preparer: Preparer) -> str:
+    """The text that ends an export to `folder`."""
+    words, needs = ["vllm", "serve", str(folder), "--host", "127.0.0.1"], f"vLLM {TESTED_VERSION}"
+    if decoder_architecture(family.model.config_class.from_pretrained(folder)):
+        words += ["--config-format", CONFIG_FORMAT]
+        needs += ", with swift_ext installed beside it"
+        differences = _with_plugin(family)
+    else:
+        differences = _without_plugin(family, preparer, trained_system(family, folder))
+    lines = [f"To serve it on {needs}:", "", f"    {shlex.join(words)}", "", "What still differs from training:"]
+    lines += [f"- {each}" for each in differences]
+    return "\n".join([*lines, "None of this applies to `swift-ext deploy --infer_backend vllm`."])
+
+
+def _with_plugin(family: Family) -> list[str]:
+    if family.task == "embedding":
+        return ["No prefix is added. Begin a text with that of its side, and put a space on each side of an image."]
+    return ["Requests with tools are refused.", "A media token in a request's text is not spelled out as text."]
+
+
+def _without_plugin(family: Family, preparer: Preparer, system: str | None) -> list[str]:
+    differences = ["vLLM resizes images with another library, which moves some pixel values by a few levels."]
+    if system != family.server_system:
+        ours, theirs = (repr(each) if each else "none" for each in (system, family.server_system))
+        differences.append(f"Without a system prompt, a row trained with {ours}, and a request gets {theirs}.")
+    lora = "vLLM silently drops the tower's and the projector's part of an adapter given to --lora-modules."
+    return [*differences, *preparer.serving_notes(has_video=True), lora]

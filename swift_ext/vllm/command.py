@@ -22,7 +22,8 @@ def how_to_serve(folder: Path, family: Family, preparer: Preparer) -> str:
         differences = _without_plugin(family, preparer, trained_system(family, folder))
     lines = [f"To serve it on {needs}:", "", f"    {shlex.join(words)}", "", "What still differs from training:"]
     lines += [f"- {each}" for each in differences]
-    return "\n".join([*lines, "None of this applies to `swift-ext deploy --infer_backend vllm`."])
+    lines.append("`swift-ext deploy --infer_backend vllm` has none of these.")
+    return "\n".join([*lines, *(f"On both: {each}" for each in preparer.backend_notes)])
 
 
 def _with_plugin(family: Family) -> list[str]:

@@ -1,11 +1,18 @@
 """These tests run under the Python of install.py's environment. Elsewhere they are not collected."""
 
 import os
+import sys
 from importlib.util import find_spec
 
+import pytest
+
+pytest.register_assert_rewrite("tests.vllm.support")
 collect_ignore_glob = [] if find_spec("vllm") else ["test_*.py"]
 
 if find_spec("vllm"):
+    # The install compiles nothing, so the first process to import a module does it for the others.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
     os.environ.update(
         VLLM_TARGET_DEVICE="cpu",
         VLLM_CPU_OMP_THREADS_BIND="nobind",

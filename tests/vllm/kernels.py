@@ -14,6 +14,7 @@ import torch.nn.functional as F
 def install():
     from vllm import _cpu_ops
     from vllm.model_executor.custom_op import CustomOp
+    from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
     from vllm.model_executor.models import registry
     from vllm.platforms import CpuArchEnum
     from vllm.platforms.cpu import CpuPlatform
@@ -28,6 +29,7 @@ def install():
     gc.collect = lambda generation=2: 0
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     torch.ops._C.compute_slot_mapping_kernel_impl = slots_without_cache
+    gdn_attention.register_cpu_gdn_attention_ops = lambda: None
     torch.ops.vllm.cpu_gdn_attention_core = gated_delta_net
     for name, kernel in globals().items():
         if name.startswith("cpu_") or name.endswith("_cpu"):

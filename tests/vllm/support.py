@@ -1,7 +1,9 @@
 """What the tests compare: vLLM's log-probabilities of a prompt and its reply, and those of the training pass."""
 
 import base64
+import json
 import re
+import shutil
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import takewhile
@@ -88,6 +90,14 @@ def template_under(family, folder, **options):
     template = template_for(family, {}, **options)
     template.restore_limits(folder)
     return template
+
+
+def exported(family, folder, system=None):
+    """A checkpoint that remembers its limits and its `--system`."""
+    shutil.copytree(checkpoint(family), folder)
+    write_saved(folder, other_limits(family))
+    (folder / "args.json").write_text(json.dumps({"system": system}))
+    return folder
 
 
 def question(row):

@@ -1,8 +1,5 @@
 """vLLM by itself, with the plugin: it is sent messages and files, and writes the prompt."""
 
-import json
-import shutil
-
 import numpy as np
 import pytest
 import torch
@@ -13,20 +10,11 @@ from vllm.config import ModelConfig
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.plugins import load_general_plugins
 
-from swift_ext.limits import write_saved
 from tests.support import CLIP, EMBED, NO_VIDEO, ODD, SMOL, WIDE, assert_same, chat, checkpoint, load, mixed_rows
-from tests.vllm.support import TOLERANCE, assert_as_trained, openai_messages, other_limits, template_under, vllm_alone
+from tests.vllm.support import TOLERANCE, assert_as_trained, exported, openai_messages, template_under, vllm_alone
 
 SYSTEM = " Answer in 'few' \"words\": {{ é }}\n"
 DETAILED = SamplingParams(max_tokens=1, prompt_logprobs=-1, detokenize=False)
-
-
-def exported(family, folder):
-    """A checkpoint that remembers its limits and its `--system`."""
-    shutil.copytree(checkpoint(family), folder)
-    write_saved(folder, other_limits(family))
-    (folder / "args.json").write_text(json.dumps({"system": SYSTEM}))
-    return folder
 
 
 def awkward_images(folder):
@@ -42,7 +30,7 @@ def awkward_images(folder):
 
 @pytest.mark.parametrize("family", ["keye_vl_1_5", "nemotron_nano_vl", SMOL])
 def test_a_chat_has_the_log_probabilities_of_training(family, tmp_path):
-    folder = exported(family, tmp_path / "export")
+    folder = exported(family, tmp_path / "export", SYSTEM)
     model, template = load(family)[0], template_under(family, folder, default_system=SYSTEM)
     rows = [*mixed_rows(family)[:3], chat("<image><image> and <image>", "Odd.", images=awkward_images(tmp_path))]
     rows[0]["messages"].insert(0, {"role": "system", "content": "Be brief."})

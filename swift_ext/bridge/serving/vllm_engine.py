@@ -46,6 +46,8 @@ class FamilyVllmEngine(VllmEngine):
 
     def _set_up_own_model(self) -> None:
         preparer, version = self.template.preparer, untested_version()
+        for note in preparer.backend_notes:
+            logger.warning(note)
         if version is None:
             return
         if self.config.architectures[0] not in ModelRegistry.get_supported_archs():

@@ -14,7 +14,7 @@ from swift_ext.modeling.vision.stage import VisionStage
 
 
 def write(**event):
-    with Path(f"probe-{os.environ.get('RANK', 0)}.jsonl").open("a") as file:
+    with Path(os.environ.get("PROBE_DIR", ""), f"probe-{os.environ.get('RANK', 0)}.jsonl").open("a") as file:
         file.write(json.dumps(event) + "\n")
 
 

@@ -61,14 +61,14 @@ class CompletionTemplate(ChatTemplate):
         own.padding_free = template.padding_free and not shares
         return own
 
-    def encode(self, inputs: Row, return_template_inputs: bool = False, return_length: bool = False) -> Encoded:
+    def encode(self, inputs: Row, **options: bool) -> Encoded:  # type: ignore[override]
         """The very tokens that were prompted and sampled, so that truncation cannot set the two apart."""
         sample = inputs.pop(SAMPLE, None)
         if sample is not None and self.one_reply:
             prompt, reply = sample.planned.plan, sample.response_token_ids
             encoded = as_encoded(RowPlan(prompt.ids + reply, [IGNORE] * len(prompt) + reply, None, prompt.spans))
         else:
-            encoded = self.plan(inputs, return_template_inputs=return_template_inputs, return_length=return_length)
+            encoded = self.plan(inputs, **options)
         return {**encoded, "group": sample and sample.planned.index}
 
     def _data_collator(self, batch: list[Encoded], *, padding_to: int | None = None) -> Batch:

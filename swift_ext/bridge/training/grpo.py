@@ -11,10 +11,11 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
-from itertools import groupby
+from itertools import groupby, product
 
 from accelerate.utils import gather_object
 from datasets import Dataset
+from peft import get_peft_model_state_dict
 from swift.infer_engine import RequestConfig
 from swift.infer_engine.protocol import RolloutInferRequest, RolloutOutput
 from swift.rl_core.data import GRPOBatch
@@ -22,10 +23,11 @@ from swift.rlhf_trainers import GRPOConfig
 from swift.template import Messages
 from swift.utils import to_device
 from torch import Tensor, nn
-from trl.trainer.utils import RepeatSampler
+from trl.trainer.utils import RepeatSampler, disable_dropout_in_model
 
 from swift_ext.bridge.datasets.skipping import skipped_on_all_ranks
 from swift_ext.bridge.patches import family_of
+from swift_ext.bridge.serving.vllm_backend import refuse_dropped
 from swift_ext.bridge.templates.chat import ChatTemplate
 from swift_ext.bridge.templates.encoded import as_encoded
 from swift_ext.bridge.training.completions import TOWER, CompletionTemplate, Sample
@@ -38,6 +40,8 @@ from swift_ext.modeling.loss import Scoring
 logger = logging.getLogger("swift_ext")
 
 MOST_STAND_INS = 100
+FLAT_BATCHES = 10
+"""After this many batches in a row without any advantage, the run says that it learns nothing."""
 
 
 class _EpochSampler(RepeatSampler):
@@ -60,10 +64,6 @@ class Grpo(Sharing):
         eval_dataset: Dataset | None = None,
         **keywords: object,
     ) -> None:
-        # With dropout, the policy that is scored would differ from the one that sampled, and from pass to pass.
-        args.disable_dropout = True
-        if self.job.tuner_type == "lora" and self.job.lora_dropout:
-            logger.info("GRPO trains without dropout, so --lora_dropout has no effect.")
         teacher = keywords.get("teacher_model")
         if teacher is not None and family_of(teacher) is not template.family:
             raise SetupError(f"--teacher_model must be a {template.family.name} model too, to read the same batches.")
@@ -71,6 +71,9 @@ class Grpo(Sharing):
         self._skipped = skipped_on_all_ranks(self.job)
         splits = self._plan(args, train_dataset, eval_dataset)
         super().__init__(*arguments, args=args, template=template, **splits, **keywords)
+        if self.rollout_enable_lora:
+            remedy = "Leave out --vllm_enable_lora, and vLLM is sent merged weights."
+            refuse_dropped(get_peft_model_state_dict(self.model), template.family, "this job's adapter", remedy)
         columns = {*train_dataset.column_names, *(eval_dataset.column_names if eval_dataset else ())}
         obstacles = {
             "a teacher scores each completion": self._has_teacher_explicit()
@@ -89,6 +92,18 @@ class Grpo(Sharing):
         self._batcher = CompletionTemplate.of(template, TowerOutputs(enabled=False), False, False)
         self._skipping_old = False
         self._last_scored: GRPOBatch | None = None
+        self._flat_batches = 0
+        self._switch_off_dropout()
+
+    def _switch_off_dropout(self) -> None:
+        """With dropout, the policy that is scored would differ from the one that sampled, and from pass to pass."""
+        if self.job.tuner_type == "lora" and self.job.lora_dropout:
+            logger.info("GRPO trains without dropout, so --lora_dropout has no effect.")
+        disable_dropout_in_model(self.model)
+        # Attention holds its rate as a plain number.
+        for module, name in product(self.model.modules(), ("dropout", "attention_dropout")):
+            if isinstance(getattr(module, name, None), float):
+                setattr(module, name, 0.0)
 
     def _plan(self, args: GRPOConfig, training: Dataset, validation: Dataset | None) -> dict[str, Prompts | None]:
         train, held_out = Prompts(self._prompter, training, self.job), None
@@ -138,11 +153,15 @@ class Grpo(Sharing):
             own = [(index, prompts[index]) for index in {row[INDEX] for row in rows}]
             failed = dict(gather_object([each for each in own if isinstance(each[1], RowError)]))
             if not failed:
-                return [Sample.from_row({**_without_index(row), "planned": prompts[row[INDEX]]}) for row in rows]
+                return [self._sample(row, prompts[row[INDEX]]) for row in rows]
             for _, error in sorted(failed.items()):
                 self._skipped.skip(error, "replaced, for its whole group, by the next one")
             rows = [dataset[(row[INDEX] + 1) % len(dataset)] if row[INDEX] in failed else row for row in rows]
         raise SetupError(f"Too many rows in a row cannot be trained on. {self._skipped.path} says why.")
+
+    def _sample(self, row: Row, prompt: Prompt | RowError) -> Sample:
+        """vLLM and schedulers get the row without its origin, so its paths must lead to its media by themselves."""
+        return Sample.from_row({**self.template.anchored(_without_index(row)), "planned": prompt})
 
     def _open(self, row: Row) -> Prompt | RowError:
         try:
@@ -218,6 +237,19 @@ class Grpo(Sharing):
         tower = batch.pop(TOWER)
         scores = self.score_rows(model, batch, tower, Scoring(self.temperature, compute_entropy))
         return scores.logps, scores.entropy if compute_entropy else None
+
+    def _compute_advantages(self, *arguments: object) -> Tensor:
+        advantages = super()._compute_advantages(*arguments)
+        if self.model.training and self.reward_funcs:
+            self._flat_batches = 0 if advantages.any() else self._flat_batches + 1
+            if self._flat_batches == FLAT_BATCHES and self.accelerator.is_main_process:
+                logger.warning(
+                    "In the last %d batches, all completions of each prompt got the same reward, which teaches "
+                    "nothing. Read some with --log_completions true. If all are wrong, fine-tune on the answers' "
+                    "format first, or use a reward that gives partial credit.",
+                    FLAT_BATCHES,
+                )
+        return advantages
 
     def get_chunked_inputs(self, *arguments: object, **keywords: object) -> tuple[Batch, GRPOBatch]:
         """ms-swift slices a batch by row when a rollout server returns more samples than it was asked for."""

@@ -17,11 +17,11 @@ from torch.utils.data import Dataset
 from swift_ext import metrics
 from swift_ext.bridge.datasets import planned
 from swift_ext.bridge.patches import extend
+from swift_ext.bridge.serving.references import reference_of
 from swift_ext.bridge.templates.chat import ChatTemplate
 from swift_ext.bridge.templates.encoded import Encoded, row_plan
 from swift_ext.errors import RowError, SetupError
 from swift_ext.geometry.plan import RowPlan
-from swift_ext.metrics.reference import Notation
 
 logger = logging.getLogger("swift_ext")
 
@@ -63,39 +63,30 @@ class PromptTemplate(ChatTemplate):
         own.only_metrics = len(own.metric_names) == len(reward_names)
         return own
 
-    def plan(self, row: Row, **options: bool) -> Encoded:
+    def plan(self, row: Row, **options: bool) -> Encoded:  # type: ignore[override]
         with self.naming(row):
-            messages = row["messages"]
+            messages = row.get("messages") or []
             if messages and messages[-1]["role"] == "assistant":
                 messages = messages[:-1]
             if all(message["role"] == "system" for message in messages):
                 raise RowError("malformed_row", "The row has no prompt.", 'Add a user message to "messages".')
             encoded = super().plan({**row, "messages": messages}, **{**options, "return_template_inputs": True})
             if self.metric_names:
-                encoded["reference"] = self._reference(row, encoded["template_inputs"])
+                encoded["reference"] = self._reference(row)
         return encoded
 
     def prompt(self, row: Row, index: int) -> Prompt:
         encoded = self.plan(row)
         return Prompt(index, row_plan(encoded), encoded["template_inputs"], encoded.get("reference"))
 
-    def _reference(self, row: Row, inputs: StdTemplateInputs) -> metrics.Reference:
-        reference = metrics.Reference.of(row, self._notation(inputs))
+    def _reference(self, row: Row) -> metrics.Reference:
+        reference = reference_of(self, row)
         if self.only_metrics and all(metrics.reward(name, "", reference) is None for name in self.metric_names):
             detail = (
                 f"The reward {' or '.join(self.metric_names)} finds nothing to compare with in {reference.text[:80]!r}."
             )
             raise RowError("no_reference", detail, "Give the row an answer of that kind, or add a reward that fits it.")
         return reference
-
-    def _notation(self, inputs: StdTemplateInputs) -> Notation:
-        images = inputs.media_plans["image"]
-        return Notation(
-            [image.original for image in images],
-            [image.sizes[0] for image in images] if self.norm_bbox == "none" else (),
-            lambda box: "".join(self.replace_bbox(box, 0, inputs)),
-            lambda name: "".join(self.replace_ref(name, 0, inputs)),
-        )
 
 
 def is_metric(name: object) -> bool:

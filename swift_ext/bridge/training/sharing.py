@@ -21,6 +21,7 @@ from swift_ext.families.spec import media_key
 from swift_ext.geometry.plan import MediaPlan, RowPlan
 from swift_ext.modeling.caches.features import tower_fingerprint
 from swift_ext.modeling.caches.prefix import MediaSpan, Tokens
+from swift_ext.modeling.inputs import MediaItem
 from swift_ext.modeling.loss import Scoring
 from swift_ext.modeling.model import GenerativeModel
 from swift_ext.modeling.vision.stage import FeatureStore
@@ -77,6 +78,9 @@ class TowerOutputs:
         if self._feature_cache is not None:
             self._feature_cache.put(features)
 
+    def _has(self, item: MediaItem) -> bool:
+        return item.payload == "pixels" and item.key in self._kept
+
     @contextmanager
     def serving(self, model: GenerativeModel, batch: Batch) -> Iterator[Batch]:
         """`batch` without the pixels that the tower has seen, for `model` to run on within the block."""
@@ -86,9 +90,9 @@ class TowerOutputs:
         media, encoder = batch["media"], model.vision_encoder()
         given = [item for item in media.items if item.payload == "pixels"]
         parts = batch["pixel_values"].split([encoder.pixel_count(item.span.media.grids) for item in given])
-        unseen = [part for item, part in zip(given, parts, strict=True) if item.key not in self._kept]
+        unseen = [part for item, part in zip(given, parts, strict=True) if not self._has(item)]
         if len(unseen) < len(given):
-            items = tuple(replace(item, payload="nothing") if item.key in self._kept else item for item in media.items)
+            items = tuple(replace(item, payload="nothing") if self._has(item) else item for item in media.items)
             batch = {
                 **batch,
                 "media": replace(media, items=items),

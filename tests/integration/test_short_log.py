@@ -44,8 +44,8 @@ def test_a_short_run_is_warned_of_and_the_remedy_works(tmp_path):
 
 
 def test_bare_swift_gets_the_warnings_and_no_narration(tmp_path):
-    log = train(tmp_path, "keye_vl", ROWS, max_steps=1).log
-    assert "only 1 optimiser step," in log and f"--max_steps {FEWEST_STEPS}" in log
+    log = train(tmp_path, "keye_vl", ROWS, gradient_accumulation_steps=None).log
+    assert "only 1 optimiser step," in log and "--gradient_accumulation_steps 1 or --num_train_epochs" in log
     assert "swift-ext" not in log.replace("swift-ext-tests", "") and "weights learn" not in log
 
 
@@ -54,9 +54,10 @@ def test_another_model_is_narrated_and_told_that_swift_ext_is_not_active(tmp_pat
     Qwen3ForCausalLM(Qwen3Config(vocab_size=288, num_hidden_layers=1, **sizes)).save_pretrained(tmp_path / "text")
     load("keye_vl", load_model=False)[1].save_pretrained(tmp_path / "text")
     options = {"model": tmp_path / "text", "model_type": "qwen3", "template": "qwen3", "fp16": False}
-    text = shown(train(tmp_path, "keye_vl", ROWS, env=RELAYED, **options))
+    text = shown(train(tmp_path, "keye_vl", ROWS, env=RELAYED, max_steps=4, **options))
     assert "swift_ext is not active for this model (qwen3)" in text and "to turn it on" not in text
     assert "step 1/4  loss" in text and "Merge it" in text and "Score it" not in text
+    assert f"--max_steps {FEWEST_STEPS}" in text
 
 
 def test_a_model_that_could_opt_in_is_given_the_flag():

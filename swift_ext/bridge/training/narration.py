@@ -88,7 +88,7 @@ class _Opening(TrainerCallback):
         if settings.launch_mode():
             say(self._summary(args, state, sum(getattr(weight, "ds_numel", weight.numel()) for weight in learning)))
         if state.max_steps < FEWEST_STEPS:
-            logger.warning(few_steps_warning(job, state.max_steps))
+            logger.warning(few_steps_warning(args, job.packing, state.max_steps))
         keeps_float32 = self.trainer.is_deepspeed_enabled or self.trainer.is_fsdp_enabled
         if job.tuner_type == "full" and not keeps_float32 and any(each.dtype == torch.bfloat16 for each in learning):
             logger.warning(
@@ -111,7 +111,7 @@ class _Opening(TrainerCallback):
         return "\n".join(f"{name:<8}{text}" for name, text in lines.items())
 
 
-def few_steps_warning(args: SftArguments, steps: int) -> str:
+def few_steps_warning(args: TrainingArguments, packing: bool, steps: int) -> str:
     """Says that a run of `steps` is too short, with each flag that would lengthen this one."""
     remedies = []
     if args.max_steps > 0:
@@ -121,7 +121,7 @@ def few_steps_warning(args: SftArguments, steps: int) -> str:
             remedies.append("--gradient_accumulation_steps 1")
         if args.per_device_train_batch_size > 1:
             remedies.append("a lower --per_device_train_batch_size")
-        if args.packing:
+        if packing:
             remedies.append("--packing false (a pack holds many rows)")
         remedies.append(f"--num_train_epochs {math.ceil(args.num_train_epochs * FEWEST_STEPS / max(steps, 1))}")
     return (

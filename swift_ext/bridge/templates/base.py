@@ -77,6 +77,7 @@ class FamilyTemplate(Template):
         if notes.preparer is None or notes.preparer.limits != self.preparer.limits:
             logger.info("Media limits in force: %s", self.preparer.limits)
         notes.preparer = self.preparer
+        saving.restore_root(self, folder)
 
     def _swift_prepare_inputs(self, inputs: StdTemplateInputs) -> None:
         if self.family.trims_turns:

@@ -18,6 +18,7 @@ from swift_ext.families.spec import Keys, Preparer
 from swift_ext.json_files import optional_json, read_json, write_json
 from swift_ext.limits import SAVED_FILE, write_saved
 from swift_ext.modeling import checkpoint
+from swift_ext.vllm.command import how_to_serve
 
 logger = logging.getLogger("swift_ext")
 
@@ -102,5 +103,7 @@ def complete_export(
 ) -> None:
     """Complete what `swift export` has saved."""
     original(model, processor, output_dir, **keywords)
-    if family_of(processor):
+    if family := family_of(processor):
         complete(output_dir, processor)
+        if preparer := export_notes(processor).preparer:
+            print(how_to_serve(Path(output_dir), family, preparer))

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
 import datasets
 from swift.arguments import SftArguments
+from swift.metrics import eval_metrics_map
 from torch.utils.data import Dataset, IterableDataset
 
 from swift_ext.bridge.datasets.skipping import Skip, skipped_on_all_ranks
@@ -49,21 +50,26 @@ def taught_reply(template: MediaTemplate, row: Record) -> object:
     return _TAG.sub(lambda tag: "".join(texts[tag[0]].pop(0)), reply)
 
 
-def _answerable(template: MediaTemplate, row: Record) -> object:
-    """The taught reply of a row whose question can be encoded, pixels and all. Otherwise raises a `RowError`."""
+def _answerable(template: MediaTemplate, compares_text: bool, row: Record) -> object:
+    """Raise a `RowError` unless the row's question can be encoded, pixels and all.
+
+    Returns the taught reply where the metric `compares_text` with it. Our own metrics read the whole row.
+    """
     mode = template.mode
     template.set_mode("transformers")
     try:
         with template.naming(row):
-            if last_reply(row) is None:
+            if compares_text and last_reply(row) is None:
                 raise RowError("no_reference", "The row has no reply to compare with.", "End it with the right reply.")
             template.encode(question(row))
-            return taught_reply(template, row)
+            return taught_reply(template, row) if compares_text else None
     finally:
         template.set_mode(mode)
 
 
 def _with_reply(row: Record, reply: object) -> Record:
+    if reply is None:
+        return row
     return {**row, "messages": [*row["messages"][:-1], {**row["messages"][-1], "content": reply}]}
 
 
@@ -71,7 +77,7 @@ def _with_reply(row: Record, reply: object) -> Record:
 class _Questions(Dataset[Record]):
     rows: datasets.Dataset
     replies: list[tuple[int, object]]
-    """The index and the taught reply of each usable row."""
+    """The index of each usable row, and the reply to put in place of its own, if any."""
 
     def __len__(self) -> int:
         return len(self.replies)
@@ -84,13 +90,13 @@ class _Questions(Dataset[Record]):
 @dataclass(frozen=True)
 class _QuestionStream(IterableDataset[Record]):
     rows: datasets.IterableDataset
-    template: MediaTemplate
+    answerable: Callable[[Record], object]
     skip: Skip
 
     def __iter__(self) -> Iterator[Record]:
         for row in self.rows:
             try:
-                yield _with_reply(row, _answerable(self.template, row))
+                yield _with_reply(row, self.answerable(row))
             except RowError as error:
                 self.skip(error)
 
@@ -100,9 +106,10 @@ def for_generation(
 ) -> Dataset[Record]:
     """The validation rows that `--predict_with_generate` can answer. The others are skipped."""
     skipped = skipped_on_all_ranks(args)
+    answerable = partial(_answerable, template, not args.eval_metric or args.eval_metric in eval_metrics_map)
     if isinstance(rows, datasets.IterableDataset):
-        return _QuestionStream(rows, template, skipped.skip)
-    replies = list(survey(rows, partial(_answerable, template), args))
+        return _QuestionStream(rows, answerable, skipped.skip)
+    replies = list(survey(rows, answerable, args))
     if not replies:
         raise SetupError(f"No validation row can be answered. {skipped.path} says why.")
     return _Questions(rows, replies)

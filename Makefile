@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 SMOKE := tests/integration/test_smoke.py
 
-.PHONY: install demo demo-pretrained test test-slow test-vllm test-all lint bench
+.PHONY: install demo demo-pretrained test test-slow test-pretrained test-vllm test-all lint bench
 
 install: $(VENV)/.installed
 
@@ -21,10 +21,13 @@ test: $(VENV)/.installed-test
 test-slow: $(VENV)/.installed-test
 	$(PYTEST) tests/integration --ignore $(SMOKE)
 
+test-pretrained: $(VENV)/.installed-test
+	$(BIN)/pytest -q -s --durations 4 tests/pretrained
+
 test-vllm: $(VLLM_ENV)/.installed
 	$(VLLM_ENV)/bin/python -m pytest -q -n 2 --dist loadfile tests/vllm
 
-test-all: test test-slow test-vllm
+test-all: test test-slow test-pretrained test-vllm
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .

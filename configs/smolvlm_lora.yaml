@@ -26,7 +26,7 @@ max_length: 2048
 strict: true  # stop at a broken row
 truncation_strategy: delete  # drop and count an over-long one
 packing: true  # a batch item is a pack of rows
-packing_length: 256  # about one image with its questions, so that a small dataset still makes many steps
+packing_length: 192  # about one image with its questions, so that a small dataset still makes many steps
 
 num_train_epochs: 3
 per_device_train_batch_size: 1

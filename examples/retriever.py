@@ -5,13 +5,13 @@ from __future__ import annotations
 import random
 import sys
 from collections.abc import Sequence
+from statistics import fmean
 
-import numpy as np
 from PIL import ImageOps
 
 from swift_ext import SetupError
 from swift_ext.demo import digits, miniature
-from swift_ext.demo.workspace import FULL_TUNING, Row, Workspace, chat, output_parser
+from swift_ext.demo.workspace import FULL_TUNING, Row, ScoredRun, Workspace, chat, output_parser
 
 INKS = ("red", "lime", "blue", "yellow", "cyan", "magenta")
 SUBJECTS = [(ink, value) for ink in INKS for value in range(10)]
@@ -26,32 +26,31 @@ def write_picture(space: Workspace, digit: digits.Digit, ink: str) -> str:
     return space.write_image(f"{digit.name}-{ink}", ImageOps.colorize(digit.image, "black", ink))
 
 
+def pair(space: Workspace, digit: digits.Digit, ink: str) -> Row:
+    """A query with the picture that it describes."""
+    picture = write_picture(space, digit, ink)
+    return {
+        **query(ink, digit.value),
+        "positive_messages": [chat("<image>")["messages"]],
+        "positive_images": [[picture]],
+    }
+
+
 def training_rows(space: Workspace, training: Sequence[digits.Digit]) -> list[Row]:
     """Each digit in two inks. The other rows of a batch are a query's negatives."""
-    rng, passage = random.Random(0), chat("<image>")["messages"]
-    return [
-        {
-            **query(ink, digit.value),
-            "positive_messages": [passage],
-            "positive_images": [[write_picture(space, digit, ink)]],
-        }
-        for digit in training
-        for ink in rng.sample(INKS, 2)
-    ]
+    rng = random.Random(0)
+    return [pair(space, digit, ink) for digit in training for ink in rng.sample(INKS, 2)]
 
 
-def gallery_rows(space: Workspace, held_out: Sequence[digits.Digit]) -> list[Row]:
-    """Galleries with one picture for each query, and no digit twice. Without its prefix a row would be a query."""
+def galleries(space: Workspace, held_out: Sequence[digits.Digit]) -> list[list[Row]]:
+    """Each has one picture for each query, and no digit is in two."""
     unused = {value: [digit for digit in held_out if digit.value == value] for value in range(10)}
-    pictures = [write_picture(space, unused[value].pop(), ink) for ink, value in SUBJECTS * GALLERIES]
-    return [chat("passage: <image>", images=[picture]) for picture in pictures]
+    return [[pair(space, unused[value].pop(), ink) for ink, value in SUBJECTS] for _ in range(GALLERIES)]
 
 
-def recall_at_1(space: Workspace, name: str, model: str, galleries: Sequence[Row]) -> float:
-    """How often the nearest picture in a gallery is the one described."""
-    queries, pictures = space.infer(name, model, [query(*subject) for subject in SUBJECTS], galleries)
-    scores = np.array(pictures).reshape(GALLERIES, len(SUBJECTS), -1) @ np.array(queries).T
-    return float((scores.argmax(axis=1) == np.arange(len(SUBJECTS))).mean())
+def recall_at_1(runs: Sequence[ScoredRun]) -> float:
+    """How often the nearest picture in a gallery is the one described, over one run for each gallery."""
+    return fmean(run["scores"]["retrieval"]["parts"]["recall@1"]["value"] for run in runs)
 
 
 def main() -> None:
@@ -59,12 +58,15 @@ def main() -> None:
     phrases = ["query: passage:", *(f" a {ink}" for ink in INKS)]
     miniature.build("nemotron_embed_vl", space.folder / "miniature", init_std=0.1, phrases=phrases)
     training, held_out = digits.load()
-    dataset, galleries = space.write_rows("pairs", training_rows(space, training)), gallery_rows(space, held_out)
+    dataset = space.write_rows("pairs", training_rows(space, training))
 
-    before = recall_at_1(space, "before", "miniature", galleries)
     task = {"task_type": "embedding", "loss_type": "infonce"}
     tuned = space.train("full", FULL_TUNING, dataset=dataset, max_steps=STEPS, **task)
-    after = recall_at_1(space, "after", tuned, galleries)
+    scored = [
+        space.score(f"gallery-{number}", rows, model=tuned, against="miniature")
+        for number, rows in enumerate(galleries(space, held_out), 1)
+    ]
+    after, before = map(recall_at_1, zip(*scored, strict=True))
 
     print(f"\nRecall@1 in {GALLERIES} galleries of {len(SUBJECTS)} held-out digits (chance is {1 / len(SUBJECTS):.1%})")
     print(f"  Before training  {before:>7.1%}\n  After training   {after:>7.1%}")

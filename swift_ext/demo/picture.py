@@ -1,15 +1,18 @@
-"""Draws the demo's predictions on one sheet."""
+"""Draws each demo's predictions on one sheet."""
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Sequence
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
+from swift_ext.demo.cards import QUESTIONS, Card
 from swift_ext.demo.digits import SIDE, Digit
 
 COLUMNS, MARGIN, HEADING = 12, 12, 36
 CELL_WIDTH, CELL_HEIGHT = SIDE + 12, SIDE + 30
+CARD_SIDE, CARD_WIDTH, CARDS_SHOWN = 132, 500, 8
 RIGHT, WRONG = "#17692f", "#c4161c"
 
 
@@ -35,4 +38,25 @@ def draw_predictions(digits: Sequence[Digit], replies: Sequence[str]) -> Image.I
             caption = reply if right else f"{' '.join(reply.split())[:4]} ({digit.value})"
             pen.text((x + SIDE / 2, y + SIDE + 4), caption, RIGHT if right else WRONG, font, anchor="ma")
         top += height
+    return sheet
+
+
+def draw_answers(cards: Sequence[Card], before: Sequence[str], after: Sequence[str]) -> Image.Image:
+    """The first cards whatever their replies, in two columns, each with its replies before and after tuning."""
+    shown, height = cards[:CARDS_SHOWN], CARD_SIDE + MARGIN
+    sheet = Image.new("RGB", (2 * CARD_WIDTH + MARGIN, -(-len(shown) // 2) * height + MARGIN), "white")
+    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(15)
+    replies = zip(before, after, strict=True)
+    for index, card in enumerate(shown):
+        x, y = MARGIN + index % 2 * CARD_WIDTH, MARGIN + index // 2 * height
+        sheet.paste(card.image.resize((CARD_SIDE, CARD_SIDE), Image.Resampling.LANCZOS), (x, y))
+        columns = [x + CARD_SIDE + offset for offset in (10, 100, 280)]
+        for left, title in zip(columns[1:], ("before", "after"), strict=True):
+            pen.text((left, y), title, "gray", font)
+        for line, name in enumerate(QUESTIONS, 1):
+            top = y + 26 * line
+            pen.text((columns[0], top), name, "gray", font)
+            for left, reply in zip(columns[1:], next(replies), strict=True):
+                colour = RIGHT if reply == card.answers[name] else WRONG
+                pen.text((left, top), textwrap.shorten(reply, 24, placeholder="..."), colour, font)
     return sheet

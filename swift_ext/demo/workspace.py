@@ -16,16 +16,23 @@ from typing import Any
 from PIL import Image
 
 from swift_ext.errors import SetupError
-from swift_ext.json_files import write_json
+from swift_ext.json_files import read_json, write_json
 from swift_ext.launch import swift_command
 from swift_ext.settings import LIMIT_VARIABLES
 
 Row = dict[str, Any]
+ScoredRun = dict[str, Any]
+"""One entry of `runs` in the JSON that `swift-ext score` writes."""
 
 FULL_TUNING, LORA = (Path(__file__).with_name(name) for name in ("demo.yaml", "demo_lora.yaml"))
 MARKER = ".made-by-swift-ext"
 NOT_INHERITED = {"NPROC_PER_NODE", "NNODES", "ROOT_IMAGE_DIR", *LIMIT_VARIABLES}
 """What a shell set up for real training may hold, and a miniature's run must not see."""
+
+
+def inherited() -> dict[str, str]:
+    """The user's environment, without what would change a run."""
+    return {k: v for k, v in os.environ.items() if k not in NOT_INHERITED and not k.startswith("SWIFT_EXT_")}
 
 
 def output_parser(name: str, description: str | None, program: str | None = None) -> argparse.ArgumentParser:
@@ -34,15 +41,22 @@ def output_parser(name: str, description: str | None, program: str | None = None
     return parser
 
 
-def chat(question: str, answer: str | None = None, **media: Any) -> Row:
+def chat(question: str, answer: str | None = None, **columns: object) -> Row:
+    """A row of one question and, if given, its answer."""
     turns = [("user", question), *([("assistant", answer)] if answer else [])]
-    return {"messages": [{"role": role, "content": text} for role, text in turns], **media}
+    return {"messages": [{"role": role, "content": text} for role, text in turns], **columns}
 
 
 def accuracy(responses: Sequence[str], rows: Sequence[Row]) -> float:
     """The share of responses that are exactly their row's reply."""
     right = [response == row["messages"][-1]["content"] for response, row in zip(responses, rows, strict=True)]
     return sum(right) / len(right)
+
+
+def exact(run: ScoredRun, question: str | None = None) -> float:
+    """A run's share of exact replies: of all rows, or with `--by question`, of those with this value."""
+    scores = run["scores"] if question is None else run["by"]["question"][question]["scores"]
+    return float(scores["exact"]["value"])
 
 
 class Workspace:
@@ -77,13 +91,13 @@ class Workspace:
         write_json(self.output / "results.json", results)
         print(f"\nWrote {self.output / 'results.json'}")
 
-    def train(self, name: str, config: Path, **options: Any) -> str:
-        """Returns the last checkpoint."""
+    def train(self, name: str, config: Path, **options: object) -> str:
+        """Run `swift sft` into the folder `name`, and return its last checkpoint."""
         self.run(name, "sft", str(config), output_dir=name, **options)
         last = max((self.folder / name).glob("checkpoint-*"), key=lambda path: int(path.name.split("-")[1]))
         return str(last.relative_to(self.folder))
 
-    def infer(self, name: str, model: str, *datasets: Sequence[Row], **options: Any) -> list[list[Any]]:
+    def infer(self, name: str, model: str, *datasets: Sequence[Row], **options: object) -> list[list[Any]]:
         """The greedy replies or the embeddings for each dataset, from one command, since each is slow to start."""
         rows = self.write_rows(name, (row for dataset in datasets for row in dataset))
         results = f"{name}-responses.jsonl"
@@ -92,18 +106,26 @@ class Workspace:
         with (self.folder / results).open(encoding="utf-8") as lines:
             return [[json.loads(next(lines))["response"] for _ in dataset] for dataset in datasets]
 
-    def run(self, name: str, command: str, *words: str, **options: Any) -> None:
+    def score(self, name: str, rows: Iterable[Row], **options: object) -> list[ScoredRun]:
+        """Run `swift-ext score` on `rows`. Its runs are the model, then any baseline, then any control."""
+        found = f"{name}-scores.json"
+        self.run(name, "score", dataset=self.write_rows(name, rows), json=found, **options)
+        return list(read_json(self.folder / found)["runs"])
+
+    def run(self, name: str, command: str, *words: str, **options: object) -> None:
         arguments = [*words, *(word for flag, value in options.items() for word in (f"--{flag}", str(value)))]
         print(f"$ swift-ext {command} {shlex.join(arguments)}", flush=True)
         log = self.folder / f"{name}.log"
         if code := self.execute(command, arguments, log):
             print(*log.read_text(encoding="utf-8", errors="replace").splitlines()[-20:], sep="\n", file=sys.stderr)
-            raise SetupError(f"`swift {command}` ended with status {code}. Its whole log is in {log}.")
+            raise SetupError(f"`swift-ext {command}` ended with status {code}. Its whole log is in {log}.")
 
     def execute(self, command: str, arguments: list[str], log: Path) -> int:
+        """Run one command with its output in `log`, and return its exit status."""
+        ours = [sys.executable, "-m", "swift_ext", command, *arguments]
         with log.open("wb") as sink:
             return subprocess.run(
-                swift_command(command, arguments),
+                ours if command == "score" else swift_command(command, arguments),
                 cwd=self.folder,
                 env=self.environment(),
                 stdin=subprocess.DEVNULL,
@@ -112,10 +134,10 @@ class Workspace:
             ).returncode
 
     def environment(self) -> dict[str, str]:
-        """Offline, with the caches in this folder, and on one CPU thread: models this small gain nothing from more."""
+        """Offline, with the caches in this folder, and on one CPU thread: a miniature gains nothing from more."""
         cache = str(self.folder / "cache")
         return {
-            **{k: v for k, v in os.environ.items() if k not in NOT_INHERITED and not k.startswith("SWIFT_EXT_")},
+            **inherited(),
             **dict.fromkeys(("USE_HF", "HF_HUB_OFFLINE", "OMP_NUM_THREADS"), "1"),
             **dict.fromkeys(("MODELSCOPE_CACHE", "HF_HOME", "XDG_CACHE_HOME"), cache),
             "CUDA_VISIBLE_DEVICES": "",

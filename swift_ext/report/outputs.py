@@ -23,8 +23,11 @@ def prepare_output(path: Path, words: Sequence[str]) -> None:
         raise SetupError(f"{path} cannot be written: {error}") from error
 
 
-def quieten() -> None:
-    """The libraries' start-up messages would bury the results. `LOG_LEVEL=INFO` brings them back."""
+def quieten(*, keep_warnings: bool = False) -> None:
+    """The libraries' start-up messages would bury the results. `LOG_LEVEL=INFO` brings them back.
+
+    Our own warnings go too, for a command that lists them itself, unless `keep_warnings`.
+    """
     os.environ.setdefault("LOG_LEVEL", "WARNING")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if not sys.stderr.isatty():
@@ -32,4 +35,4 @@ def quieten() -> None:
     # ms-swift warns that a checkpoint's code will run, and for these models none does.
     logging.getLogger("swift").addFilter(lambda record: "trust_remote_code=True" not in str(record.msg))
     if not (logger := logging.getLogger("swift_ext")).handlers:
-        logger.addHandler(logging.NullHandler())
+        logger.addHandler(logging.StreamHandler() if keep_warnings else logging.NullHandler())

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from swift_ext.bridge.serving.references import listed, scored_reference
+from swift_ext.bridge.serving.references import scored_reference
 from swift_ext.bridge.serving.scored_rows import ScoredRow
 from swift_ext.bridge.templates.rows import MediaTemplate
+from swift_ext.data.entries import as_list
 from swift_ext.errors import RowError
 from swift_ext.metrics.reference import THOUSANDTHS, Notation, Reference
 from swift_ext.metrics.tally import Tally
@@ -64,6 +65,6 @@ def _for_counting(record: dict[str, object]) -> Reference | None:
     """A row whose image is missing still has a number of boxes, all of which count as missed."""
     try:
         with MediaTemplate.naming(record):
-            return Reference.of(record, Notation([THOUSANDTHS] * len(listed(record, "images"))))
+            return Reference.of(record, Notation([THOUSANDTHS] * len(as_list(record.get("images")))))
     except RowError:
         return None

@@ -10,8 +10,9 @@ from PIL import Image
 from rapidfuzz.distance import Indel
 
 from swift_ext import media
-from swift_ext.bridge.serving.references import find_media, listed, notation_of
+from swift_ext.bridge.serving.references import find_media, notation_of
 from swift_ext.bridge.serving.scored_rows import ScoredRow
+from swift_ext.data.entries import Entry, as_list
 from swift_ext.errors import RowError
 from swift_ext.families.frames import evenly
 from swift_ext.metrics import Box
@@ -136,7 +137,9 @@ def _outlines(row: ScoredRow, index: int, runs: Sequence[Run]) -> list[tuple[int
 
 def _figures(row: ScoredRow, outlines: Sequence[tuple[int, Outline]]) -> Iterator[Figure]:
     """The row's media as stored. Stored replies can be scored without it, so a missing file is only remarked on."""
-    entries = [(column, *each) for column in ("images", "videos") for each in enumerate(listed(row.record, column))]
+    entries = [
+        (column, *each) for column in ("images", "videos") for each in enumerate(as_list(row.record.get(column)))
+    ]
     for column, number, value in entries[:MOST_FIGURES]:
         try:
             if column == "videos":
@@ -152,12 +155,16 @@ def _figures(row: ScoredRow, outlines: Sequence[tuple[int, Outline]]) -> Iterato
 
 
 def _clip(row: ScoredRow, value: object) -> Figure:
-    sources = [find_media(row.record, each) for each in (value if isinstance(value, list) else [value])]
-    count = len(sources) if isinstance(value, list) else media.video_header(sources[0]).frames
-    shown = list(evenly(count, min(count, MOST_FRAMES))[0])
-    if isinstance(value, list):
+    entry = Entry.of(value)
+    if isinstance(entry.file, list):
+        sources = [find_media(row.record, each) for each in entry.file]
+        first, count = sources[0], len(sources)
+        shown = list(evenly(count, min(count, MOST_FRAMES))[0])
         images = [media.read_image(sources[index]) for index in shown]
     else:
-        images = list(map(Image.fromarray, media.read_frames(sources[0], shown)))
+        first = find_media(row.record, value).between(entry.options.get("start"), entry.options.get("end"))
+        count = media.video_header(first).frames
+        shown = list(evenly(count, min(count, MOST_FRAMES))[0])
+        images = list(map(Image.fromarray, media.read_frames(first, shown)))
     frames = [Frame(Picture.of(image, FRAME_PIXELS), f"frame {n}") for n, image in zip(shown, images, strict=True)]
-    return Figure(sources[0].name.rpartition("/")[2], f"{len(shown)} of {count:,} frames", frames=frames)
+    return Figure(first.name.rpartition("/")[2], f"{len(shown)} of {count:,} frames", frames=frames)

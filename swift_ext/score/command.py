@@ -65,7 +65,7 @@ def main(argv: Sequence[str]) -> int:
     if not options.dataset or not (options.adapters or options.model or options.predictions):
         raise SetupError(f"Give --dataset, and --adapters, --model or --predictions.\n\n{parser.format_help()}")
     _check(options, words)
-    quieten()
+    quieten(keep_warnings=True)
 
     from swift_ext.score import page, runs, terminal
 

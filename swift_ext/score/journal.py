@@ -17,6 +17,8 @@ from swift_ext.settings import Settings
 
 PACKAGES = ("ms-swift", "transformers", "peft", "torch")
 
+logger = logging.getLogger("swift_ext")
+
 
 class Journal:
     """One checkpoint's outputs by their prompts' keys. Other weights, settings or code have another file."""
@@ -57,7 +59,7 @@ class Journal:
                 file.write(lines.encode())
         except OSError as error:
             self._writing = False
-            logging.getLogger("swift").warning("Replies cannot be kept (%s), so this run cannot be resumed.", error)
+            logger.warning("Replies cannot be kept (%s), so this run cannot be resumed.", error)
 
 
 def _is_part(path: Path, folder: str) -> bool:

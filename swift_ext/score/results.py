@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from swift_ext import media, metrics
-from swift_ext.bridge.serving.references import find_media, listed, notation_of
+from swift_ext.bridge.serving.references import find_media, notation_of
 from swift_ext.bridge.serving.scored_rows import ScoredRow
+from swift_ext.data.entries import Entry, as_list
 from swift_ext.errors import RowError, SetupError
 from swift_ext.metrics import Score
 from swift_ext.metrics.intervals import summarise
@@ -42,11 +43,11 @@ def split_rows(rows: Sequence[ScoredRow], column: str) -> Split:
 
 def _identity(row: ScoredRow, value: object) -> Hashable:
     """A file's content, so that copies and other spellings of its path are one. A URL is not fetched for this."""
-    if isinstance(value, list):
-        return tuple(_identity(row, each) for each in value)
-    where = value.get("path") if isinstance(value, dict) else value
-    if isinstance(where, str) and where.lower().startswith(("http://", "https://")):
-        return where
+    file = Entry.of(value).file
+    if isinstance(file, list):
+        return tuple(_identity(row, each) for each in file)
+    if isinstance(file, str) and file.lower().startswith(("http://", "https://")):
+        return file
     try:
         return media.digest(find_media(row.record, value))
     except RowError:
@@ -68,7 +69,7 @@ class Results:
     def draws(self) -> list[Hashable]:
         """For each row, what it is about: its media, or else only itself."""
         columns = (
-            [value for name in MEDIA_COLUMNS for value in listed(row.record, name) if value] for row in self.rows
+            [value for name in MEDIA_COLUMNS for value in as_list(row.record.get(name)) if value] for row in self.rows
         )
         return [_identity(self.rows[index], values) if values else index for index, values in enumerate(columns)]
 

@@ -88,11 +88,21 @@ def _metrics_for(answers: Sequence[Answer]) -> list[str]:
     """The metrics that suit the references, with those for the most common kind of row first."""
     kinds = defaultdict(list)
     for reference in (answer.reference for answer in answers if answer.reference):
-        kinds["iou" if reference.boxes else "json" if read_fields(reference.text) else "text"].append(reference.text)
+        for kind in _kinds(reference):
+            kinds[kind].append(reference.text)
     short = median(map(len, kinds.get("text") or [""])) <= SHORT_ANSWER
     for_text = ["exact", "anls"] if short else ["cer", "wer"]
     common_first = sorted(kinds, key=lambda kind: -len(kinds[kind]))
     return [name for kind in common_first for name in (for_text if kind == "text" else [kind])]
+
+
+def _kinds(reference: metrics.Reference) -> list[str]:
+    """JSON may hold a box among its other fields."""
+    fields = read_fields(reference.text)
+    if not reference.boxes:
+        return ["json"] if fields else ["text"]
+    # Four corners and a name.
+    return ["json", "iou"] if fields and len(fields) > 5 * len(reference.boxes) else ["iou"]
 
 
 def _tally(name: str, answers: Sequence[Answer]) -> list[Tally]:

@@ -3,39 +3,32 @@
 from __future__ import annotations
 
 import copy
-import os
 from dataclasses import replace
 
 from swift.utils import get_env_args
 
 from swift_ext import media
 from swift_ext.bridge.templates.rows import MediaTemplate
-from swift_ext.data import planning, rules
-from swift_ext.data.records import Record
-from swift_ext.errors import Origin
+from swift_ext.data import rules
+from swift_ext.data.entries import Entry, as_list
+from swift_ext.data.planning import MediaPlanner
+from swift_ext.data.records import Record, folder_of
 from swift_ext.metrics.reference import Notation, Reference
 
 
 def find_media(row: Record, value: object) -> media.Source:
-    """The file that `value`, one of the row's images or frames, names. It is looked for where training looks."""
-    origin = Origin.of(row)
-    beside = os.path.dirname(os.path.abspath(origin.file)) if origin else None
-    return media.resolve(value, get_env_args("ROOT_IMAGE_DIR", str, None), beside=beside)
-
-
-def listed(row: Record, column: str) -> list[object]:
-    """The entries of a media column, which may hold a single one bare."""
-    value = row.get(column) or []
-    return list(value) if isinstance(value, list | tuple) else [value]
+    """The file that `value`, one of the row's images, videos or frames, names. It is found as in training."""
+    return media.resolve(Entry.of(value).file, get_env_args("ROOT_IMAGE_DIR", str, None), beside=folder_of(row))
 
 
 def notation_of(template: MediaTemplate | None, row: Record) -> Notation:
     """How `template` writes the boxes of `row`, from its images' headers. With None, boxes run from 0 to 1000."""
-    sources = [find_media(row, value) for value in listed(row, "images")]
+    images = as_list(row.get("images"))
     if template is None:
-        return Notation([(header.width, header.height) for header in map(media.image_header, sources)])
-    max_pixels = (row.get("chat_template_kwargs") or {}).get("max_pixels")
-    plans = planning.plan_media(template.preparer, sources, (), None, max_pixels)["image"]
+        headers = (media.image_header(find_media(row, value)) for value in images)
+        return Notation([(header.width, header.height) for header in headers])
+    options = row.get("chat_template_kwargs") or {}
+    plans = MediaPlanner(template.preparer, template.root_image_dir, folder_of(row), options).plan(images, ())["image"]
     return Notation(
         [plan.original for plan in plans],
         [plan.sizes[0] for plan in plans] if template.norm_bbox == "none" else (),

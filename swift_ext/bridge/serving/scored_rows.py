@@ -13,12 +13,9 @@ from swift.utils import import_external_file, json_parse_to_dict, parse_args
 
 from swift_ext.bridge.datasets.skipping import FILTERED, reading
 from swift_ext.bridge.register import register_all
-from swift_ext.data import readers, records
+from swift_ext.data import records
 from swift_ext.data.records import Record
-from swift_ext.errors import ORIGIN_KEY, Origin, RowError, SetupError
-
-ANSWER_COLUMNS = ("answers", "answer", "response")
-"""Where one of these lists several answers, ms-swift makes a reply of the first and drops the others."""
+from swift_ext.errors import Origin, RowError, SetupError
 
 
 @dataclass(frozen=True)
@@ -39,6 +36,8 @@ class RowArguments:
     custom_dataset_info: list[str] = field(default_factory=list)
     disable_auto_column_mapping: bool = False
     dataset_num_proc: int = 1
+    load_from_cache_file: bool = False
+    download_mode: str = "reuse_dataset_if_exists"
     use_hf: bool = False
     hub_token: str | None = None
 
@@ -73,36 +72,16 @@ def _load(dataset: str, args: RowArguments) -> list[ScoredRow]:
                 remove_unused_columns=False,
                 disable_auto_column_mapping=args.disable_auto_column_mapping,
                 num_proc=args.dataset_num_proc,
+                load_from_cache_file=args.load_from_cache_file,
+                download_mode=args.download_mode,
                 use_hf=args.use_hf or None,
                 hub_token=args.hub_token,
             )
     except (AssertionError, OSError, ValueError) as error:
         first = f" The first fault: {errors[0]}" if errors else ""
         raise SetupError(f"{dataset} cannot be loaded: {error}{first}") from error
-    answers = _listed_answers(path)
-    rows = [_sound(record, answers) for record in loaded]
+    rows = [ScoredRow(Origin.of(record), records.without_nulls(record)) for record in loaded]
     rows += [ScoredRow(error.origin, error=error) for error in errors if error.cause != FILTERED]
     places = [(row.origin.file, row.origin.line) if row.origin else ("", 0) for row in rows]
     files = {file: number for number, file in enumerate(dict.fromkeys(file for file, _ in places))}
     return [rows[index] for index in sorted(range(len(rows)), key=lambda i: (files[places[i][0]], places[i][1]))]
-
-
-def _sound(record: Record, answers: dict[int, list[str]]) -> ScoredRow:
-    origin = Origin.of(record)
-    record = {name: value for name, value in record.items() if value is not None}
-    if origin and origin.line in answers:
-        record["answers"] = answers[origin.line]
-    return ScoredRow(origin, record)
-
-
-def _listed_answers(path: str) -> dict[int, list[str]]:
-    """For each line of the file that lists several answers, those."""
-    if not records.is_supported(path):
-        return {}
-    return {
-        int(record[ORIGIN_KEY].rpartition(":")[2]): record[column]
-        for record in readers.read(path)
-        if isinstance(record, dict)
-        for column in reversed(ANSWER_COLUMNS)
-        if isinstance(record.get(column), list) and all(isinstance(each, str) for each in record[column])
-    }

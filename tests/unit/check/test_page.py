@@ -1,45 +1,21 @@
 """The report, in a real browser."""
 
-import os
-import shutil
-from pathlib import Path
-
 import pytest
 from PIL import Image
-from playwright.sync_api import sync_playwright
 
+from tests.browsing import MARKUP, browser, visit  # noqa: F401
 from tests.samples import exif
 from tests.support import EMBED, chat
 from tests.training import row_of
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-MARKUP = '</pre><img src="absent.png" onerror="document.title=1"><script>document.title=1</script> &amp;'
-
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="there is no chromium on PATH")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, chromium_sandbox=os.geteuid() != 0)
-
 
 @pytest.fixture
-def report(check, browser):
-    """The page for some rows. It must load nothing, and log no error."""
-    page, events = browser.new_page(), []
-    page.on("request", lambda request: request.url.endswith("report.html") or events.append(request.url))
-    page.on("console", lambda message: events.append(message.text))
-
+def report(check, visit):  # noqa: F811
     def show(rows, **options):
         check(rows, report="report.html", **options)
-        page.goto(Path("report.html").resolve().as_uri())
-        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-        return page
+        return visit("report.html")
 
-    yield show
-    page.close()
-    assert events == []
+    return show
 
 
 def test_a_box_lies_on_its_object_in_a_turned_photo(report):
@@ -95,3 +71,12 @@ def test_an_embedding_row_shows_each_side_and_its_tiles(report):
     page = report([row_of(EMBED, "image")], family=EMBED)
     assert page.locator("h4").all_text_contents() == ["anchor", "positive", "negative"]
     assert "tiles and a thumbnail" in page.inner_text("figcaption")
+
+
+def test_a_receipt_can_be_enlarged(report):
+    Image.new("RGB", (560, 1400), "white").save("receipt.png")
+    page = report([chat("<image>Total?", "7", images=["receipt.png"])])
+    picture = page.locator(".picture img")
+    assert picture.bounding_box()["width"] == 260
+    picture.click()
+    assert picture.bounding_box()["width"] == picture.evaluate("image => image.naturalWidth") == 560

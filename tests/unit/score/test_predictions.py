@@ -38,12 +38,13 @@ def test_the_json_has_each_score_with_its_interval_and_the_splits(score):
     [
         (['{"a": 1}', '{"a": 2}', "7"], ["json", "exact", "anls"]),
         (["word " * 20], ["cer", "wer"]),
-        (["[1, 2, 3, 4]"], ["iou"]),
+        (['[{"bbox_2d": [1, 2, 3, 4], "label": "cat"}]'], ["iou"]),
+        (['{"shop": "Tea", "total": 7, "stamp": [1, 2, 3, 4]}'], ["json", "iou"]),
     ],
 )
 def test_metrics_are_chosen_from_the_rows(score, answers, chosen):
     found = score([chat("?", each) for each in answers], predictions=write_replies("p.jsonl", answers))
-    assert found.metrics == chosen and ("json applies to 2 of the 3 rows" in found.out) == ("json" in chosen)
+    assert found.metrics == chosen and ("json applies to 2 of the 3 rows" in found.out) == ("exact" in chosen)
 
 
 def test_docvqas_own_columns_keep_every_answer(score):

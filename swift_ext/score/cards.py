@@ -51,7 +51,7 @@ def card(results: Results, index: int, runs: Sequence[Run]) -> Card:
     row = results.rows[index]
     if runs[-1].answers[index].reference is None:
         return _search_card(row, index, runs)
-    figures = list(_figures(row, _outlines(row, index, runs) if "iou" in results.metrics else []))
+    figures = list(_figures(runs[-1], row, _outlines(row, index, runs) if "iou" in results.metrics else []))
     return Card(str(row.origin), figures, [Text("Question", _plain(_question(row))), *_replies(results, index, runs)])
 
 
@@ -92,7 +92,7 @@ def _search_card(row: ScoredRow, index: int, runs: Sequence[Run]) -> Card:
     figures = [
         replace(figure, name=f"{label}:", caption=figure.name)
         for label, part, _ in shown
-        for figure in _figures(part, [])
+        for figure in _figures(runs[-1], part, [])
     ]
     texts = [Text(label, _plain(_question(part) or "(an image)"), note) for label, part, note in shown]
     return Card(str(row.origin), figures, texts)
@@ -135,7 +135,7 @@ def _outlines(row: ScoredRow, index: int, runs: Sequence[Run]) -> list[tuple[int
     return outlines
 
 
-def _figures(row: ScoredRow, outlines: Sequence[tuple[int, Outline]]) -> Iterator[Figure]:
+def _figures(run: Run, row: ScoredRow, outlines: Sequence[tuple[int, Outline]]) -> Iterator[Figure]:
     """The row's media as stored. Stored replies can be scored without it, so a missing file is only remarked on."""
     entries = [
         (column, *each) for column in ("images", "videos") for each in enumerate(as_list(row.record.get(column)))
@@ -143,9 +143,9 @@ def _figures(row: ScoredRow, outlines: Sequence[tuple[int, Outline]]) -> Iterato
     for column, number, value in entries[:MOST_FIGURES]:
         try:
             if column == "videos":
-                yield _clip(row, value)
+                yield _clip(run, row, value)
                 continue
-            image = media.read_image(source := find_media(row.record, value))
+            image = media.read_image(source := find_media(run.template, row.record, value))
             picture = Picture.of(image, outlines=[outline for place, outline in outlines if place == number])
             yield Figure(source.name.rpartition("/")[2], f"{image.width} × {image.height}", picture)
         except RowError as error:
@@ -154,15 +154,17 @@ def _figures(row: ScoredRow, outlines: Sequence[tuple[int, Outline]]) -> Iterato
         yield Figure("Not shown.", f"The row has {len(entries) - MOST_FIGURES} more images or videos.")
 
 
-def _clip(row: ScoredRow, value: object) -> Figure:
+def _clip(run: Run, row: ScoredRow, value: object) -> Figure:
     entry = Entry.of(value)
     if isinstance(entry.file, list):
-        sources = [find_media(row.record, each) for each in entry.file]
+        sources = [find_media(run.template, row.record, each) for each in entry.file]
         first, count = sources[0], len(sources)
         shown = list(evenly(count, min(count, MOST_FRAMES))[0])
         images = [media.read_image(sources[index]) for index in shown]
     else:
-        first = find_media(row.record, value).between(entry.options.get("start"), entry.options.get("end"))
+        first = find_media(run.template, row.record, value).between(
+            entry.options.get("start"), entry.options.get("end")
+        )
         count = media.video_header(first).frames
         shown = list(evenly(count, min(count, MOST_FRAMES))[0])
         images = list(map(Image.fromarray, media.read_frames(first, shown)))

@@ -41,15 +41,15 @@ def split_rows(rows: Sequence[ScoredRow], column: str) -> Split:
     return dict(sorted(split.items()))
 
 
-def _identity(row: ScoredRow, value: object) -> Hashable:
+def _identity(run: Run, row: ScoredRow, value: object) -> Hashable:
     """A file's content, so that copies and other spellings of its path are one. A URL is not fetched for this."""
     file = Entry.of(value).file
     if isinstance(file, list):
-        return tuple(_identity(row, each) for each in file)
+        return tuple(_identity(run, row, each) for each in file)
     if isinstance(file, str) and file.lower().startswith(("http://", "https://")):
         return file
     try:
-        return media.digest(find_media(row.record, value))
+        return media.digest(find_media(run.template, row.record, value))
     except RowError:
         return repr(value)
 
@@ -71,7 +71,10 @@ class Results:
         columns = (
             [value for name in MEDIA_COLUMNS for value in as_list(row.record.get(name)) if value] for row in self.rows
         )
-        return [_identity(self.rows[index], values) if values else index for index, values in enumerate(columns)]
+        return [
+            _identity(self.runs[0], self.rows[index], values) if values else index
+            for index, values in enumerate(columns)
+        ]
 
     @property
     def baseline(self) -> Run | None:

@@ -16,16 +16,17 @@ from swift_ext.data.records import Record, folder_of
 from swift_ext.metrics.reference import Notation, Reference
 
 
-def find_media(row: Record, value: object) -> media.Source:
+def find_media(template: MediaTemplate | None, row: Record, value: object) -> media.Source:
     """The file that `value`, one of the row's images, videos or frames, names. It is found as in training."""
-    return media.resolve(Entry.of(value).file, get_env_args("ROOT_IMAGE_DIR", str, None), beside=folder_of(row))
+    root = template.root_image_dir if template else get_env_args("ROOT_IMAGE_DIR", str, None)
+    return media.resolve(Entry.of(value).file, root, beside=folder_of(row))
 
 
 def notation_of(template: MediaTemplate | None, row: Record) -> Notation:
     """How `template` writes the boxes of `row`, from its images' headers. With None, boxes run from 0 to 1000."""
     images = as_list(row.get("images"))
     if template is None:
-        headers = (media.image_header(find_media(row, value)) for value in images)
+        headers = (media.image_header(find_media(None, row, value)) for value in images)
         return Notation([(header.width, header.height) for header in headers])
     options = row.get("chat_template_kwargs") or {}
     plans = MediaPlanner(template.preparer, template.root_image_dir, folder_of(row), options).plan(images, ())["image"]

@@ -2,6 +2,9 @@
 
 Each row has about 1,000 tokens of text after its image, and `--rows-per-image` rows are about one image. Every count of
 rows is planned in a fresh child process, by training's own function. Needs Linux.
+
+`--quick` takes a question's bytes for its tokens, in place of the template and the tokenizer. Those take most of the
+time, and keep nothing for a row.
 """
 
 from __future__ import annotations
@@ -15,13 +18,19 @@ import random
 import re
 import string
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from PIL import Image
 
+from swift_ext import media
 from swift_ext.bridge.datasets import planned
 from swift_ext.bridge.datasets.job import open_job
+from swift_ext.bridge.templates.encoded import Encoded, as_encoded
+from swift_ext.data.records import Record
 from swift_ext.data.schedule import Options
+from swift_ext.families.spec import Preparer
+from swift_ext.geometry.plan import RowPlan, Span
 
 MINIATURE = Path(__file__).parent.parent / "tests" / "reference" / "keye-vl-preview" / "checkpoint"
 WARM_UP_ROWS = 200
@@ -44,18 +53,27 @@ def write_dataset(folder: Path, rows: int, rows_per_image: int) -> Path:
     return path
 
 
+def quick_plan(preparer: Preparer, row: Record, **_: bool) -> Encoded:
+    image = preparer.plan_image(media.resolve(row["images"][0]))
+    tokens, offsets = preparer.tokens(image)
+    ids = [*tokens, *row["messages"][0]["content"].encode().ljust(1000 - len(tokens))]
+    return {**as_encoded(RowPlan(ids, spans=(Span(0, len(tokens), offsets, image),))), "lengths": [len(ids)]}
+
+
 def memory(name: str) -> int:
     """A figure of /proc/self/status, in bytes."""
     return int(re.findall(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 
-def measure(count: int, rows_per_image: int) -> None:
+def measure(count: int, rows_per_image: int, quick: bool) -> None:
     with tempfile.TemporaryDirectory() as folder:
         dataset = write_dataset(Path(folder), count, rows_per_image)
         job = open_job(
             ["--model", str(MINIATURE), "--dataset", str(dataset), "--packing", "true", "--max_length", "4096"]
         )
         job.args.output_dir, rows = folder, job.splits["training"]
+        if quick:
+            job.template.plan = partial(quick_plan, job.template.preparer)
         options = Options(packing=True, capacity=4096, share=8)
         planned.prepare(job.template, rows.select(range(WARM_UP_ROWS)), job.args, options, "training")
         # The dataset is a mapped file, whose pages are not planning's. Touch them all before the peak is reset.
@@ -73,10 +91,12 @@ def measure(count: int, rows_per_image: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[10_000, 100_000])
-    parser.add_argument("--rows-per-image", type=int, default=4)
+    parser.add_argument("--rows-per-image", type=int, default=1)
+    parser.add_argument("--quick", action="store_true")
     options = parser.parse_args()
     for count in options.rows:
-        child = multiprocessing.get_context("fork").Process(target=measure, args=(count, options.rows_per_image))
+        arguments = count, options.rows_per_image, options.quick
+        child = multiprocessing.get_context("fork").Process(target=measure, args=arguments)
         child.start()
         child.join()
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import bisect
 import heapq
-import math
 import random
-from collections import Counter
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -120,14 +119,16 @@ def find_groups(
 def _sorted_by_head(rows: list[int], signatures: Sequence[Signature], start: int = 0) -> list[int]:
     """A stable sort of rows whose heads agree before byte `start`."""
     keys = [signatures[row].head[start : start + SORT_BYTES] for row in rows]
-    ties = [
-        ([rows[place] for place in places], len(key) == SORT_BYTES)
-        for key, places in groupby(sorted(range(len(rows)), key=keys.__getitem__), keys.__getitem__)
-    ]
-    del keys
-    ordered: list[int] = []
-    for tied, goes_on in ties:
-        ordered += _sorted_by_head(tied, signatures, start + SORT_BYTES) if goes_on and len(tied) > 1 else tied
+    places = sorted(range(len(rows)), key=keys.__getitem__)
+    ordered, ties, done = [rows[place] for place in places], [], 0
+    for key, run in groupby(places, keys.__getitem__):
+        count = sum(1 for _ in run)
+        if count > 1 and len(key) == SORT_BYTES:
+            ties.append(slice(done, done + count))
+        done += count
+    del keys, places
+    for tie in ties:
+        ordered[tie] = _sorted_by_head(ordered[tie], signatures, start + SORT_BYTES)
     return ordered
 
 
@@ -196,14 +197,14 @@ def sharing_summary(signatures: Sequence[Signature], lengths: Sequence[int], sav
 
 def saved_by_media_first(signatures: Sequence[Signature], most: int) -> int:
     """The media tokens that are computed again only because different text stands before them."""
-    by_head: Counter[tuple[int, int]] = Counter()
-    by_media: Counter[tuple[int, int]] = Counter()
+    by_head, by_media = array("q"), array("q")
     for each in (each for each in signatures if each.spans):
         tokens = sum(length for _, length in each.spans)
-        by_head[hash(each.head), tokens] += 1
-        by_media[hash(b"".join(each.symbols[8 * index : 8 * index + 8] for index, _ in each.spans)), tokens] += 1
+        by_head.extend((hash(each.head), tokens))
+        by_media.extend((hash(b"".join(each.symbols[8 * index : 8 * index + 8] for index, _ in each.spans)), tokens))
 
-    def computed(rows_by_key: Counter[tuple[int, int]]) -> int:
-        return sum(tokens * math.ceil(rows / most) for (_, tokens), rows in rows_by_key.items())
+    def computed(keys_and_tokens: Sequence[int]) -> int:
+        kinds, rows = np.unique(np.reshape(keys_and_tokens, (-1, 2)), axis=0, return_counts=True)
+        return int(kinds[:, 1] @ -(-rows // most))
 
     return computed(by_head) - computed(by_media)

@@ -107,3 +107,9 @@ def test_last_checkpoint_never_dangles(tmp_path):
     run = train(tmp_path, "keye_vl", numbered(3), **options)
     assert run.result.codes == [9] and not (run.output / "checkpoint-1").exists()
     assert json.loads((run.output / "last-checkpoint" / "trainer_state.json").read_text())["global_step"] == 2
+
+    # The worst loss counts as the best, so the first checkpoint is the one that outlives the run.
+    options = {**SAVING, "save_total_limit": 1, "val_dataset": tmp_path / "rows.jsonl", "eval_steps": 1}
+    options.update(eval_strategy="steps", metric_for_best_model="loss", greater_is_better=True)
+    run = train(tmp_path / "best", "keye_vl", numbered(2), **options)
+    assert run.last.name == "checkpoint-1" and (run.output / "last-checkpoint").samefile(run.last)

@@ -22,7 +22,7 @@ from swift_ext.data.records import Record
 from swift_ext.data.schedule import Options, same_prefix, schedule
 from swift_ext.data.signatures import SignatureFile
 from swift_ext.data.skipped import SkippedRows
-from swift_ext.errors import Origin, RowError, SetupError
+from swift_ext.errors import ORIGIN_KEY, Origin, RowError, SetupError
 from swift_ext.families.spec import media_key
 from swift_ext.geometry import packing
 from swift_ext.geometry.packing import Group, Pack, Signature
@@ -137,8 +137,11 @@ class Rows(Dataset[object]):
         small = (name for name in table.column_names if table[name].nbytes <= MOST_HASHED_BYTES * len(table))
         own = sorted(name for name in small if name != "dataset" and not name.startswith("swift_ext"))
         state = hashlib.sha256()
-        for batch in self.rows.select_columns(own).with_format("arrow").iter(256):
+        for batch in self.rows.select_columns(own).with_format("arrow").iter(256) if own else ():
             state.update(ascii(batch.to_pydict()).encode())
+        if "messages" not in own and ORIGIN_KEY in table.column_names:
+            # The rows' lines still tell their order.
+            state.update(ascii([str(origin).rpartition(":")[2] for origin in self.rows[ORIGIN_KEY]]).encode())
         for entry in self.entries:
             state.update(b"%d," % entry.index)
         return state.hexdigest()

@@ -53,6 +53,16 @@ def test_a_row_trains_on_its_own_new_pixels(packs, caplog, size, place):
     assert f"rows.jsonl:{line}" in caplog.text
 
 
+@pytest.mark.parametrize("hashed_bytes", [planned.MOST_HASHED_BYTES, 0], ids=["by content", "by line"])
+def test_the_fingerprint_follows_the_order_of_the_rows(packs, monkeypatch, hashed_bytes):
+    monkeypatch.setattr(planned, "MOST_HASHED_BYTES", hashed_bytes)
+    same, turned = (
+        planned.Rows(packs.template, packs.rows.select(order), packs.entries, packs.skipped, packs.options)
+        for order in ([0, 1, 2], [2, 1, 0])
+    )
+    assert packs.fingerprint == same.fingerprint != turned.fingerprint
+
+
 def test_a_row_that_outgrows_its_pack_is_named(packs):
     Image.new("RGB", (280, 280), "blue").save("1.png")
     assert sorted(pixels_by_line(packs[0])) == [1, 3] and packs.skipped.counts() == {"changed_file": 1}

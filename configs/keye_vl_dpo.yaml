@@ -1,5 +1,5 @@
 # Keye-VL 8B Preview: DPO with LoRA. The reference is the same model with the adapter off.
-#   swift-ext rlhf configs/keye_vl_dpo.yaml --dataset yours.jsonl
+#   swift-ext rlhf keye_vl_dpo --dataset yours.jsonl
 model: Kwai-Keye/Keye-VL-8B-Preview
 dataset: examples/data/preference.jsonl
 output_dir: output/keye_vl_dpo
@@ -7,6 +7,7 @@ system: You are a helpful assistant.  # what servers add, so train with it
 
 ENV:
   MAX_PIXELS: 1003520  # 1,280 tokens an image
+  SWIFT_EXT_SHARE_PREFIX: 2  # compute each prompt once for both replies
 
 rlhf_type: dpo
 beta: 0.1

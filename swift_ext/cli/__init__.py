@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from swift_ext import RowError, SetupError, plugin_path
 from swift_ext.cli import machine, recipes, usage
-from swift_ext.cli.process import Stopped
+from swift_ext.cli.process import Stopped, killing_children_at_signal
 from swift_ext.launch import hub_flags, refuse_windows
 
 SWIFT_COMMANDS = tuple(usage.PAGES)
@@ -73,6 +73,9 @@ def _run(command: str, words: list[str]) -> int:
 def _run_own(command: str, words: list[str], wants_help: bool) -> int:
     module, _, function = OWN_COMMANDS[command].partition(":")
     run = getattr(importlib.import_module(module), function)
+    if command == "demo":
+        with killing_children_at_signal():
+            return int(run(words))
     if command not in ("check", "score") or wants_help:
         return int(run(words))
     with recipes.resolved(words) as arguments:

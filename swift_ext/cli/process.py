@@ -8,8 +8,8 @@ from __future__ import annotations
 import signal
 import subprocess
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import IO, NoReturn
 
@@ -30,25 +30,44 @@ class Stopped(BaseException):
 
 def run(line: Sequence[str], environment: Mapping[str, str], read: Callable[[IO[bytes]], None] | None) -> int:
     """Run `line` to its end, and return its exit status. `read` gets all its output; without it the terminal does."""
-    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
-    # The job inherits this, so Ctrl-C reaches it only through `_stop`, and not as a traceback in every process.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     pipe, errors = (subprocess.PIPE, subprocess.STDOUT) if read else (None, None)
+    # The job inherits this, so Ctrl-C reaches it only through `_stop`, and not as a traceback in every process.
+    interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
     launcher = subprocess.Popen(line, env=environment, stdout=pipe, stderr=errors)
+    signal.signal(signal.SIGINT, interrupt)
     reader = threading.Thread(target=read, args=[launcher.stdout], daemon=True)
-    reader.start()
+    with _handling_signals(_raise_stopped):
+        try:
+            reader.start()
+            return launcher.wait()
+        except Stopped:
+            _stop(launcher)
+            raise
+        finally:
+            # A process that the job left behind may hold the pipe open.
+            reader.join(timeout=10)
+
+
+@contextmanager
+def killing_children_at_signal() -> Iterator[None]:
+    """For a command that starts jobs by itself, and keeps nothing of an unfinished one."""
+
+    def kill(number: int, frame: FrameType | None) -> NoReturn:
+        _send(psutil.Process().children(recursive=True), signal.SIGKILL)
+        raise Stopped(number)
+
+    with _handling_signals(kill):
+        yield
+
+
+@contextmanager
+def _handling_signals(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    earlier = {number: signal.signal(number, handler) for number in STOP_SIGNALS}
     try:
-        for number in STOP_SIGNALS:
-            signal.signal(number, _raise_stopped)
-        return launcher.wait()
-    except Stopped:
-        _stop(launcher)
-        raise
+        yield
     finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        # A process that the job left behind may hold the pipe open.
-        reader.join(timeout=10)
+        for number in STOP_SIGNALS:
+            signal.signal(number, earlier[number])
 
 
 def _raise_stopped(number: int, frame: FrameType | None) -> NoReturn:

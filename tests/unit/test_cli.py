@@ -297,6 +297,19 @@ def test_a_signal_stops_every_process_of_the_job(command, send, number, tmp_path
     assert (tmp_path / "saved").read_text() == "None"
 
 
+def test_sigterm_stops_the_job_that_a_demo_has_started(tmp_path):
+    code = (
+        "import subprocess, sys; from swift_ext.cli import main; from swift_ext.demo import command; "
+        f"command.main = lambda _: subprocess.run([sys.executable, '-c', {LAUNCHER!r}]); main(['demo'])"
+    )
+    with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path, stdout=subprocess.PIPE) as process:
+        assert b"ready\n" in process.stdout
+        process.terminate()
+        # Every process of the job holds this pipe open.
+        process.communicate(timeout=30)
+    assert process.returncode == -signal.SIGTERM
+
+
 def is_alive(process):
     try:
         return process.status() != psutil.STATUS_ZOMBIE

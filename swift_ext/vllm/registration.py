@@ -9,7 +9,7 @@ from vllm import ModelRegistry
 from vllm.config import ModelConfig
 from vllm.model_executor.models.config import VerifyAndUpdateConfig, register_model_config
 from vllm.transformers_utils import config as configs
-from vllm.transformers_utils.repo_utils import get_hf_file_to_dict, get_non_weight_snapshot_path
+from vllm.transformers_utils.repo_utils import get_non_weight_snapshot_path
 
 from swift_ext.errors import SetupError
 from swift_ext.json_files import read_json
@@ -62,7 +62,7 @@ class DefaultParser(configs.HFConfigParser):
     def parse(
         self, model: str | Path, trust_remote_code: bool, revision: str | None = None, *rest: object, **keywords: object
     ) -> tuple[dict[str, object], PreTrainedConfig]:
-        keys = get_hf_file_to_dict("config.json", model, revision) or {}
+        keys, _ = PreTrainedConfig.get_config_dict(model, revision=revision, token=keywords.get("token"))
         kind = keys.get("model_type")
         ours = kind in DROPPED or (kind in NEED_CODE and not trust_remote_code)
         parser = FamilyParser() if ours else configs.HFConfigParser()

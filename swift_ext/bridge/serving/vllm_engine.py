@@ -5,16 +5,29 @@ from __future__ import annotations
 import logging
 
 from swift.infer_engine import AdapterRequest, VllmEngine
-from vllm import ModelRegistry
+from vllm import LLMEngine, ModelRegistry
 from vllm.lora.request import LoRARequest
 
+from swift_ext.bridge.patches import extend
 from swift_ext.bridge.serving.vllm_backend import check_adapter
 from swift_ext.bridge.templates.base import FamilyTemplate
 from swift_ext.bridge.templates.servers import uses_plugin
 from swift_ext.errors import SetupError
+from swift_ext.families.spec import Keys
 from swift_ext.vllm import CONFIG_FORMAT, TESTED_VERSION, untested_version
 
 logger = logging.getLogger("swift_ext")
+# While an engine starts, ms-swift makes transformers forget that a configuration expects this key.
+logging.getLogger("transformers.modeling_rope_utils").addFilter(lambda line: "mrope_section" not in line.getMessage())
+
+
+class CopiesAdapters(LLMEngine):
+    """vLLM scales an adapter's tensors in place. On a CPU, those that GRPO sends are the trainer's own."""
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        if tensors := getattr(lora_request, "lora_tensors", None):
+            lora_request.lora_tensors = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+        return super().add_lora(lora_request)
 
 
 class FamilyVllmEngine(VllmEngine):
@@ -22,12 +35,30 @@ class FamilyVllmEngine(VllmEngine):
 
     template: FamilyTemplate
 
+    def _get_hf_config_overrides(self) -> Keys:
+        """What flags have changed in the decoder's configuration.
+
+        ms-swift would put it at the top level, where a nested decoder never sees it, and drop the rotary sections.
+        """
+        text, stored = (
+            self.config.get_text_config(),
+            type(self.config).from_pretrained(self.model_dir).get_text_config(),
+        )
+        rope = {name: value for name, value in stored.rope_parameters.items() if name.startswith("mrope")}
+        rope |= {"rope_type": text.rope_parameters.get("type"), **text.rope_parameters}
+        wanted = {"rope_parameters": rope, "vocab_size": text.vocab_size}
+        changed = {name: value for name, value in wanted.items() if value != getattr(stored, name)}
+        sections = [name for name in self.config.sub_configs if getattr(self.config, name) is text]
+        return {sections[0]: changed} if sections and changed else changed
+
     def _prepare_engine(self) -> None:
         if uses_plugin(self.config):
             self._ask_for_plugin()
         else:
             self._set_up_own_model()
         super()._prepare_engine()
+        if isinstance(self.engine, LLMEngine):
+            extend(self.engine, CopiesAdapters)
 
     def _ask_for_plugin(self) -> None:
         from swift_ext.vllm.registration import GENERATOR

@@ -17,6 +17,7 @@ import torch
 from swift.model import get_model_processor
 
 from benchmarks import chat, models, qwen
+from benchmarks.rlhf import dpo, grpo
 from benchmarks.score import scoring
 from benchmarks.training import DTYPE, SHARED_ROWS, Race, Variant, summary, template_of
 from benchmarks.workloads import Maker
@@ -166,8 +167,8 @@ def first_token(folder: Path, scale: int, repeats: int) -> Figures:
 
 PARTS = {
     part.__name__: part
-    for part in (mix, long_mix, clips, shared_pages, shared_clips, memory, lengths, scaling, first_token, scoring)
-} | {"qwen": qwen.measure}
+    for part in (mix, long_mix, clips, shared_pages, shared_clips, memory, lengths, scaling, first_token)
+} | {"qwen": qwen.measure, "scoring": scoring, "dpo": dpo, "grpo": grpo}
 
 
 def show(figures: Figures, indent: str = "  ") -> None:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from swift_ext import media
 from swift_ext.bridge.serving.session import Session
+from swift_ext.data.records import Message
 from swift_ext.launch import hub_flags
 
 Folder = str | os.PathLike[str]
@@ -22,22 +23,22 @@ class Chat:
     the conversation so far, and may be edited between turns.
     """
 
-    messages: list[dict[str, Any]]
-    images: list[Any]
-    videos: list[Any]
+    messages: list[Message]
+    images: list[object]
+    videos: list[object]
 
-    def __init__(self, model: Folder, adapters: Folder | Sequence[Folder] | None = None, **flags: Any) -> None:
-        folders = [os.fspath(each) for each in _listed(adapters)]
+    def __init__(self, model: Folder, adapters: Folder | Sequence[Folder] | None = None, **flags: object) -> None:
+        folders = [os.fspath(cast(Folder, each)) for each in _listed(adapters)]
         if Path(model, "adapter_config.json").is_file():
             folders.insert(0, os.fspath(model))
         else:
             flags["model"] = os.fspath(model)
-        if hub_flags(["--adapters", *folders] if folders else ["--model", flags["model"]]):
+        if hub_flags(["--adapters", *folders] if folders else ["--model", os.fspath(model)]):
             flags.setdefault("use_hf", True)
         self._session = Session(adapters=folders, **flags)
         self.reset()
 
-    def ask(self, text: str, images: Any = (), videos: Any = (), **generation: Any) -> str:
+    def ask(self, text: str, images: object = (), videos: object = (), **generation: object) -> str:
         """The reply to `text`. A turn that fails leaves the conversation as it was.
 
         Media goes where `text` has `<image>` and `<video>` tags, or else before it. `generation` takes the fields of
@@ -66,12 +67,14 @@ class Chat:
         if (prefix_cache := self._session.template.prefix_cache) is not None:
             prefix_cache.clear()
 
-    def _find(self, value: Any) -> Any:
+    def _find(self, value: object) -> media.Source | list[object]:
         """Once, so that a URL is not fetched at every turn and a picture may be drawn on afterwards."""
         if isinstance(value, list | tuple):
             return [self._find(frame) for frame in value]
         return media.resolve(value, self._session.template.root_image_dir)
 
 
-def _listed(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+def _listed(value: object) -> list[object]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]

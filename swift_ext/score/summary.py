@@ -123,8 +123,8 @@ def verdicts(results: Results) -> list[str]:
             found.append(f"{run.name} is {how} {other.name}: {_points(change, metric)}.")
         if run.control and (gain := results.scores(run, run.control).get(metric)):
             looks = _difference(gain, higher).verdict == "better"
-            how = "uses the media: it does better than" if looks else "may not use the media: it does no better than"
-            found.append(f"{run.name} {how} on blank media, {_points(gain, metric)}.")
+            how = "uses the media: it is better" if looks else "may not use the media: it is not clearly better"
+            found.append(f"{run.name} {how} than on blank media, {_points(gain, metric)}.")
     return found
 
 

@@ -21,6 +21,7 @@ from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.errors import SetupError
 from swift_ext.families.registry import FAMILIES
 from swift_ext.json_files import optional_json
+from swift_ext.launch import swift_command
 
 
 @dataclass(frozen=True)
@@ -81,8 +82,10 @@ class Opened:
 def _parse(checkpoint: Checkpoint, words: Sequence[str]) -> InferArguments:
     given = {"--model": checkpoint.model, "--adapters": checkpoint.adapter}
     flags = [word for flag, value in given.items() if value for word in (flag, value)]
+    # This restores the checkpoint's plugins and hub as `swift-ext infer` does.
+    line = swift_command("infer", ["--stream", "false", "--temperature", "0", *flags, *words])
     try:
-        args, unknown = parse_args(InferArguments, ["--stream", "false", "--temperature", "0", *flags, *words])
+        args, unknown = parse_args(InferArguments, line[line.index("infer") + 1 :])
     except (AssertionError, OSError, ValueError) as error:
         raise SetupError(f"{checkpoint.adapter or checkpoint.model} cannot be opened: {error}") from error
     if unknown:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 from swift.arguments import InferArguments
 from swift.infer_engine import TransformersEngine
@@ -11,6 +10,7 @@ from swift.pipelines.utils import prepare_model_template
 
 from swift_ext.bridge.patches import family_of
 from swift_ext.bridge.register import register_all
+from swift_ext.data.records import Record
 from swift_ext.errors import SetupError
 from swift_ext.families.registry import FAMILIES
 
@@ -18,7 +18,7 @@ from swift_ext.families.registry import FAMILIES
 class Session:
     """`flags` are those of `swift infer`. A checkpoint's own, such as its system prompt, are restored."""
 
-    def __init__(self, **flags: Any) -> None:
+    def __init__(self, **flags: object) -> None:
         register_all()
         args = InferArguments(**flags, infer_backend="transformers", stream=False)
         family = family_of(args)
@@ -29,6 +29,6 @@ class Session:
         self.engine = TransformersEngine(model, template=self.template)
         self.defaults = args.get_request_config()
 
-    def reply(self, request: dict[str, Any], **generation: Any) -> str:
+    def reply(self, request: Record, **generation: object) -> str:
         (response,) = self.engine.infer([request], replace(self.defaults, **generation), use_tqdm=False)
         return str(response.choices[0].message.content)

@@ -71,6 +71,7 @@ def test_a_runs_checkpoints_share_one_model_and_one_pass_of_the_tower(score, cal
     found = score(rows, **{**MODEL, "model": None}, adapters="out", against="base", control="blank", max_batch_size=2)
     names = ["checkpoint-20", "checkpoint-100", "base", "checkpoint-20 (blank)", "checkpoint-100 (blank)"]
     assert list(found.runs) == names and len({tuple(replies) for replies in found.replies.values()}) == 5
+    assert "checkpoint-20 may not use the media" in found.out
     # Three images and one blank, of 24 patches each. On blank images the nine rows are three questions.
     assert calls == {"get_model": 1, "run_tower": 4 * 24, "_infer_full": 3 * 9 + 2 * 3}
     Image.new("RGB", (84, 56)).save("black.png")
@@ -81,10 +82,11 @@ def test_a_runs_checkpoints_share_one_model_and_one_pass_of_the_tower(score, cal
 def test_each_checkpoint_keeps_its_own_system_prompt_and_changes_no_others_weights(score):
     write_decoder_adapter("a", 1, {"system": "Be brief."})
     write_decoder_adapter("b", 1)
+    write_decoder_adapter("moved", 1, {"external_plugins": ["/elsewhere/plugin.py"]})
     write_decoder_adapter("c", 1, init_lora_weights="pissa")
     rows = pages(2)
-    found = score(rows, **MODEL, adapters=list("abc"), against="base")
-    assert found.replies["a"] != found.replies["b"]
+    found = score(rows, **MODEL, adapters=[*"abc", "moved"], against="base")
+    assert found.replies["a"] != found.replies["b"] == found.replies["moved"]
     assert [found.replies[name] for name in "abc"] == [plain_replies(name, rows) for name in "abc"]
     assert found.replies["base"] == plain_replies(MODEL["model"], rows, system="Be brief.")
 

@@ -114,13 +114,6 @@ class MediaPlanner:
             self.warnings.append(RowError("unused_option", detail, remedy))
 
 
-def plan_media(
-    preparer: Preparer, images: Sequence[object], videos: Sequence[object], root: str | None, max_pixels: int | None
-) -> MediaPlans:
-    """Plan media that belongs to no dataset file. `max_pixels` is the row's own limit, if any."""
-    return MediaPlanner(preparer, root, None, {"max_pixels": max_pixels}).plan(images, videos)
-
-
 def _only(options: Record, names: Sequence[str]) -> Record:
     return {name: options[name] for name in names if name in options}
 

@@ -8,13 +8,14 @@ from pathlib import Path
 from swift_ext.families.spec import Family, Preparer
 from swift_ext.vllm import CONFIG_FORMAT, TESTED_VERSION
 from swift_ext.vllm.chat_template import trained_system
-from swift_ext.vllm.support import decoder_architecture
+from swift_ext.vllm.support import decoder_architecture, rope_notes
 
 
 def how_to_serve(folder: Path, family: Family, preparer: Preparer) -> str:
     """The text that ends an export to `folder`."""
     words, needs = ["vllm", "serve", str(folder), "--host", "127.0.0.1"], f"vLLM {TESTED_VERSION}"
-    if decoder_architecture(family.model.config_class.from_pretrained(folder)):
+    config = family.model.config_class.from_pretrained(folder)
+    if decoder_architecture(config):
         words += ["--config-format", CONFIG_FORMAT]
         needs += ", with swift_ext installed beside it"
         differences = _with_plugin(family)
@@ -23,7 +24,7 @@ def how_to_serve(folder: Path, family: Family, preparer: Preparer) -> str:
     lines = [f"To serve it on {needs}:", "", f"    {shlex.join(words)}", "", "What still differs from training:"]
     lines += [f"- {each}" for each in differences]
     lines.append("`swift-ext deploy --infer_backend vllm` has none of these.")
-    return "\n".join([*lines, *(f"On both: {each}" for each in preparer.backend_notes)])
+    return "\n".join([*lines, *(f"On both: {each}" for each in (*preparer.backend_notes, *rope_notes(config)))])
 
 
 def _with_plugin(family: Family) -> list[str]:

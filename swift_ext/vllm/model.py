@@ -30,7 +30,7 @@ from swift_ext.modeling.model import VisionLanguageModel
 from swift_ext.modeling.own_models import OwnModel
 from swift_ext.vllm.prepared import outline
 from swift_ext.vllm.processor import KINDS, DummyInputs, Info, Processor
-from swift_ext.vllm.support import MERGE_FIRST, decoder_architecture, family_for, vllm_applies
+from swift_ext.vllm.support import MERGE_FIRST, decoder_architecture, family_for, rope_notes, vllm_applies
 
 logger = logging.getLogger("swift_ext")
 
@@ -96,6 +96,8 @@ class SwiftExtModel(nn.Module, SupportsMultiModal, SupportsLoRA, SupportsPP):
                 architectures=[decoder_architecture(self.config)],
             )
         self.make_empty_intermediate_tensors = self.decoder.make_empty_intermediate_tensors
+        for note in rope_notes(self.config):
+            logger.warning(note)
         if vllm_config.lora_config and not vllm_config.model_config.get_multimodal_config().mm_processor_kwargs:
             logger.warning(
                 "Adapters are served under the media limits of %s, not those in their own swift_ext.json. "

@@ -11,6 +11,10 @@ from swift_ext.vllm import CONFIG_FORMAT
 
 DECODERS = {Qwen3Config: "Qwen3ForCausalLM", LlamaConfig: "LlamaForCausalLM"}
 """vLLM's decoders that need nothing from the media but input embeddings and positions."""
+YARN = (
+    "With 3-D positions, vLLM's YaRN scaling uses other frequencies than training, so replies will differ. "
+    "Serve with --infer_backend transformers for the trained ones."
+)
 MERGE_FIRST = "Merge it with `swift-ext export --merge_lora true`, and serve the result."
 
 
@@ -29,6 +33,14 @@ def not_served(model_type: str | None) -> SetupError:
 def decoder_architecture(config: PreTrainedConfig) -> str | None:
     """vLLM's decoder for a family's configuration. None where the family is left to vLLM's own model."""
     return next((name for kind, name in DECODERS.items() if isinstance(config.get_text_config(), kind)), None)
+
+
+def rope_notes(config: PreTrainedConfig) -> list[str]:
+    """Where vLLM's decoder turns positions otherwise than training, which no setting mends."""
+    rope = config.get_text_config().rope_parameters
+    scaled = "yarn" in (rope.get("rope_type"), rope.get("type"))
+    has_axes = "mrope_section" in rope or hasattr(config, "mrope_section")
+    return [YARN] if scaled and has_axes else []
 
 
 def vllm_applies(tensor: str, decoder_name: str) -> bool:

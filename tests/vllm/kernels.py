@@ -19,13 +19,16 @@ def install():
     from vllm.platforms import CpuArchEnum
     from vllm.platforms.cpu import CpuPlatform
     from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+    from vllm.v1.engine.logprobs import LogprobsProcessor
 
     # On x86 vLLM demands triton-cpu. Elsewhere it has a runner that needs only the functions below.
     CpuPlatform.get_cpu_architecture = classmethod(lambda _: CpuArchEnum.OTHER)
     CustomOp.dispatch_forward = lambda self, compile_native: self.forward_native
     CPUAttentionBackend.get_supported_head_sizes = classmethod(lambda _: [])
-    # Each of these would cost more than a test: a process to inspect a model class, and many collections of garbage.
+    # Each of these would cost more than a test: a process to inspect a model class, many collections of garbage, and
+    # the text of every token of the vocabulary at every place.
     registry._run_in_subprocess = lambda inspect: inspect()
+    LogprobsProcessor._decode_rows = lambda self, ids, context: [""] * ids.size
     gc.collect = lambda generation=2: 0
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     torch.ops._C.compute_slot_mapping_kernel_impl = slots_without_cache

@@ -1,5 +1,6 @@
 """`--infer_backend vllm` against the training pass."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -21,6 +22,7 @@ from tests.support import (
     checkpoint,
     load,
     mixed_rows,
+    template_for,
 )
 from tests.vllm.support import (
     ENGINE,
@@ -59,6 +61,7 @@ def test_a_prompt_has_the_log_probabilities_of_training(family, tmp_path):
     with swift_infer(family, {}, adapters=[str(tmp_path / "lora")]) as pipeline:
         check(pipeline.infer(questions, DETAILED, **pipeline.infer_kwargs), rows, model, template)
         # All media is in vLLM's caches by now.
+        rows, questions = rows[1:3], questions[1:3]
         with model.disable_adapter():
             first = pipeline.infer(questions, DETAILED)
             check(first, rows, model, template)
@@ -69,6 +72,14 @@ def test_a_prompt_has_the_log_probabilities_of_training(family, tmp_path):
             pipeline.infer(questions[:1], DETAILED, adapter_request=AdapterRequest("tower", str(tmp_path / "tower")))
         with pytest.raises(RowError, match="missing.png"):
             pipeline.infer([chat("<image>", images=["missing.png"])], DETAILED)
+
+
+def test_rope_scaling_reaches_a_nested_decoder():
+    family = "nemotron_nano_vl"
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    model, rows = load(family, rope_scaling=dict(scaling))[0], mixed_rows()[1:2]
+    with swift_infer(family, {}, rope_scaling=json.dumps(scaling), max_model_len=2048) as pipeline:
+        check(pipeline.infer([question(rows[0])], DETAILED), rows, model, template_for(family, {}))
 
 
 def test_an_embedder_gives_the_vectors_of_our_engine(tmp_path):

@@ -70,6 +70,15 @@ def test_a_clip_longer_than_a_step_fits_and_memory_is_reserved_for_it():
         assert features.isfinite().all()
 
 
+def test_limits_can_be_given_at_the_start(tmp_path):
+    family, row = "keye_vl", mixed_rows()[1]
+    template = template_under(family, exported(family, tmp_path / "export"))
+    limits = {"min_pixels": template.preparer.limits.min_pixels, "max_pixels": template.preparer.limits.max_pixels}
+    with vllm_alone(checkpoint(family), mm_processor_kwargs=limits) as llm:
+        (result,) = llm.chat(openai_messages(row), DETAILED)
+    assert_as_trained(load(family)[0], template, row, result.prompt_token_ids, result.prompt_logprobs)
+
+
 def test_other_models_stay_vllms_own():
     load_general_plugins()
     assert ModelConfig(checkpoint(SMOL)).architecture == "Idefics3ForConditionalGeneration"

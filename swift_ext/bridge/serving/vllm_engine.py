@@ -15,6 +15,7 @@ from swift_ext.bridge.templates.servers import uses_plugin
 from swift_ext.errors import SetupError
 from swift_ext.families.spec import Keys
 from swift_ext.vllm import CONFIG_FORMAT, TESTED_VERSION, untested_version
+from swift_ext.vllm.support import rope_notes
 
 logger = logging.getLogger("swift_ext")
 # While an engine starts, ms-swift makes transformers forget that a configuration expects this key.
@@ -77,7 +78,7 @@ class FamilyVllmEngine(VllmEngine):
 
     def _set_up_own_model(self) -> None:
         preparer, version = self.template.preparer, untested_version()
-        for note in preparer.backend_notes:
+        for note in (*preparer.backend_notes, *rope_notes(self.config)):
             logger.warning(note)
         if version is None:
             return

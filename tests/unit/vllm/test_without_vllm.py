@@ -16,7 +16,8 @@ from swift_ext import SetupError
 from swift_ext.bridge.serving.vllm_backend import check_adapter
 from swift_ext.families.registry import FAMILIES
 from swift_ext.vllm.command import how_to_serve
-from tests.support import ROOT, checkpoint, template_for
+from swift_ext.vllm.support import YARN, rope_notes
+from tests.support import ROOT, checkpoint, load, template_for
 
 LAYER = "base_model.model.model.layers.0.self_attn.q_proj"
 
@@ -67,6 +68,13 @@ def test_an_adapter_with_a_tensor_that_vllm_drops_is_refused(name, tmp_path):
 def test_a_rank_above_vllms_is_refused(tmp_path):
     with pytest.raises(SetupError, match="--vllm_max_lora_rank 32"):
         check_adapter(write_adapter(tmp_path, rank=32), FAMILIES["keye_vl"], max_rank=16)
+
+
+@pytest.mark.parametrize(("family", "notes"), [("keye_vl", [YARN]), ("nemotron_nano_vl", [])])
+def test_yarn_is_named_only_where_positions_have_three_axes(family, notes):
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    assert rope_notes(load(family, load_model=False)[1].model_info.config) == []
+    assert rope_notes(load(family, load_model=False, rope_scaling=scaling)[1].model_info.config) == notes
 
 
 def notice(family, folder):

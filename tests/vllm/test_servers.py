@@ -1,0 +1,109 @@
+"""Real servers on loopback, each with its engine in a second process."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+import requests
+
+from swift_ext.launch import swift_command
+from tests import jobs
+from tests.support import CLIP, ROOT, WIDE, chat, checkpoint, load, mixed_rows
+from tests.vllm.support import (
+    ENGINE,
+    adapted,
+    assert_as_trained,
+    exported,
+    openai_messages,
+    other_limits,
+    template_under,
+)
+
+DEADLINE = 900
+
+
+@contextmanager
+def listening(command, log):
+    """Start the server, and give a function that posts to it."""
+    port = jobs.rendezvous()["MASTER_PORT"]
+    with log.open("w") as file:
+        server = subprocess.Popen(
+            [*command, "--host", "127.0.0.1", "--port", port],
+            env={**os.environ, "PYTHONPATH": str(ROOT)},
+            stdout=file,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    url, end = f"http://127.0.0.1:{port}/v1", time.monotonic() + DEADLINE
+    try:
+        while True:
+            assert server.poll() is None and time.monotonic() < end, log.read_text()[-6000:]
+            with suppress(requests.ConnectionError):
+                requests.get(f"{url}/models", timeout=DEADLINE)
+                break
+            time.sleep(0.5)
+        yield lambda path, **body: requests.post(f"{url}/{path}", json=body, timeout=DEADLINE)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
+def ask(post, row, name, **options):
+    messages = openai_messages(row)
+    return post("chat/completions", model=name, messages=messages, max_tokens=1, prompt_logprobs=-1, **options)
+
+
+def check(response, model, template, row):
+    assert response.ok, response.text
+    body = response.json()
+    assert_as_trained(model, template, row, body["prompt_token_ids"], body["prompt_logprobs"])
+
+
+def test_vllm_serve_needs_no_flag_and_no_code_from_the_checkpoint(tmp_path):
+    family = "keye_vl"
+    folder = exported(family, tmp_path / "export")
+    model, template = adapted(family, tmp_path / "lora"), template_under(family, folder)
+    adapted(family, tmp_path / "tower", parts=("decoder_name", "tower_name"))
+    options = {"dtype": "float32", "max_model_len": 2048, "max_num_seqs": 4, "served_model_name": "base", **ENGINE}
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(folder), *jobs.flags(options)]
+    command += ["--enforce-eager", "--enable-lora", "--lora-modules", f"tuned={tmp_path / 'lora'}"]
+    os.environ["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+    with listening(command, tmp_path / "log") as post:
+        refused = post("load_lora_adapter", lora_name="tower", lora_path=str(tmp_path / "tower"))
+        assert not refused.ok and "Merge it" in refused.text
+        (tmp_path / "cut.mp4").write_bytes(b"not a clip")
+        assert ask(post, chat("<video>", "", videos=[tmp_path / "cut.mp4"]), "base").status_code == 400
+        rows = [*mixed_rows()[:3], chat("<image> or <video>?", "Both.", images=[WIDE], videos=[CLIP])]
+        for row in rows:
+            check(ask(post, row, "tuned", return_token_ids=True), model, template, row)
+        with model.disable_adapter():
+            check(ask(post, rows[2], "base", return_token_ids=True), model, template, rows[2])
+    assert "not those in their own swift_ext.json" in (tmp_path / "log").read_text()
+
+
+def test_deploy_answers_about_a_clip_twice(tmp_path):
+    family = "keye_vl_1_5"
+    model = adapted(family, tmp_path / "lora", other_limits(family))
+    template, row = template_under(family, tmp_path / "lora"), mixed_rows()[2]
+    options = {
+        "model": checkpoint(family),
+        "adapters": f"tuned={tmp_path / 'lora'}",
+        "served_model_name": "base",
+        "infer_backend": "vllm",
+        "torch_dtype": "float32",
+        "max_logprobs": -1,
+        "vllm_enforce_eager": True,
+        "vllm_max_model_len": 2048,
+        "vllm_max_num_seqs": 4,
+        "vllm_engine_kwargs": ENGINE,
+    }
+    os.environ["SWIFT_MEDIA_ALLOWED_DIRS"] = str(tmp_path)
+    with listening(swift_command("deploy", jobs.flags(options)), tmp_path / "log") as post:
+        check(ask(post, row, "tuned", return_details=True), model, template, row)
+        check(ask(post, row, "base", return_details=True), load(family)[0], template, row)
+        outside = post("chat/completions", model="base", **chat("<image>", images=[WIDE]))
+        assert outside.status_code == 400 and "[forbidden_path]" in outside.text

@@ -117,7 +117,8 @@ class Race:
         options = {**JOB, "model": self.model, "dataset": self.dataset, "output_dir": self.folder / "out"}
         # As in the shipped configs for images and for video.
         options["max_length"] = 4096 if max(map(len, self.plans)) <= 4096 else 8192
-        jobs.job("sft", folder=self.folder, env={**variant.env, "BENCH_RESULT": result}, **options | variant.options)
+        env = {**variant.env, "BENCH_RESULT": result}
+        jobs.job("sft", folder=self.folder, env=env, deadline=3600, **options | variant.options)
         measured: dict[str, float] = json.loads(result.read_text())
         # The peer's template puts a newline after each row.
         if measured["tokens"] not in (self.tokens, self.tokens + len(self.plans)):

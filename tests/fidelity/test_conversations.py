@@ -101,8 +101,15 @@ def test_random_conversations_match_fresh_requests(family, tmp_path):
     rig, fresh = Rig(family, max_batch_size=2), Rig(family, NO_REUSE, max_batch_size=2)
     tokenizer = rig.template.tokenizer
     end_of_turn = tokenizer.convert_tokens_to_ids(rig.template.template_meta.suffix[0])
+
+    def choose(length):
+        if length % 13 == 0:
+            return end_of_turn
+        # These miniatures hardly ever write text that encodes to the same tokens again, so some replies are given.
+        return tokenizer.convert_tokens_to_ids("a") if family in QWEN and length // 13 % 3 == 0 else None
+
     for each in (rig, fresh):
-        each.steer(lambda length: end_of_turn if length % 13 == 0 else None)
+        each.steer(choose)
         for adapter in adapters:
             each.ask(chat("Load."), adapter, max_tokens=1)
     rig.template.prefix_cache.clear()

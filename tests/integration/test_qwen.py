@@ -60,3 +60,18 @@ def test_adapters_move_between_ours_and_stock_ms_swift(tmp_path):
     )
     assert "swift_ext]" not in stock.log
     assert [json.loads(line)["response"] for line in result.read_text().splitlines()] == expected
+
+
+@pytest.mark.parametrize("family", QWEN)
+def test_the_checker_counts_trainings_tokens_and_draws_its_page(check, family):
+    rows = some_rows(family, 4)
+    found = check(rows, family=family, model_type=family, report="report.html")
+    template = template_for(family)
+    assert [row["total"] for row in found.row_tokens] == [len(template.plan(row)["input_ids"]) for row in rows]
+    assert found.code == 0
+    assert Path("report.html").read_text().count("data:image/") >= 4
+
+
+def test_liger_is_refused_by_name(tmp_path):
+    run = train(tmp_path, QWEN3, some_rows(QWEN3, 1), use_liger_kernel=True, check=False)
+    assert "SetupError: --use_liger_kernel" in run.log

@@ -75,7 +75,12 @@ def digest(source: Source) -> str:
     return hashlib.sha256(f"{content} from {source.start} to {source.end}".encode()).hexdigest()
 
 
-@cached(LRUCache(100_000), key=content_key, lock=cache.lock)
+def _short_key(source: Source) -> bytes:
+    """`content_key` in a fraction of its memory, for a cache with an entry for each file of a dataset."""
+    return hashlib.blake2b(ascii(content_key(source)).encode(), digest_size=15).digest()
+
+
+@cached(LRUCache(100_000), key=_short_key, lock=cache.lock)
 def _file_digest(source: Source) -> str:
     state = hashlib.sha256()
     with open_source(source) as file:

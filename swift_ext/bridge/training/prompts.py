@@ -63,7 +63,7 @@ class PromptTemplate(ChatTemplate):
         own.only_metrics = len(own.metric_names) == len(reward_names)
         return own
 
-    def plan(self, row: Row, **options: bool) -> Encoded:  # type: ignore[override]
+    def plan(self, row: Row, **options: bool) -> Encoded:
         with self.naming(row):
             messages = row.get("messages") or []
             if messages and messages[-1]["role"] == "assistant":

@@ -14,7 +14,8 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
-from swift.rlhf_trainers import CPOTrainer, DPOTrainer, KTOTrainer, ORPOTrainer
+import swift
+from swift.rlhf_trainers import CPOTrainer, DPOTrainer, GRPOTrainer, KTOTrainer, ORPOTrainer
 from swift.trainers import EmbeddingTrainer, Seq2SeqTrainer
 
 from swift_ext.bridge.wrappers import PATCHES
@@ -22,7 +23,7 @@ from tests import support  # noqa: F401  (registers)
 
 RECORD = Path(__file__).with_name("fingerprints.json")
 HOSTS = ("swift", "transformers", "peft", "trl")
-TRAINERS = (Seq2SeqTrainer, EmbeddingTrainer, DPOTrainer, KTOTrainer, CPOTrainer, ORPOTrainer)
+TRAINERS = (Seq2SeqTrainer, EmbeddingTrainer, DPOTrainer, GRPOTrainer, KTOTrainer, CPOTrainer, ORPOTrainer)
 RELIED_ON = (
     "swift.arguments:BaseArguments.__post_init__",
     "swift.arguments:BaseArguments.load_args_from_ckpt",
@@ -66,13 +67,21 @@ RELIED_ON = (
     "transformers.modeling_layers:GradientCheckpointingLayer.__call__",
     "transformers.models.idefics3.modeling_idefics3:Idefics3VisionEmbeddings.forward",
     "transformers.models.idefics3.modeling_idefics3:Idefics3VisionTransformer.forward",
+    "transformers.trainer_utils:rotate_checkpoints",
+    "swift.trainers:Seq2SeqTrainer._patch_skip_first_batches",
+    "swift.arguments:RLHFArguments._init_grpo",
     "peft.tuners.lora:Linear.forward",
 )
+NEEDS_VLLM = "swift_ext.bridge.serving.vllm_engine"
+VLLM_ENGINE = ("_prepare_engine", "_get_hf_config_overrides", "_add_adapter")
+"""ms-swift's vLLM engine cannot be imported without vLLM either, so these methods are read from its file."""
 GUARDS = ("_get_grad_norm", "_run_epoch", "_load_from_checkpoint", "_maybe_log_save_evaluate", "_save_checkpoint")
 
 
 def classes_in(package):
     for module in pkgutil.walk_packages(import_module(package).__path__, f"{package}."):
+        if module.name == NEEDS_VLLM:
+            continue
         classes = inspect.getmembers(import_module(module.name), inspect.isclass)
         yield from (each for _, each in classes if each.__module__ == module.name)
 
@@ -124,11 +133,19 @@ def seams():
     }
 
 
+def vllm_seams():
+    tree = ast.parse(Path(swift.__file__).with_name("infer_engine").joinpath("vllm_engine.py").read_text())
+    methods = [node for node in ast.walk(tree) if getattr(node, "name", None) in VLLM_ENGINE]
+    return {
+        f"swift.infer_engine.vllm_engine:VllmEngine.{each.name}": fingerprint(ast.unparse(each)) for each in methods
+    }
+
+
 def recorded():
     return json.loads(RECORD.read_text()) if RECORD.is_file() else {}
 
 
-FOUND = seams()
+FOUND = seams() | vllm_seams()
 
 
 @pytest.mark.parametrize("seam", sorted({*FOUND, *recorded()}))

@@ -73,9 +73,16 @@ def _qwen_miniature(family, folder):
         if family == QWEN[2] and re.search(r"(language_model\.|layer|[qk]_)norm\.weight", name):
             tensor -= 1  # These norms multiply by one plus their weight.
     save_file(
-        {name: tensor.clone() for name, tensor in weights.items()}, folder / "model.safetensors", {"format": "pt"}
+        {(published_name(name) if family == QWEN[0] else name): tensor.clone() for name, tensor in weights.items()},
+        folder / "model.safetensors",
+        {"format": "pt"},
     )
     return folder
+
+
+def published_name(name):
+    """The name under which Qwen2.5-VL's checkpoints store a tensor."""
+    return name.replace("model.visual.", "visual.").replace("model.language_model.", "model.")
 
 
 def opt_in(family):

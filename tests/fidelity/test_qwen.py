@@ -41,6 +41,7 @@ from tests.support import (
     forward,
     gradients,
     load,
+    published_name,
     template_for,
 )
 from tests.training import weights_in
@@ -279,14 +280,10 @@ def test_an_exports_processor_gives_the_trained_sizes(tmp_path, family, nested):
     assert_same(output(family, base), output(family), 0)
 
 
-def published_name(name):
-    return name.replace("model.visual.", "visual.").replace("model.language_model.", "model.")
-
-
 def test_qwen2_5_vl_is_saved_under_the_published_names(tmp_path):
-    folder = altered(tmp_path, QWEN2_5, lambda tensors: {published_name(name): t for name, t in tensors.items()})
-    load(QWEN2_5, folder)[0].save_pretrained(tmp_path / "saved")
-    assert_same(weights_in(tmp_path / "saved"), weights_in(folder), 0)
+    loaded(QWEN2_5)[0].save_pretrained(tmp_path)
+    assert "visual.merger.ln_q.weight" in weights_in(tmp_path)
+    assert_same(weights_in(tmp_path), weights_in(checkpoint(QWEN2_5)), 0)
 
 
 REAL = {

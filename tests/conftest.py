@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -24,6 +25,11 @@ os.environ.update(
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Otherwise each full collection walks every module that torch and transformers have imported."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -113,7 +113,8 @@ class KeyeEncoder(PatchEncoder):
         """Four places in the position table, their weights, and the patch's row and column."""
         shape = torch.tensor([[grid.frames, grid.rows, grid.columns]])
         taps = vision_utils.get_vision_interpolation_indices_and_weights(shape, self.tower.vision_model.embeddings.side)
-        return [*taps, vision_utils.get_vision_position_ids(shape, 1)]
+        places = torch.cartesian_prod(torch.arange(grid.rows), torch.arange(grid.columns))
+        return [*taps, places.repeat(grid.frames, 1)]
 
     def segment_lengths(self, grid: Grid) -> list[Tensor]:
         return [torch.tensor([grid.patches])]

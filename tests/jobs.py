@@ -7,6 +7,7 @@ command line. Its ranks are real ranks too.
 
 import json
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import shutil
 import signal
@@ -84,6 +85,8 @@ def cli(*words, env=None, ranks=1, check=True, cwd=None, stdin=None, program=SWI
 def job(command, *words, folder, env=None, ranks=1, check=True, cwd=None, deadline=DEADLINE, **options):
     """Logs go to `folder`. Nothing ends the other ranks when one fails: each must stop by itself."""
     Path(folder).mkdir(parents=True, exist_ok=True)
+    if _server.get_start_method() == "forkserver":
+        _start_server()
     line = swift_command(command, [*map(str, words), *flags(options)])[4:]
     meeting = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, **rendezvous()}
     logs = [Path(folder, f"{command}-{rank}.log") for rank in range(ranks)]
@@ -101,6 +104,14 @@ def job(command, *words, folder, env=None, ranks=1, check=True, cwd=None, deadli
     text = "\n".join(log.read_text() for log in logs)
     assert not running, f"Still running after {deadline} s:\n{text[-6000:]}"
     return Result([process.exitcode for process in processes], text).checked(check)
+
+
+def _start_server():
+    """The server looks for `tests.preload` in its working folder, and silently goes without if a test has left that."""
+    here = os.getcwd()
+    os.chdir(Path(__file__).parents[1])
+    multiprocessing.forkserver.ensure_running()
+    os.chdir(here)
 
 
 def _environment(extra):

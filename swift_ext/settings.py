@@ -30,11 +30,13 @@ LIMIT_VARIABLES = (
 VARIABLES = (
     *LIMIT_VARIABLES,
     "QWENVL_BBOX_FORMAT",
+    "SWIFT_EXT_ACTIVATION_GB",
     "SWIFT_EXT_CHAT_REUSE",
     "SWIFT_EXT_CHAT_REUSE_GB",
     "SWIFT_EXT_DECODE_TIMEOUT",
     "SWIFT_EXT_FEATURE_CACHE",
     "SWIFT_EXT_FEATURE_CACHE_GB",
+    "SWIFT_EXT_FUSED_LAYERS",
     "SWIFT_EXT_LEAN_LAYERS",
     "SWIFT_EXT_MAX_IMAGE_PIXELS",
     "SWIFT_EXT_MAX_REQUEST_MB",
@@ -79,6 +81,22 @@ class Settings:
     def lean_layers(self) -> bool:
         """Whether decoder layers get the speed-ups in `modeling.speedups.layers`."""
         return self._is_on("SWIFT_EXT_LEAN_LAYERS")
+
+    @property
+    def fused_layers(self) -> bool | None:
+        """Whether decoder layers get the kernels in `modeling.speedups.fused`. None for wherever they pay."""
+        name = "SWIFT_EXT_FUSED_LAYERS"
+        return None if self.text(name).lower() in ("", "auto") else self._is_on(name)
+
+    @property
+    def activation_bytes(self) -> int | None:
+        """How much a checkpointed decoder may keep beyond its layers' inputs. None for as much as there is room for."""
+        text = self.text("SWIFT_EXT_ACTIVATION_GB")
+        if text.lower() in ("", "auto"):
+            return None
+        if not 0 <= _number(text) < math.inf:
+            raise SetupError(f"SWIFT_EXT_ACTIVATION_GB must be auto, 0 or a number of gigabytes, but is {text!r}.")
+        return int(_number(text) * 1e9)
 
     @property
     def feature_cache(self) -> str:

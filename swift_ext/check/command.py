@@ -10,19 +10,21 @@ from pathlib import Path
 
 from swift_ext.errors import SetupError
 from swift_ext.report.outputs import prepare_output, quieten
+from swift_ext.settings import positive
 
 EPILOG = """\
 Every other flag is training's: --model, --dataset, --val_dataset, --max_length and so on.
 With rlhf_type in the config or the flags, rows are read as `swift rlhf` reads them.
 
-exit status: 0 if every row can be trained on, 1 if not, 2 for wrong usage"""
+exit status: 0 if every row can be trained on and the job fits, 1 if not, 2 for wrong usage"""
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "swift-ext check",
-        usage="%(prog)s [CONFIG.yaml] [TRAINING FLAGS] [--decode] [--json FILE] [--report FILE] [--workers N]",
-        description="Read a dataset as training will, without loading weights, and report every bad row.",
+        usage="%(prog)s [CONFIG.yaml] [TRAINING FLAGS] [--gpus N] [--gpu_memory GB] [--decode] [--report FILE] ...",
+        description="Read a dataset as training will, without loading weights, and report every bad row.\n"
+        "Also compute the job's steps, its memory on each GPU and its hours.",
         epilog=EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -36,6 +38,8 @@ def _parser() -> argparse.ArgumentParser:
         choices=("true", "false"),
         help="decode every image and sampled frame, and not only their headers",
     )
+    parser.add_argument("--gpus", type=int, metavar="N", help="GPUs to plan for (default: NPROC_PER_NODE, or 1)")
+    parser.add_argument("--gpu_memory", type=float, metavar="GB", help="each one's memory: say whether the job fits")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the findings as JSON")
     parser.add_argument("--report", type=Path, metavar="FILE", help="write one HTML page, with sample rows")
     parser.add_argument("--workers", type=int, metavar="N", help="processes to read with (default: one per core)")
@@ -47,8 +51,11 @@ def main(argv: Sequence[str]) -> int:
     options, words = parser.parse_known_args(argv)
     if not words:
         raise SetupError(f"Give a config, or --model and --dataset.\n\n{parser.format_help()}")
-    if options.workers is not None and options.workers < 1:
-        raise SetupError("--workers must be 1 or more.")
+    for name in ("workers", "gpus"):
+        if getattr(options, name) is not None and getattr(options, name) < 1:
+            raise SetupError(f"--{name} must be 1 or more.")
+    if options.gpu_memory is not None:
+        positive("--gpu_memory", options.gpu_memory)
     if not words[0].startswith("-") and not os.path.isfile(words[0]):
         raise SetupError(f"There is no config {os.path.abspath(words[0])}.")
     for path in filter(None, (options.json, options.report)):
@@ -56,14 +63,16 @@ def main(argv: Sequence[str]) -> int:
     quieten()
 
     from swift_ext.bridge.datasets.job import open_job
-    from swift_ext.check import findings, measure, page, terminal
+    from swift_ext.check import findings, measure, page, plan, terminal
 
-    job = open_job(words)
+    job = open_job(words, options.gpus)
+    if options.gpu_memory and (obstacle := plan.obstacle_to_plan(job)):
+        raise SetupError(f"Whether this job fits cannot be computed: {obstacle}. Leave out --gpu_memory.")
     rows, signatures = measure.measure_all(job, options.decode == "true", options.workers)
-    found = findings.gather(job, rows, signatures, options.decode == "true")
+    found = findings.gather(job, rows, signatures, options.decode == "true", options.gpu_memory)
     if options.json:
         options.json.write_text(json.dumps(found.as_json(), indent=2) + "\n")
     if options.report:
         options.report.write_text(page.render(job, rows, found), encoding="utf-8", errors="backslashreplace")
     print(terminal.render(found))
-    return int(found.count("error") > 0)
+    return int(found.count("error") > 0 or found.too_large)

@@ -8,7 +8,9 @@ from dataclasses import asdict, dataclass, replace
 from typing import Final, TypedDict
 
 from swift_ext.bridge.datasets.job import Job
-from swift_ext.check.measure import MeasuredRow
+from swift_ext.check.estimate import Estimate
+from swift_ext.check.measure import MeasuredRow, training_sizes
+from swift_ext.check.plan import Plan, obstacle_to_plan, plan
 from swift_ext.check.problems import Problem, Severity
 from swift_ext.data.records import FileError
 from swift_ext.data.schedule import Schedule, schedule
@@ -64,6 +66,7 @@ class Findings:
     lengths: dict[str, int]
     packing: Packing | None
     sharing: Sharing | None
+    plan: Plan | None
     serving: list[str]
     row_tokens: list[RowTokens]
 
@@ -79,20 +82,29 @@ class Findings:
 
     @property
     def verdict(self) -> str:
+        fit = " The job does not fit its GPUs." if self.too_large else ""
         if not self.count("error"):
-            return f"All {self.usable_rows:,} rows can be trained on."
+            return f"All {self.usable_rows:,} rows can be trained on.{fit}"
         errors = "1 error" if self.count("error") == 1 else f"{self.count('error'):,} errors"
-        return f"{errors}: {self.usable_rows:,} of {self.rows:,} rows can be trained on."
+        return f"{errors}: {self.usable_rows:,} of {self.rows:,} rows can be trained on.{fit}"
+
+    @property
+    def too_large(self) -> bool:
+        return self.plan is not None and self.plan.fits is False
 
     def as_json(self) -> dict[str, object]:
-        return {**vars(self), "problems": [asdict(problem) for problem in self.problems]}
+        problems = [asdict(problem) for problem in self.problems]
+        return {**vars(self), "problems": problems, "plan": self.plan and asdict(self.plan)}
 
 
-def gather(job: Job, rows: Sequence[MeasuredRow], signatures: Sequence[Signature], decoded: bool) -> Findings:
+def gather(
+    job: Job, rows: Sequence[MeasuredRow], signatures: Sequence[Signature], decoded: bool, card_gb: float | None = None
+) -> Findings:
     usable = [row for row in rows if row.lengths]
     items = _items(job, [row for row in usable if row.split == "training"])
     # A trainer that generates its own replies packs nothing, and its lengths are not known in advance.
     packs = _packs(job, items, signatures) if items and job.template.is_training else None
+    sizes = training_sizes(rows)
     dropped = {Problem.of(error, "warning" if error.cause == FILTERED else "error") for error in job.dropped}
     files = {Problem.of(error, "error") for error in job.dropped if isinstance(error, FileError)}
     problems = {*dropped, *(problem for row in rows for problem in row.problems), *_leaks(usable)}
@@ -111,6 +123,7 @@ def gather(job: Job, rows: Sequence[MeasuredRow], signatures: Sequence[Signature
         lengths={name: lengths[round(share * (len(lengths) - 1))] for name, share in quantiles.items()},
         packing=_packing(job, items, packs) if packs else None,
         sharing=_sharing(job, items, signatures, packs) if packs and signatures else None,
+        plan=plan(Estimate.of(job, sizes, signatures), card_gb) if sizes and not obstacle_to_plan(job) else None,
         serving=list(_serving(job, usable)),
         row_tokens=per_row,
     )

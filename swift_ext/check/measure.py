@@ -7,7 +7,7 @@ import hashlib
 import io
 import multiprocessing
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -18,12 +18,13 @@ from tqdm import tqdm
 
 from swift_ext import media
 from swift_ext.bridge.datasets.job import Job
-from swift_ext.bridge.templates.encoded import Encoded, row_plan
+from swift_ext.bridge.templates.encoded import row_plan, sequences, size_of
 from swift_ext.check.problems import Problem, resizing
 from swift_ext.data.records import Record
 from swift_ext.data.signatures import SignatureFile
 from swift_ext.errors import Origin, RowError
 from swift_ext.families.spec import media_key
+from swift_ext.geometry.load import RowSize
 from swift_ext.geometry.packing import Signature
 from swift_ext.geometry.plan import MediaPlan
 
@@ -42,6 +43,8 @@ class MeasuredRow:
     origin: Origin
     lengths: tuple[int, ...] = ()
     """A preference or embedding row has several sequences, and a split one several pieces."""
+    sizes: tuple[RowSize, ...] = ()
+    """One for each piece."""
     image_tokens: int = 0
     video_tokens: int = 0
     supervised: int = 0
@@ -54,16 +57,9 @@ class MeasuredRow:
     problems: list[Problem] = field(default_factory=list)
 
 
-def sequences(planned: Encoded | list[Encoded]) -> Iterator[tuple[str, Encoded]]:
-    """Each token sequence of a planned row, with its part's name, such as "rejected", or else ""."""
-    for encoded in planned if isinstance(planned, list) else [planned]:
-        for prefix in (key.removesuffix("input_ids") for key in encoded if key.endswith("input_ids")):
-            own = {key.removeprefix(prefix): value for key, value in encoded.items() if key.startswith(prefix)}
-            if prefix == "negative_":
-                count = len(own["input_ids"])
-                yield from (("negative", {key: each[n] for key, each in own.items()}) for n in range(count))
-            else:
-                yield prefix.rstrip("_"), own
+def training_sizes(rows: Sequence[MeasuredRow]) -> list[RowSize]:
+    """The size of each thing that is trained on, in the order of the signatures."""
+    return [size for row in rows if row.split == "training" for size in row.sizes]
 
 
 def fingerprint(source: media.Source) -> str:
@@ -97,7 +93,10 @@ def _count(job: Job, row: MeasuredRow, given: Record, decode: bool, warnings: li
     identify = media_key if job.options.sharing > 1 else partial(media_key, digest=fingerprints)
 
     plans: dict[MediaPlan, None] = {}
-    for part, sequence in sequences(template.plan(given, return_length=True)):
+    planned = template.plan(given, return_length=True)
+    pieces = planned if isinstance(planned, list) else [planned]
+    row.sizes = tuple(size_of(piece, template.preparer.joined_frames) for piece in pieces)
+    for part, sequence in sequences(planned):
         plan = row_plan(sequence)
         row.lengths += (len(plan),)
         row.image_tokens += sum(span.length for span in plan.spans if span.media.kind == "image")

@@ -9,8 +9,8 @@ from itertools import groupby
 from transformers import PreTrainedTokenizerBase
 
 from swift_ext.bridge.datasets.job import Job
-from swift_ext.bridge.templates.encoded import row_plan
-from swift_ext.check.measure import MeasuredRow, sequences
+from swift_ext.bridge.templates.encoded import row_plan, sequences
+from swift_ext.check.measure import MeasuredRow
 from swift_ext.check.pictures import figure
 from swift_ext.data.records import Record
 from swift_ext.errors import RowError

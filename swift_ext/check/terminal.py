@@ -35,6 +35,7 @@ def facts(found: Findings) -> list[tuple[str, str]]:
     listed += [
         (name, each["summary"]) for name, each in (("Packing", found.packing), ("Sharing", found.sharing)) if each
     ]
+    listed += found.plan.lines.items() if found.plan else ()
     return listed + [("Serving", text) for text in found.serving] + [("Errors", text) for text in found.summaries]
 
 

@@ -16,7 +16,7 @@ prepare:
   recipes     list the ready-made configs, which any command takes by name
   init        write a recipe out, to edit
   convert     write grounding rows from a COCO annotation file
-  check       read a dataset as training will, and report every bad row
+  check       report every bad row of a dataset, and whether the job fits a GPU
   miniature   write a tiny random model of any family, for dry runs
 train:
   sft         supervised fine-tuning
@@ -80,6 +80,7 @@ MEDIA_VARIABLES = {
 TRAINING_VARIABLES = {
     **MEDIA_VARIABLES,
     "SWIFT_EXT_SHARE_PREFIX=N": "up to N rows about one image share one pass over it",
+    "SWIFT_EXT_ACTIVATION_GB=N": "memory for not recomputing; auto by default, 0 for none",
     "SWIFT_EXT_FEATURE_CACHE=DIR": "keep a frozen vision tower's outputs for later epochs",
     "NPROC_PER_NODE=N": "train on N GPUs",
 }

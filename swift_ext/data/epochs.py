@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import base64
+import math
 import os
+import random
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -16,6 +19,10 @@ from swift_ext.json_files import read_json, write_json
 
 PROGRESS_FILE = "swift_ext_progress.json"
 PROGRESS_FORMAT = 1
+ENOUGH_TO_BALANCE = 16
+"""With this many packs or rows for each rank, one step can be balanced within itself."""
+STRETCH = 64
+"""Otherwise they move between as many steps as give each rank this many."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,24 @@ class Dealing:
                 borders.append(count - count % self.ranks)
             borders.append(count)
         return [range(start, end) for start, end in pairwise(borders)]
+
+    def balanced(self, order: Sequence[int], work: Sequence[float], accumulation: int, seed: int) -> list[int]:
+        """`order`, rearranged so that in each round the ranks get about equal `work`, which `order` indexes.
+
+        Each stretch of the order is sorted by work and cut into rounds, which are dealt to and fro and then shuffled.
+        A stretch is one optimiser step if that has enough to choose from, so the step keeps its rows.
+        """
+        size, each = self.batch_size * self.ranks, self.batch_size * accumulation
+        stretch = size * accumulation * (1 if each >= ENOUGH_TO_BALANCE else math.ceil(STRETCH / each))
+        whole, rng, dealt = len(order) // size * size, random.Random(seed), []
+        for start in range(0, whole, stretch):
+            ranked = sorted(order[start : min(start + stretch, whole)], key=work.__getitem__, reverse=True)
+            turns = [ranked[at : at + self.ranks] for at in range(0, len(ranked), self.ranks)]
+            turns = [turn[::-1] if number % 2 else turn for number, turn in enumerate(turns)]
+            rounds = [turns[at : at + self.batch_size] for at in range(0, len(turns), self.batch_size)]
+            rng.shuffle(rounds)
+            dealt += [item for round_ in rounds for turn in round_ for item in turn]
+        return [*dealt, *order[whole:]]
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,8 @@ class Preparer(ABC):
     auto_buckets: ClassVar[tuple[int, ...]]
     untagged: ClassVar[str] = "{tag}"
     """What goes in front of a row for media that has no tag."""
+    joined_frames: ClassVar[bool] = False
+    """Whether the frames of one grid attend to each other in the tower."""
     backend_notes: ClassVar[tuple[str, ...]] = ()
     """Where vLLM's own model differs from training even when it is given `for_server`'s media."""
 
@@ -121,6 +123,10 @@ class Preparer(ABC):
     def serving_notes(self, has_video: bool) -> list[str]:
         """Where a server differs from training whatever its settings, a sentence for each."""
         return []
+
+    @property
+    def patches_per_token(self) -> int:
+        return self.dummy().merge ** 2
 
     def positions(self, row: RowPlan) -> np.ndarray:
         """The row's rotary positions, `[axes, length]`."""

@@ -7,6 +7,7 @@ head size]`, as in transformers. Segments run through the batch's rows one after
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, groupby
 from typing import Any, cast
@@ -19,9 +20,25 @@ from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_f
 from transformers.models.llama.modeling_llama import eager_attention_forward
 
 from swift_ext.geometry.segments import Segment, separate
+from swift_ext.modeling import devices
 from swift_ext.modeling.precision import computed_in
 
 ROUTE = "swift_ext_segments"
+
+
+@dataclass(frozen=True)
+class Borders:
+    """Where each segment's queries and keys begin, for a kernel that takes all segments at once."""
+
+    queries: Tensor
+    keys: Tensor
+    most_queries: int
+    most_keys: int
+    key_index: Tensor | None
+    """Puts each parent's keys before its child's. Such kernels align a causal mask with the last key."""
+
+    def gather(self, states: Tensor) -> Tensor:
+        return states if self.key_index is None else states.index_select(0, self.key_index)
 
 
 class CuSeqLens:
@@ -30,10 +47,10 @@ class CuSeqLens:
     What the kernels derive from them is computed once, for every layer.
     """
 
-    def __init__(self, segments: Sequence[Segment], causal: bool, device: torch.device) -> None:
+    def __init__(self, segments: Sequence[Segment], causal: bool) -> None:
         self.segments = segments
         self.causal = causal
-        self.device = device
+        self._borders: dict[torch.device, Borders] = {}
 
     @cached_property
     def runs(self) -> list[tuple[Segment, int, int]]:
@@ -42,31 +59,25 @@ class CuSeqLens:
         alike = groupby(enumerate(self.segments), key=lambda item: (item[1], item[0] if item[0] in parents else None))
         return [(run[0][1], run[0][0], len(run)) for run in (list(members) for _, members in alike)]
 
-    @cached_property
-    def varlen(self) -> tuple[dict[str, Tensor | int], Tensor | None]:
-        """flash-attn's arguments, and the index that puts each parent's keys before its child's."""
-        queries = [segment.length for segment in self.segments]
-        starts = [0, *accumulate(queries)]
-        seen = [[i] if segment.parent is None else [segment.parent, i] for i, segment in enumerate(self.segments)]
-        keys = [sum(queries[i] for i in chain) for chain in seen]
-        arguments: dict[str, Tensor | int] = {
-            "cu_seq_lens_q": self._send(torch.tensor(starts, dtype=torch.int32)),
-            "cu_seq_lens_k": self._send(torch.tensor([0, *accumulate(keys)], dtype=torch.int32)),
-            "max_length_q": max(queries),
-            "max_length_k": max(keys),
-        }
-        if keys == queries:
-            return arguments, None
-        index = torch.cat([torch.arange(starts[i], starts[i + 1]) for chain in seen for i in chain])
-        return arguments, self._send(index)
-
-    def _send(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device, non_blocking=True)
+    def borders(self, device: torch.device) -> Borders:
+        """The borders on `device`. A model's layers may lie on several."""
+        if device not in self._borders:
+            queries = [segment.length for segment in self.segments]
+            seen = [[i] if each.parent is None else [each.parent, i] for i, each in enumerate(self.segments)]
+            keys = [sum(queries[i] for i in chain) for chain in seen]
+            on_host = (torch.tensor([0, *accumulate(each)], dtype=torch.int32) for each in (queries, keys))
+            query_starts, key_starts = (devices.send(each, device) for each in on_host)
+            index = None
+            if keys != queries:
+                places = torch.arange(sum(queries)).split(queries)
+                index = devices.send(torch.cat([places[i] for chain in seen for i in chain]), device)
+            self._borders[device] = Borders(query_starts, key_starts, max(queries), max(keys), index)
+        return self._borders[device]
 
 
-def tower_segments(lengths: Tensor, device: torch.device) -> CuSeqLens | Tensor:
+def tower_segments(lengths: Tensor) -> CuSeqLens | Tensor:
     """What `attend` takes for a tower's segments: while compiling, their lengths as they are."""
-    return lengths if torch.compiler.is_compiling() else CuSeqLens(separate(lengths.tolist()), False, device)
+    return lengths if torch.compiler.is_compiling() else CuSeqLens(separate(lengths.tolist()), causal=False)
 
 
 def attend(
@@ -82,7 +93,8 @@ def attend(
         return _attend_opaque(query, key, value, cu_seqlens, kernel, scale)
     batch, heads, length, size = query.shape
     query, key, value = (each.transpose(1, 2).flatten(0, 1) for each in (query, key, value))
-    run = _flash if "flash" in kernel else _by_segment
+    at_once = kernel == "sdpa" and devices.has_varlen_kernel(value)
+    run = _flash if "flash" in kernel else _torch_flash if at_once else _by_segment
     return run(query, key, value, cu_seqlens, kernel, scale, dropout).reshape(batch, length, heads, size)
 
 
@@ -135,13 +147,43 @@ def _dense(query: Tensor, key: Tensor, value: Tensor, causal: bool, kernel: str,
 def _flash(
     query: Tensor, key: Tensor, value: Tensor, cu_seqlens: CuSeqLens, kernel: str, scale: float, dropout: float
 ) -> Tensor:
-    # flash-attn aligns a causal mask with the last key, which is what a child after its parent needs.
-    arguments, index = cu_seqlens.varlen
-    if index is not None:
-        key, value = key[index], value[index]
+    borders = cu_seqlens.borders(query.device)
     return _call_flash(
-        query[None], key[None], value[None], None, cu_seqlens.causal, kernel, scale, dropout, **arguments
+        query[None],
+        borders.gather(key)[None],
+        borders.gather(value)[None],
+        None,
+        cu_seqlens.causal,
+        kernel,
+        scale,
+        dropout,
+        cu_seq_lens_q=borders.queries,
+        cu_seq_lens_k=borders.keys,
+        max_length_q=borders.most_queries,
+        max_length_k=borders.most_keys,
     )
+
+
+def _torch_flash(
+    query: Tensor, key: Tensor, value: Tensor, cu_seqlens: CuSeqLens, kernel: str, scale: float, dropout: float
+) -> Tensor:
+    """One launch of the kernel that torch ships. Its public `varlen_attn` would hand a tower's calls to cuDNN."""
+    borders, dtype = cu_seqlens.borders(query.device), computed_in(value)
+    # Autocast does not cast for this operator.
+    query, key, value = (each.to(dtype).contiguous() for each in (query, key, value))
+    return torch.ops.aten._flash_attention_forward(
+        query,
+        borders.gather(key),
+        borders.gather(value),
+        borders.queries,
+        borders.keys,
+        borders.most_queries,
+        borders.most_keys,
+        dropout,
+        cu_seqlens.causal,
+        False,
+        scale=scale,
+    )[0]
 
 
 def _call_flash(
@@ -172,7 +214,7 @@ def _call_flash(
 
 @torch.library.custom_op("swift_ext::attend", mutates_args=())
 def _attend_opaque(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor, kernel: str, scale: float) -> Tensor:
-    cu_seqlens = CuSeqLens(separate(lengths.tolist()), causal=False, device=query.device)
+    cu_seqlens = CuSeqLens(separate(lengths.tolist()), causal=False)
     return attend(query, key, value, cu_seqlens, kernel, scale, 0.0).contiguous()
 
 
@@ -185,7 +227,7 @@ def _(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor, kernel: str, s
 def _attend_backward(
     gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, lengths: Tensor, kernel: str, scale: float
 ) -> list[Tensor]:
-    cu_seqlens = CuSeqLens(separate(lengths.tolist()), causal=False, device=query.device)
+    cu_seqlens = CuSeqLens(separate(lengths.tolist()), causal=False)
     # An operator's body runs with autograd switched off in the dispatcher; recomputing needs it back.
     with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False), torch.enable_grad():
         inputs = [each.detach().requires_grad_() for each in (query, key, value)]

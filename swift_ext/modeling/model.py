@@ -16,6 +16,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutpu
 
 from swift_ext.geometry.plan import IGNORE
 from swift_ext.modeling.attention import CuSeqLens
+from swift_ext.modeling.devices import avoid_cudnn_attention
 from swift_ext.modeling.inputs import BatchLayout, MediaBatch
 from swift_ext.modeling.loss import ChunkedHead, Scoring, TokenScores, supervised_loss, token_scores
 from swift_ext.modeling.vision.encoder import VisionEncoder
@@ -35,6 +36,7 @@ class VisionLanguageModel(PreTrainedModel):
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__(config)
         self.vision_stage = VisionStage()
+        avoid_cudnn_attention()
 
     @property
     def tower(self) -> nn.Module:
@@ -155,7 +157,7 @@ class GenerativeModel(VisionLanguageModel, GenerationMixin):
         decoded = self.decode(
             inputs_embeds,
             attention_mask,
-            CuSeqLens(layout.segments, True, inputs_embeds.device) if layout and layout.packed else None,
+            CuSeqLens(layout.segments, causal=True) if layout and layout.packed else None,
             position_ids=position_ids,
             past_key_values=past_key_values,
             use_cache=False if supervised_only else use_cache,

@@ -131,7 +131,7 @@ def test_linear_attention_runs_each_segment_as_if_alone(groups):
     for part, segment in zip(parts, segments, strict=True):
         row = part if segment.parent is None else torch.cat([parts[segment.parent], part], dim=1)
         alone.append(layer(row)[:, -segment.length :])
-    found, expected = layer(hidden, cu_seqlens=CuSeqLens(segments, True, hidden.device)), torch.cat(alone, dim=1)
+    found, expected = layer(hidden, cu_seqlens=CuSeqLens(segments, causal=True)), torch.cat(alone, dim=1)
     assert_same(found, expected)
     assert_same(gradients(layer, found.sin().mean()), gradients(layer, expected.sin().mean()))
 

@@ -20,6 +20,7 @@ from swift_ext.bridge.datasets.planned import options_of
 from swift_ext.bridge.datasets.skipping import reading
 from swift_ext.bridge.patches import family_of
 from swift_ext.bridge.templates.rows import MediaTemplate
+from swift_ext.bridge.training.costs import zero_config
 from swift_ext.bridge.training.prompts import PromptTemplate
 from swift_ext.data import records
 from swift_ext.data.records import FileError
@@ -37,17 +38,19 @@ class Job:
     dropped: list[RowError]
     """What failed before it could be planned."""
     options: Options
-    """What decides the training rows' packs, for as many ranks as the launcher's variables would start."""
+    """What decides the training rows' packs."""
 
 
 class _DataOnly:
-    """Takes every training flag, and acts only on those that shape the data."""
+    """Takes every training flag, and acts only on those that shape the data. The others are kept for the plan."""
 
     def __post_init__(self: SftArguments) -> None:
+        deepspeed, quant_method = self.deepspeed, self.quant_method
         self.deepspeed = self.quant_method = None
         self.strict = False
         BaseArguments.__post_init__(self)
         self._init_eval_strategy()
+        self.deepspeed, self.quant_method = deepspeed and zero_config(deepspeed), quant_method
 
     def _init_adapters(self: SftArguments) -> None:
         options = {"use_hf": self.use_hf, "hub_token": self.hub_token, "download_model": False}
@@ -68,8 +71,11 @@ class _PreferenceArguments(_DataOnly, RLHFArguments):
         super().__post_init__()
 
 
-def open_job(words: Sequence[str]) -> Job:
-    """`words` are what would follow `swift sft`, or `swift rlhf` if they name an `rlhf_type`."""
+def open_job(words: Sequence[str], ranks: int | None = None) -> Job:
+    """`words` are what would follow `swift sft`, or `swift rlhf` if they name an `rlhf_type`.
+
+    Without `ranks`, there are as many as the launcher's variables would start.
+    """
     register()
     try:
         args = _parse(list(words))
@@ -80,7 +86,7 @@ def open_job(words: Sequence[str]) -> Job:
     template.set_mode("train" if method is None else "kto" if method == "kto" else "rlhf")
     if method == "grpo":
         template = PromptTemplate.of(template, args.reward_funcs)
-    ranks = int(os.environ.get("NPROC_PER_NODE") or 1) * int(os.environ.get("NNODES") or 1)
+    ranks = ranks or int(os.environ.get("NPROC_PER_NODE") or 1) * int(os.environ.get("NNODES") or 1)
     options = options_of(args, template, ranks)
     if args.streaming:
         # Workers need rows by number. Unshuffled, `file#N` takes the first N as a stream does.

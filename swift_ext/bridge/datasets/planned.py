@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 
 import datasets
 from swift.arguments import SftArguments
@@ -15,7 +15,7 @@ from swift.utils import is_master
 from torch.utils.data import Dataset
 
 from swift_ext.bridge.datasets.survey import from_all_ranks, survey
-from swift_ext.bridge.templates.encoded import Encoded, row_plan
+from swift_ext.bridge.templates.encoded import Encoded, row_plan, size_of
 from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.bridge.training.loss import needs_full_logits
 from swift_ext.data.records import Record
@@ -25,6 +25,7 @@ from swift_ext.data.skipped import SkippedRows
 from swift_ext.errors import ORIGIN_KEY, Origin, RowError, SetupError
 from swift_ext.families.spec import media_key
 from swift_ext.geometry import packing
+from swift_ext.geometry.load import Load, RowSize, batch_load, largest_batch
 from swift_ext.geometry.packing import Group, Pack, Signature
 
 logger = logging.getLogger("swift_ext")
@@ -35,20 +36,18 @@ MOST_HASHED_BYTES = 16_384
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class Entry(RowSize):
     """One thing to train on: a row, or under `--truncation_strategy split` one piece of it."""
 
-    index: int
+    index: int = 0
     piece: int = 0
-    lengths: tuple[int, ...] = ()
-    """A preference or embedding row has several sequences. Empty if the row is not planned in advance."""
 
 
 @dataclass(frozen=True)
 class _Piece:
-    lengths: tuple[int, ...]
-    cut: bool
-    signature: Signature | None
+    size: RowSize
+    cut: bool = False
+    signature: Signature | None = None
 
 
 def _pieces(template: MediaTemplate, row: Record) -> list[Encoded]:
@@ -64,8 +63,26 @@ def _examine(template: MediaTemplate, signatures: bool, decode: bool, row: Recor
             if decode:
                 template.load(planned)
         cut = template.truncation_strategy != "split" and any(key.endswith("cut_from") for key in planned)
-        pieces.append(_Piece(tuple(planned["lengths"]), cut, signature))
+        pieces.append(_Piece(size_of(planned, template.preparer.joined_frames), cut, signature))
     return pieces
+
+
+def _size(template: MediaTemplate, row: Record) -> RowSize:
+    """A row that fails counts as one token. It is named when training reaches it."""
+    try:
+        return size_of(_pieces(template, row)[0], template.preparer.joined_frames)
+    except RowError:
+        return RowSize((1,))
+
+
+@lru_cache(maxsize=4096)
+def _shared(count: int) -> int:
+    """One object for each common count, so that millions of entries do not each hold their own."""
+    return count
+
+
+def _entry(size: RowSize, index: int, piece: int = 0) -> Entry:
+    return Entry(size.lengths, _shared(size.supervised), _shared(size.patches), _shared(size.patch_pairs), index, piece)
 
 
 def plan_rows(
@@ -82,7 +99,7 @@ def plan_rows(
     entries, cut = [], 0
     for index, pieces in survey(rows, partial(_examine, template, signatures is not None, decode), args):
         for number, piece in enumerate(pieces):
-            entries.append(Entry(index, number, piece.lengths))
+            entries.append(_entry(piece.size, index, number))
             cut += piece.cut
             if signatures is not None and piece.signature and is_master():
                 signatures.append(piece.signature)
@@ -129,6 +146,21 @@ class Rows(Dataset[object]):
     def packed_length(self) -> list[int]:
         """Each item's length, for ms-swift's statistics and for `--group_by_length`."""
         return [max(entry.lengths) for entry in self.entries]
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether the entries' sizes are known."""
+        return bool(self.entries[0].lengths)
+
+    def loads(self) -> Iterator[Load]:
+        """Each item's load, as a batch of its own."""
+        per_token = self.template.preparer.patches_per_token
+        return (batch_load(self.pack(index), self.entries, False, per_token) for index in range(len(self)))
+
+    def largest_batch(self, size: int) -> Load:
+        """The largest that any order of the items can put in a batch of `size`."""
+        packs, per_token = map(self.pack, range(len(self))), self.template.preparer.patches_per_token
+        return largest_batch(packs, self.entries, size, not self.template.padding_free, per_token)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -249,8 +281,12 @@ def prepare(
 ) -> Rows:
     """The "training" or "validation" set, as `name` says. With `decode`, only rows that are known to load are kept."""
     skipped, signatures = SkippedRows(args.output_dir, args.strict), SignatureFile()
-    if args.lazy_tokenize and args.truncation_strategy != "split" and not decode:
-        entries = [Entry(index) for index in range(len(rows))]
+    lazy = args.lazy_tokenize and args.truncation_strategy != "split" and not decode
+    if lazy and options.ranks > 1 and args.train_dataloader_shuffle and args.task_type != "embedding":
+        logger.info("Rows are measured first, to give the ranks equal work. --train_dataloader_shuffle false skips it.")
+        entries = [_entry(size, index) for index, size in survey(rows, partial(_size, template), args)]
+    elif lazy:
+        entries = [Entry(index=index) for index in range(len(rows))]
     else:
         entries = plan_rows(template, rows, args, signatures if options.sharing > 1 else None, decode)
     if not entries:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
+from swift_ext.geometry.load import RowSize
 from swift_ext.geometry.plan import RowPlan
 
 Encoded = dict[str, Any]
@@ -14,6 +16,23 @@ def row_plan(encoded: Encoded, prefix: str = "") -> RowPlan:
     """The sequence that `encoded` holds under `prefix`."""
     ids, labels, weights, spans = (encoded.get(prefix + key) for key in ("input_ids", "labels", "loss_scale", "spans"))
     return RowPlan(list(ids or ()), labels, weights, tuple(spans or ()))
+
+
+def sequences(planned: Encoded | list[Encoded]) -> Iterator[tuple[str, Encoded]]:
+    """Each token sequence of a planned row, with its part's name, such as "rejected", or else ""."""
+    for encoded in planned if isinstance(planned, list) else [planned]:
+        for prefix in (key.removesuffix("input_ids") for key in encoded if key.endswith("input_ids")):
+            own = {key.removeprefix(prefix): value for key, value in encoded.items() if key.startswith(prefix)}
+            if prefix == "negative_":
+                count = len(own["input_ids"])
+                yield from (("negative", {key: each[n] for key, each in own.items()}) for n in range(count))
+            else:
+                yield prefix.rstrip("_"), own
+
+
+def size_of(encoded: Encoded, joined_frames: bool) -> RowSize:
+    """The counts of all the sequences in `encoded`."""
+    return RowSize.of([row_plan(each) for _, each in sequences(encoded)], joined_frames)
 
 
 def as_encoded(plan: RowPlan) -> Encoded:

@@ -5,7 +5,7 @@ Ranks compute in step. One that has no row for a round gets a *filler*: a batch 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -65,10 +65,15 @@ def _rows(item: Item) -> list[Encoded]:
 
 
 class EpochSampler(Sampler[list[Pack]]):
-    """One rank's batches. Without `args` the order is the dataset's, and otherwise the one that ms-swift would draw."""
+    """One rank's batches. Without `args` the order is the dataset's, and otherwise the one that ms-swift would draw.
 
-    def __init__(self, rows: Rows, dealing: Dealing, rank: int, args: TrainingArguments | None = None) -> None:
-        self.rows, self.dealing, self.rank, self.args = rows, dealing, rank, args
+    With each item's `work`, that order is then balanced between the ranks.
+    """
+
+    def __init__(
+        self, rows: Rows, dealing: Dealing, rank: int, args: TrainingArguments | None = None, work: Sequence[float] = ()
+    ) -> None:
+        self.rows, self.dealing, self.rank, self.args, self.work = rows, dealing, rank, args, work
         self.start(0)
 
     def start(self, epoch: int, done: np.ndarray | None = None) -> None:
@@ -83,11 +88,13 @@ class EpochSampler(Sampler[list[Pack]]):
         args = self.args
         if args is None or not (args.train_dataloader_shuffle or args.group_by_length):
             return list(range(len(self.rows)))
-        generator = torch.Generator().manual_seed((args.data_seed or 0) + epoch)
+        seed = (args.data_seed or 0) + epoch
+        generator = torch.Generator().manual_seed(seed)
         if args.group_by_length:
             size = self.dealing.batch_size * self.dealing.ranks
             return list(get_length_grouped_indices(self.rows.packed_length, size, generator=generator))
-        return torch.randperm(len(self.rows), generator=generator).tolist()
+        order = torch.randperm(len(self.rows), generator=generator).tolist()
+        return self.dealing.balanced(order, self.work, args.gradient_accumulation_steps, seed) if self.work else order
 
     def _rest(self, index: int) -> Pack:
         groups = ((group, [row for row in group.rows if not self.done[row]]) for group in self.rows.pack(index))

@@ -20,6 +20,7 @@ from swift_ext.bridge.datasets.planned import MOST_FAILING_IN_A_ROW, Rows
 from swift_ext.bridge.training.batches import NOTE, Batch, EpochSampler, loader
 from swift_ext.bridge.training.fillers import Fillers
 from swift_ext.data.epochs import Dealing, Progress
+from swift_ext.modeling.costs.shape import Shape
 
 logger = logging.getLogger("swift_ext")
 
@@ -37,7 +38,7 @@ class Epochs(Fillers):
         rows, args = self.train_dataset, self.args
         deals = isinstance(self, DataLoaderMixin) or args.train_sampling_strategy == "random"
         if isinstance(rows, Rows) and deals:
-            self._sampler = EpochSampler(rows, self._dealing(), args.process_index, args)
+            self._sampler = EpochSampler(rows, self._dealing(), args.process_index, args, self._work(rows))
             if resume_from_checkpoint and not args.ignore_data_skip:
                 self._resume(resume_from_checkpoint, rows)
         return super().train(resume_from_checkpoint, *arguments, **keywords)
@@ -46,6 +47,13 @@ class Epochs(Fillers):
         # Preference trainers gather a value for each row from every rank.
         even = self.args.world_size > 1 and not self.train_dataset.options.generative
         return Dealing(self._train_batch_size, self.args.world_size, self.args.dataloader_drop_last, even)
+
+    def _work(self, rows: Rows) -> list[float]:
+        """Each item's FLOPs, if there are ranks to balance. An embedder's batch is its negatives, and stays random."""
+        if self.args.world_size == 1 or not rows.is_measured or self.template.family.task == "embedding":
+            return []
+        shape = Shape.of(self.template.get_base_model(self.model), self.template.preparer.patches_per_token)
+        return [shape.flops(load) for load in rows.loads()]
 
     def _resume(self, checkpoint: str, rows: Rows) -> None:
         saved = Progress.load(checkpoint)
@@ -81,7 +89,8 @@ class Epochs(Fillers):
             return super().get_train_dataloader(*arguments, **keywords)
         if self._sampler.dealing != self._dealing():
             # `--auto_find_batch_size` has lowered the batch size.
-            self._sampler = EpochSampler(self._sampler.rows, self._dealing(), self.args.process_index, self.args)
+            rows, work = self._sampler.rows, self._sampler.work
+            self._sampler = EpochSampler(rows, self._dealing(), self.args.process_index, self.args, work)
         return loader(self._sampler, self.data_collator, self.args)
 
     def _steps(self, rounds: int) -> int:

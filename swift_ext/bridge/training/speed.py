@@ -1,4 +1,4 @@
-"""Lean layers, the feature cache and the compiled tower, set up as training begins, and the log of where time goes."""
+"""The decoder's and the tower's speed-ups, set up as training begins, and the log of where time goes."""
 
 from __future__ import annotations
 
@@ -12,12 +12,10 @@ import torch.distributed as dist
 import torch.utils.checkpoint
 from transformers import TrainerCallback, TrainingArguments
 
-from swift_ext.bridge.patches import TrainerMixin
 from swift_ext.bridge.templates.rows import MediaTemplate
+from swift_ext.bridge.training.decoder import DecoderSpeed
 from swift_ext.modeling.caches.features import FeatureCache, tower_fingerprint
 from swift_ext.modeling.inputs import BatchLayout, MediaBatch
-from swift_ext.modeling.speedups.allocator import keep_freed_memory
-from swift_ext.modeling.speedups.layers import speed_up_layers
 
 logger = logging.getLogger("swift_ext")
 
@@ -41,7 +39,7 @@ class _Events(TrainerCallback):
             self.trainer.template.feature_cache.flush()
 
 
-class Speed(TrainerMixin):
+class Speed(DecoderSpeed):
     """Switches the speed-ups on, and adds throughput figures to the log."""
 
     def __init__(
@@ -58,15 +56,6 @@ class Speed(TrainerMixin):
         self._step_began = 0.0
         self._stage_counts = (0, 0)
         self.add_callback(_Events(self))
-
-    def start_decoder(self) -> None:
-        # ZeRO is there to save memory, and its gathering would fragment a heap that never shrinks.
-        if self.args.device.type == "cpu" and not self.is_deepspeed_enabled:
-            keep_freed_memory()
-        # Other tuners may read what the lean layers leave out, and FSDP checkpoints and shards in its own way.
-        known = self.args.tuner_type in ("lora", "full") and not self.is_fsdp_enabled and not self.args.torch_compile
-        if self.template.settings.lean_layers and known:
-            speed_up_layers(self._base.get_decoder())
 
     def start_tower(self) -> None:
         tower, encoder = self._base.tower, self._base.vision_encoder()

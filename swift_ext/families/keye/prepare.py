@@ -24,6 +24,8 @@ VIDEO_ON_VLLM = (
 
 
 class KeyePreparer(NativePreparer):
+    joined_frames = True
+
     def image_settings(self, folder: Path) -> Keys:
         return optional_json(folder / "preprocessor_config.json")
 

@@ -90,7 +90,7 @@ class KeyeTower(Tower):
         half = config.hidden_size // config.num_attention_heads // 2
         steps = torch.arange(0, half, 2, dtype=torch.float32, device=places.device)
         angles = (places[:, :, None] * (1.0 / config.rope_theta ** (steps / half))).flatten(1).repeat(1, 2)[:, None]
-        cu_seqlens = tower_segments(lengths, hidden.device)
+        cu_seqlens = tower_segments(lengths)
         rotation = angles.cos(), angles.sin()
         layers = list(parts.encoder["layers"].children())
         hidden = self.run_layers(layers, hidden[None], None, rotation=rotation, cu_seqlens=cu_seqlens)

@@ -119,7 +119,7 @@ class LlamaNemotronVLModel(NemotronModel):
             inputs_embeds = self.embed(input_ids, media, pixel_values, tower_features)[0]
         if inputs_embeds is None or layout is None:
             raise ValueError("The embedder needs `media` and `layout`. Pass it the template's data_collator output.")
-        cu_seqlens = CuSeqLens(layout.segments, causal=False, device=inputs_embeds.device)
+        cu_seqlens = CuSeqLens(layout.segments, causal=False)
         decoded = self.decode(
             inputs_embeds, None, cu_seqlens, position_ids=position_ids, output_hidden_states=output_hidden_states
         )

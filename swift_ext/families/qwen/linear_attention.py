@@ -17,6 +17,7 @@ from transformers.activations import ACT2FN
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet, torch_chunk_gated_delta_rule
 
 from swift_ext.modeling.attention import CuSeqLens
+from swift_ext.modeling.devices import send
 
 
 class SegmentDeltaNet(Qwen3_5GatedDeltaNet):
@@ -59,7 +60,7 @@ def _past_index(cu_seqlens: CuSeqLens, reach: int, device: torch.device) -> tupl
         tokens = torch.arange(starts[index], starts[index + 1])
         with_past += [torch.tensor([*[starts[-1]] * reach, *prefix[-reach:]][-reach:]), tokens]
         own.append(tokens + reach * (index + 1))
-    return torch.cat(with_past).to(device, non_blocking=True), torch.cat(own).to(device, non_blocking=True)
+    return send(torch.cat(with_past), device), send(torch.cat(own), device)
 
 
 def _scan(inputs: list[Tensor], cu_seqlens: CuSeqLens) -> Tensor:

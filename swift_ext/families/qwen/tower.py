@@ -17,6 +17,7 @@ from transformers.models.qwen3_vl.modeling_qwen3_vl import apply_rotary_pos_emb_
 
 from swift_ext.geometry.plan import Grid, MediaPlan
 from swift_ext.modeling.attention import CuSeqLens, attend, tower_segments
+from swift_ext.modeling.devices import send
 from swift_ext.modeling.vision.encoder import PatchEncoder, TowerCall
 from swift_ext.modeling.vision.tower import interpolate_table, normalise
 
@@ -98,7 +99,7 @@ class WindowEncoder(QwenEncoder):
         pixels, places, *lengths = arguments
         tower, hidden = self.tower, self.embed_patches(pixels)
         rotation = tower.rotary_pos_emb(hidden, places)
-        frames, windows = (tower_segments(each, hidden.device) for each in lengths)
+        frames, windows = (tower_segments(each) for each in lengths)
         for index, block in enumerate(tower.blocks):
             segments = frames if index in tower.fullatt_block_indexes else windows
             hidden = tower.run_layers([block], hidden, None, rotation, segments=segments)
@@ -107,10 +108,10 @@ class WindowEncoder(QwenEncoder):
     def project(self, features: Tensor, plans: Sequence[MediaPlan]) -> list[Tensor]:
         tokens = self._windows([grid for plan in plans for grid in plan.grids])[0].argsort()
         merged = _merge(self.projectors[0], features)
-        return [merged.index_select(0, tokens.to(merged.device, non_blocking=True))]
+        return [merged.index_select(0, send(tokens, merged.device))]
 
     def _by_window(self, patches: Tensor, grids: Sequence[Grid]) -> Tensor:
-        tokens = self._windows(grids)[0].to(patches.device, non_blocking=True)
+        tokens = send(self._windows(grids)[0], patches.device)
         return patches.unflatten(0, (len(tokens), -1)).index_select(0, tokens).flatten(0, 1)
 
     def _windows(self, grids: Sequence[Grid]) -> tuple[Tensor, Tensor]:
@@ -138,7 +139,7 @@ class DeepStackEncoder(QwenEncoder):
         pixels, taps, weights, places, lengths = arguments
         tower, hidden = self.tower, self.embed_patches(pixels)
         hidden = hidden + interpolate_table(tower.pos_embed, tower.num_grid_per_side, taps, weights).to(hidden.dtype)
-        rotation, segments = tower.rotary_pos_emb(hidden, places), tower_segments(lengths, hidden.device)
+        rotation, segments = tower.rotary_pos_emb(hidden, places), tower_segments(lengths)
         inner, tapped = [], getattr(tower, "deepstack_visual_indexes", ())
         for index, block in enumerate(tower.blocks):
             hidden = tower.run_layers([block], hidden, None, rotation, segments=segments)

@@ -137,8 +137,13 @@ class FeatureCache:
     def _locked(self) -> Iterator[IO[str]]:
         with open(self.folder / "size", "a+") as counter:
             fcntl.flock(counter, fcntl.LOCK_EX)
-            counter.seek(0)
-            yield counter
+            try:
+                counter.seek(0)
+                yield counter
+                counter.flush()
+            finally:
+                # A loader worker forked meanwhile has the file open too, so closing it would not free the lock.
+                fcntl.flock(counter, fcntl.LOCK_UN)
 
     def _make_room(self, counted: str, needed: int) -> int:
         """The bytes in use once `needed` more are taken.

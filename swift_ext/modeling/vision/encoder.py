@@ -18,6 +18,7 @@ from transformers import PreTrainedModel
 
 from swift_ext.geometry.buckets import cover, smallest_fit
 from swift_ext.geometry.plan import Grid, MediaPlan
+from swift_ext.modeling.devices import send
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class VisionEncoder(ABC):
         """Join each `merge` x `merge` window of row-major patches into one vector, and run the first projector."""
         merge, projector = plans[0].merge, self.projectors[0]
         index = window_index([grid for plan in plans for grid in plan.grids], merge, column_major)
-        windows = features.index_select(0, index.to(features.device, non_blocking=True))
+        windows = features.index_select(0, send(index, features.device))
         return projector(windows.view(-1, merge**2 * features.shape[1]).to(next(projector.parameters()).dtype))
 
 
@@ -110,7 +111,7 @@ class PatchEncoder(VisionEncoder):
         return sum(grid.patches for grid in grids)
 
     def calls(self, pixels: Tensor, grids: Sequence[Grid], buckets: Sequence[int], least: int = 1) -> list[TowerCall]:
-        geometry = (each.to(pixels.device, non_blocking=True) for each in _joined(self.patch_geometry, grids))
+        geometry = (send(each, pixels.device) for each in _joined(self.patch_geometry, grids))
         tensors, lengths = [pixels, *geometry], _joined(self.segment_lengths, grids)
         bucket = smallest_fit(len(pixels), buckets)
         if bucket is None:

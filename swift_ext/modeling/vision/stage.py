@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from swift_ext.geometry.plan import MediaPlan
+from swift_ext.modeling.devices import send
 from swift_ext.modeling.inputs import MediaBatch, MediaItem
 from swift_ext.modeling.vision.encoder import VisionEncoder
 
@@ -81,7 +82,7 @@ class VisionStage:
             counts = mask.sum(1).tolist()
             projected = [torch.cat([row.repeat(copies, 1) for row in each.split(counts)]) for each in projected]
             mask = mask.repeat_interleave(copies, dim=0)
-        mask = mask.to(embeds.device, non_blocking=True)
+        mask = send(mask, embeds.device)
         features, *later = projected
         exact = all_ranks_calling and not media.sampled
         _check_counts(input_ids.to(mask.device), mask, len(features), media.pad_ids, exact)
@@ -116,11 +117,11 @@ class VisionStage:
             if self.store is not None:
                 self.store.put({key: found[index] for index in fresh if (key := wanted[index][0].key)})
         elif not wanted or self.needs_dummy(encoder, all_ranks_calling):
-            blank = encoder.blank(media.dummy).to(device, non_blocking=True)
+            blank = send(encoder.blank(media.dummy), device)
             output = self._run_tower(encoder, blank, [media.dummy], media.buckets, all_ranks_calling)
             found = found or [output]
         self._guard_gradients(encoder, dummy=not wanted)
-        features = torch.cat([each.to(device, non_blocking=True) for each in found])
+        features = torch.cat([send(each, device) for each in found])
         projected = encoder.project(features, plans or [media.dummy])
         return projected if wanted else [each[:0] for each in projected]
 
@@ -157,7 +158,9 @@ class VisionStage:
                     outputs.append(self._call_tower(encoder, *call.arguments)[: call.patches])
                 self.patches += call.patches
                 self.padding += call.padding
-        return torch.cat(outputs)
+        # On CUDA, autocast makes a closing norm return float32, which would double what the caches hold.
+        features, dtype = torch.cat(outputs), next(encoder.tower.parameters()).dtype
+        return features.to(dtype) if dtype.is_floating_point and dtype.itemsize < features.itemsize else features
 
     def _guard_gradients(self, encoder: VisionEncoder, dummy: bool) -> None:
         """Keep the dummy's gradients at zero. They are zero times its activations, so NaN where those overflowed."""

@@ -1,0 +1,103 @@
+"""Reads from ms-swift's flags what the model of costs needs to know. Training and the checker both use it."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+import swift
+import torch
+from swift.arguments import SftArguments, TunerArguments
+from swift.model import get_model_processor
+from swift.pipelines.train.tuner import TunerMixin
+from swift.utils import json_parse_to_dict
+
+from swift_ext.bridge.training.loss import needs_full_logits
+from swift_ext.modeling.costs.memory import FLOAT, Setup
+from swift_ext.modeling.costs.shape import Shape
+from swift_ext.settings import Settings
+
+
+def zero_config(given: str | dict[str, object]) -> dict[str, object]:
+    """What `--deepspeed` stands for: one of ms-swift's presets, a file, or JSON."""
+    preset = Path(swift.__file__).parent / "config" / f"{given}.json"
+    return json_parse_to_dict(str(preset) if str(given).startswith("zero") and preset.is_file() else given)
+
+
+def with_flags(args: SftArguments, flags: Mapping[str, object]) -> SftArguments:
+    """A copy of the checker's `args`, as if `flags` had been given too."""
+    args = copy.copy(args)
+    for name, value in flags.items():
+        read = {"deepspeed": zero_config, "torch_dtype": partial(getattr, torch)}.get(name)
+        setattr(args, name, read(str(value)) if read else value)
+    return args
+
+
+def outline(args: SftArguments, patches_per_token: int) -> Shape:
+    """The shape of the model that the checker's `args` would train, with a new adapter. No weight is read or made."""
+    args = copy.copy(args)
+    args.adapters, args.resume_from_checkpoint, args.quant_method = [], None, None
+    args.freeze_parameters, args.trainable_parameters = [*args.freeze_parameters], [*args.trainable_parameters]
+    # Other ways to start an adapter compute with the weights.
+    args.init_weights = "true"
+    TunerArguments.__post_init__(args)
+    options = {"model_type": args.model_type, "task_type": args.task_type, "torch_dtype": args.torch_dtype}
+    with torch.device("meta"):
+        model, _ = get_model_processor(args.model_dir, return_dummy_model=True, **options)
+        TunerMixin.prepare_model(args, model)
+    model.freeze_unused()
+    return Shape.of(model, patches_per_token)
+
+
+def accumulation(args: SftArguments, ranks: int) -> int:
+    """The batches in one optimiser step. ms-swift's default aims at 16 rows."""
+    return args.gradient_accumulation_steps or math.ceil(16 / args.per_device_train_batch_size / ranks)
+
+
+def has_known_layers(args: SftArguments) -> bool:
+    """Whether the decoder's layers may be rewritten.
+
+    Other tuners may read what lean layers leave out, and FSDP checkpoints and shards in its own way.
+    """
+    compiled = getattr(args, "training_args", args).torch_compile
+    return args.tuner_type in ("lora", "full") and not args.fsdp and not compiled
+
+
+def setup_of(args: SftArguments, settings: Settings, ranks: int, *, fused: bool, on_cpu: bool) -> Setup:
+    """`args.deepspeed` is the configuration itself by now, not its name."""
+    weight = (args.torch_dtype or torch.float32).itemsize
+    compute = 2 if args.bf16 or args.fp16 else weight
+    zero = (args.deepspeed or {}).get("zero_optimization", {})
+    stage = zero.get("stage", 0) if args.deepspeed else 3 if args.fsdp else None
+    if args.deepspeed:
+        weight = learning = compute
+    else:
+        # ms-swift trains no weight in float16.
+        learning = FLOAT if args.is_adapter or args.torch_dtype == torch.float16 else weight
+    name, method = str(args.optim).lower(), getattr(args, "rlhf_type", None)
+    moments = 0 if "sgd" in name or "adafactor" in name else 2
+    return Setup(
+        weight_bytes=weight,
+        compute_bytes=compute,
+        learning_bytes=learning,
+        optimiser_bytes=moments * (1 if "8bit" in name else learning if stage is None else FLOAT),
+        quantised_bits=int(args.quant_bits or 0) if args.quant_method and args.is_adapter else 0,
+        ranks=ranks,
+        zero_stage=stage,
+        offloads_optimiser=zero.get("offload_optimizer", {}).get("device", "none") != "none",
+        offloads_weights=zero.get("offload_param", {}).get("device", "none") != "none",
+        accumulation=accumulation(args, ranks),
+        checkpointing=bool(args.gradient_checkpointing or args.fsdp),
+        tower_checkpointing=bool(
+            args.gradient_checkpointing if args.vit_gradient_checkpointing is None else args.vit_gradient_checkpointing
+        ),
+        reference_model=method in ("dpo", "kto", "grpo") and args.tuner_type == "full",
+        full_logits=settings.share_prefix == 1 if method else needs_full_logits(args),
+        lean=settings.lean_layers and has_known_layers(args),
+        fused=fused,
+        eager=args.attn_impl == "eager",
+        on_cpu=on_cpu,
+    )

@@ -1,0 +1,127 @@
+"""Computes what a job will take: its steps, its memory on each GPU and its FLOPs."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from swift_ext.bridge.datasets.job import Job
+from swift_ext.bridge.training import costs
+from swift_ext.data.epochs import Dealing
+from swift_ext.data.schedule import schedule
+from swift_ext.geometry.load import Load, RowSize, batch_load, largest_batch
+from swift_ext.geometry.packing import Pack, Signature
+from swift_ext.modeling.costs.memory import Budget, Memory
+from swift_ext.modeling.costs.shape import Shape
+from swift_ext.modeling.speedups import fused
+from swift_ext.modeling.speedups.recompute import Keep
+
+RESERVED_SHARE, RESERVED_BYTES = 0.05, 1e9
+"""What a card needs beyond the tensors, for the allocator's gaps and for CUDA's and NCCL's own buffers."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The costs of the checked job, or of the same rows with some `flags` changed or on other `ranks`."""
+
+    job: Job
+    sizes: Sequence[RowSize]
+    signatures: Sequence[Signature]
+    ranks: int
+    flags: tuple[tuple[str, object], ...] = ()
+    activation_bytes: int | None = None
+    on_cpu: bool = False
+    _packs: dict[tuple[int, int], list[Pack]] = field(default_factory=dict)
+    _shapes: dict[tuple[str, bool], Shape] = field(default_factory=dict)
+    """Changed copies share these two, which are slow to compute."""
+
+    @classmethod
+    def of(cls, job: Job, sizes: Sequence[RowSize], signatures: Sequence[Signature]) -> Estimate:
+        return cls(job, sizes, signatures, job.options.ranks, (), job.template.settings.activation_bytes)
+
+    def changed(self, **flags: object) -> Estimate:
+        return replace(self, flags=tuple({**dict(self.flags), **flags}.items()))
+
+    @cached_property
+    def args(self) -> costs.SftArguments:
+        return costs.with_flags(self.job.args, dict(self.flags))
+
+    @property
+    def capacity(self) -> int:
+        return self.args.packing_length or self.job.options.capacity
+
+    @property
+    def packs(self) -> list[Pack]:
+        if (key := (self.capacity, self.ranks if self.args.packing else 1)) not in self._packs:
+            options = replace(self.job.options, capacity=self.capacity, ranks=self.ranks)
+            self._packs[key] = schedule([sum(size.lengths) for size in self.sizes], self.signatures, options).packs
+        return self._packs[key]
+
+    @property
+    def shape(self) -> Shape:
+        if (key := (self.args.tuner_type, self.args.freeze_vit)) not in self._shapes:
+            self._shapes[key] = costs.outline(self.args, self.job.template.preparer.patches_per_token)
+        return self._shapes[key]
+
+    @property
+    def padded(self) -> bool:
+        return not (self.args.packing or self.args.padding_free)
+
+    @cached_property
+    def largest(self) -> Load:
+        size = self.args.per_device_train_batch_size
+        return largest_batch(self.packs, self.sizes, size, self.padded, self.shape.patches_per_token)
+
+    @cached_property
+    def epoch_steps(self) -> int:
+        args = self.args
+        even = self.ranks > 1 and not self.job.options.generative
+        dealing = Dealing(args.per_device_train_batch_size, self.ranks, args.dataloader_drop_last, even)
+        return max(1, math.ceil(len(dealing.rounds(len(self.packs))) / costs.accumulation(args, self.ranks)))
+
+    @property
+    def steps(self) -> int:
+        args = self.args
+        return args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * self.epoch_steps)
+
+    @cached_property
+    def batches(self) -> list[Load]:
+        """One epoch's, in one random order."""
+        size, order = self.args.per_device_train_batch_size, random.Random(0).sample(self.packs, len(self.packs))
+        groups = ([group for pack in order[at : at + size] for group in pack] for at in range(0, len(order), size))
+        return [batch_load(each, self.sizes, self.padded, self.shape.patches_per_token) for each in groups]
+
+    @cached_property
+    def flops(self) -> float:
+        """Of the whole run, without validation or recomputation."""
+        shape, method = self.shape, getattr(self.args, "rlhf_type", None)
+        epoch = sum(map(shape.flops, self.batches))
+        # The reference model's pass. KTO also runs both models on mismatched replies.
+        epoch += {"dpo": 1, "kto": 3}.get(method or "", 0) * sum(map(shape.forward_flops, self.batches))
+        return epoch * self.steps / self.epoch_steps
+
+    @cached_property
+    def budget(self) -> Budget:
+        settings, layers = self.job.template.settings, self.shape.layers
+        epoch = sum(sum(size.lengths) for size in self.sizes) - sum(each.saved for pack in self.packs for each in pack)
+        tokens = epoch * self.steps / self.epoch_steps / self.ranks
+        pays = fused.pays(tokens, len(layers), layers[0].inner, "cpu" if self.on_cpu else "cuda")
+        wanted = pays if settings.fused_layers is None else settings.fused_layers
+        is_fused = wanted and costs.has_known_layers(self.args)
+        return Budget(self.shape, costs.setup_of(self.args, settings, self.ranks, fused=is_fused, on_cpu=self.on_cpu))
+
+    @cached_property
+    def memory(self) -> Memory:
+        """The peak on one device. Under `auto` it is the least that the job can run in."""
+        keeps: Sequence[Keep] = ()
+        if self.activation_bytes and costs.has_known_layers(self.args):
+            keeps = self.budget.choose(self.largest, self.activation_bytes)
+        return self.budget.peak(self.largest, keeps)
+
+    @property
+    def card_bytes(self) -> float:
+        """The smallest card that holds `memory`."""
+        return self.memory.total * (1 + RESERVED_SHARE) + RESERVED_BYTES

@@ -1,0 +1,94 @@
+"""How much there is to compute in a row and in a batch, as counts that hold for a model of any size."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from swift_ext.geometry.packing import Group, Pack
+from swift_ext.geometry.plan import RowPlan
+from swift_ext.geometry.segments import Segment, separate
+
+
+@dataclass(frozen=True, slots=True)
+class RowSize:
+    """One row's counts."""
+
+    lengths: tuple[int, ...] = ()
+    """A preference or embedding row has several sequences. Empty if the row is not planned in advance."""
+    supervised: int = 0
+    patches: int = 0
+    patch_pairs: int = 0
+    """How many pairs of patches attend to each other in the tower."""
+
+    @classmethod
+    def of(cls, sequences: Sequence[RowPlan], joined_frames: bool) -> RowSize:
+        """`joined_frames` says whether the frames of one grid attend to each other."""
+        grids = [grid for each in sequences for span in each.spans for grid in span.media.grids]
+        return cls(
+            tuple(map(len, sequences)),
+            sum(each.supervised for each in sequences),
+            sum(grid.patches for grid in grids),
+            sum(grid.patches**2 // (1 if joined_frames else grid.frames) for grid in grids),
+        )
+
+
+@dataclass(frozen=True)
+class Load:
+    """One batch's counts."""
+
+    tokens: int = 0
+    """What the decoder computes, with padding and with a shared prefix once."""
+    repeated: int = 0
+    """The tokens of shared prefixes, once for each continuation that attends to them."""
+    pairs: int = 0
+    """Of a query and a key that it sees."""
+    supervised: int = 0
+    patches: int = 0
+    patch_pairs: int = 0
+
+    @classmethod
+    def of(cls, segments: Sequence[Segment]) -> Load:
+        """The decoder's part alone."""
+        earlier = [0 if each.parent is None else segments[each.parent].length for each in segments]
+        pairs = (each.length * (2 * more + each.length + 1) // 2 for each, more in zip(segments, earlier, strict=True))
+        return cls(sum(each.length for each in segments), sum(earlier), sum(pairs))
+
+    def at_worst(self, patches_per_token: int) -> Load:
+        """As if every token came from an image, and took a loss too."""
+        patches, pairs = self.tokens * patches_per_token, 2 * self.pairs * patches_per_token**2
+        return replace(self, supervised=self.tokens, patches=patches, patch_pairs=pairs)
+
+
+def batch_load(groups: Sequence[Group], sizes: Sequence[RowSize], padded: bool, patches_per_token: int) -> Load:
+    """The load of a batch of `groups`, whose rows index `sizes`. With `padded`, all take the longest one's length."""
+    longest = max(length for group in groups for row in group.rows for length in sizes[row].lengths)
+    segments: list[Segment] = []
+    supervised = patches = patch_pairs = 0
+    for group in groups:
+        rows = [sizes[row] for row in group.rows]
+        lengths = [longest if padded else length for row in rows for length in row.lengths]
+        supervised += sum(row.supervised for row in rows)
+        if group.saved:
+            segments += [Segment(group.prefix), *(Segment(each - group.prefix, len(segments)) for each in lengths)]
+        else:
+            segments += separate(lengths)
+        # All rows but the first leave out the media in their prefix, taken to be as much as it can hold.
+        for place, row in enumerate(rows):
+            own = max(0, row.patches - group.prefix * patches_per_token) if place else row.patches
+            patches += own
+            patch_pairs += row.patch_pairs * own // max(row.patches, 1)
+    return replace(Load.of(segments), supervised=supervised, patches=patches, patch_pairs=patch_pairs)
+
+
+def largest_batch(
+    packs: Iterable[Pack], sizes: Sequence[RowSize], count: int, padded: bool, patches_per_token: int
+) -> Load:
+    """The load of the `count` packs with the most tokens, which some order puts in one batch."""
+
+    def tokens(pack: Pack) -> int:
+        return sum(sum(sum(sizes[row].lengths) for row in group.rows) - group.saved for group in pack)
+
+    groups = [group for pack in heapq.nlargest(count, packs, key=tokens) for group in pack]
+    return batch_load(groups, sizes, padded, patches_per_token)

@@ -1,0 +1,158 @@
+"""A model reduced to the widths and counts that its costs depend on. It may be on the meta device, or sharded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from peft.tuners import lora
+from torch import nn
+from transformers import PreTrainedConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from swift_ext.geometry.load import Load
+from swift_ext.modeling.model import VisionLanguageModel
+from swift_ext.modeling.speedups.layers import keepable_products
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Counts of a part's parameters."""
+
+    total: int
+    learning: int
+
+    @classmethod
+    def of(cls, parameters: Iterable[nn.Parameter]) -> Weights:
+        counts = [(getattr(each, "ds_numel", each.numel()), each.requires_grad) for each in parameters]
+        return cls(sum(count for count, _ in counts), sum(count for count, learns in counts if learns))
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One decoder layer. All but `weights` and `heads` are values for each token."""
+
+    weights: int
+    """Of its linear modules, without adapters."""
+    inner: int
+    heads: int
+    query: int
+    key: int
+    normed: int
+    """Of the query and key, if they have norms of their own."""
+    recurrent: int
+    """The values of a linear-attention layer, which has no `query` or `key`."""
+    products: int
+    """The outputs that a checkpoint can keep."""
+    adapted: int
+    """The inputs of the modules that have an adapter."""
+    dropped: int
+    """Those of them that pass through dropout."""
+
+    @classmethod
+    def of(cls, layer: nn.Module, config: PreTrainedConfig) -> Layer:
+        attention = getattr(layer, "self_attn", None)
+        heads = config.num_attention_heads if attention else 0
+        query, key = (attention.o_proj.in_features, attention.k_proj.out_features) if attention else (0, 0)
+        adapted = [each for each in layer.modules() if isinstance(each, lora.LoraLayer)]
+        dropped = [each for each in adapted if any(isinstance(part, nn.Dropout) for part in each.modules())]
+        return cls(
+            weights=sum(each.in_features * each.out_features for each in _linears(layer)),
+            inner=config.intermediate_size,
+            heads=heads,
+            query=query,
+            key=key,
+            normed=query + key if hasattr(attention, "q_norm") else 0,
+            recurrent=0 if attention else layer.linear_attn.value_dim,
+            products=sum(each.out_features for each in keepable_products(layer)),
+            adapted=sum(each.in_features for each in adapted),
+            dropped=sum(each.in_features for each in dropped),
+        )
+
+
+@dataclass(frozen=True)
+class Tower:
+    weights: Weights
+    """Of its layers."""
+    layers: int
+    unwindowed: int
+    """How many of the layers attend over a whole grid."""
+    width: int
+    inner: int
+    heads: int
+    pixels: int
+    """The values in one patch."""
+
+    @classmethod
+    def of(cls, tower: nn.Module) -> Tower:
+        layers = [each for each in tower.modules() if isinstance(each, GradientCheckpointingLayer)]
+        linears = _linears(layers[0])
+        first = next(each for each in tower.modules() if isinstance(each, nn.Linear | nn.Conv2d | nn.Conv3d))
+        width = linears[0].in_features
+        return cls(
+            weights=Weights.of(parameter for layer in layers for parameter in layer.parameters()),
+            layers=len(layers),
+            unwindowed=len(getattr(tower, "fullatt_block_indexes", layers)),
+            width=width,
+            inner=max(each.in_features for each in linears),
+            heads=next(each.num_heads for each in layers[0].modules() if hasattr(each, "num_heads")),
+            pixels=Weights.of([first.weight]).total // width,
+        )
+
+
+@dataclass(frozen=True)
+class Shape:
+    weights: Weights
+    width: int
+    layers: tuple[Layer, ...]
+    decoder: Weights
+    """Of the layers."""
+    vocabulary: int
+    """0 for a model with no head."""
+    head: Weights
+    tower: Tower
+    projectors: Weights
+    patches_per_token: int
+
+    @classmethod
+    def of(cls, model: VisionLanguageModel, patches_per_token: int) -> Shape:
+        decoder, head = model.get_decoder(), model.get_output_embeddings()
+        return cls(
+            weights=Weights.of(model.parameters()),
+            width=decoder.config.hidden_size,
+            layers=tuple(Layer.of(layer, decoder.config) for layer in decoder.layers),
+            decoder=Weights.of(decoder.layers.parameters()),
+            vocabulary=decoder.config.vocab_size if head else 0,
+            head=Weights.of(head.parameters() if head else ()),
+            tower=Tower.of(model.tower),
+            projectors=Weights.of(parameter for each in model.projectors for parameter in each.parameters()),
+            patches_per_token=patches_per_token,
+        )
+
+    def forward_flops(self, load: Load) -> float:
+        """Of the decoder's layers in one forward pass."""
+        weights, queries = self._summed
+        return 2 * weights * load.tokens + 4 * queries * load.pairs
+
+    @cached_property
+    def _summed(self) -> tuple[int, int]:
+        return sum(each.weights for each in self.layers), sum(each.query for each in self.layers)
+
+    def flops(self, load: Load) -> float:
+        """Of one batch's forward and backward pass, with nothing recomputed.
+
+        A product takes 2 FLOPs for each weight and row: once forward, once to its input, and once to a learning weight.
+        """
+        tower, media_tokens = self.tower, load.patches / self.patches_per_token
+        attention = 4 * load.pairs * self._summed[1]
+        total = 2 * self.forward_flops(load) + attention + 2 * self.decoder.learning * load.tokens
+        total += 2 * (2 * self.head.total + self.head.learning) * load.supervised
+        passes = 2 if tower.weights.learning else 1
+        total += 2 * (passes * tower.weights.total + tower.weights.learning) * load.patches
+        total += 4 * (2 * passes - 1) * tower.width * tower.unwindowed * load.patch_pairs
+        return total + 2 * (self.projectors.total + 2 * self.projectors.learning) * media_tokens
+
+
+def _linears(layer: nn.Module) -> list[nn.Linear]:
+    return [each for name, each in layer.named_modules() if isinstance(each, nn.Linear) and "lora_" not in name]

@@ -1,0 +1,106 @@
+"""A decoder's norms, SwiGLU and rotary embedding, each compiled into one kernel for training.
+
+Written as single operators, they pass over their tensors several times and keep most of what lies between. Each is
+compiled for any length, and for one model only: no class or function of transformers is replaced.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from functools import cache, partial
+from types import FunctionType
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNorm
+
+from swift_ext.modeling.speedups.layers import TESTED_LAYERS
+
+logger = logging.getLogger("swift_ext")
+
+ROTATION = "apply_rotary_pos_emb"
+"""The function of its module through which each attention class rotates queries and keys."""
+LEAST_ELEMENTS = {"cuda": 5e11, "cpu": 1e10}
+"""A job's tokens times its layers' MLP widths, from which fusing saves more than the minute that compiling takes."""
+
+
+def pays(tokens: float, layers: int, inner: int, device_type: str) -> bool:
+    """Whether a job in which each process computes that many `tokens` is long enough for fusing."""
+    return tokens * layers * inner >= LEAST_ELEMENTS.get(device_type, torch.inf)
+
+
+def fuse_layers(decoder: PreTrainedModel) -> bool:
+    """Fuse the decoder's layers, and return whether it did. If it cannot, it says why in one line."""
+    if obstacle := _obstacle(decoder):
+        logger.warning("Norms, SwiGLU and rotations run unfused: %s.", obstacle)
+        return False
+    for layer in decoder.layers:
+        for name, module in layer.named_modules():
+            if name.endswith(("layernorm", "q_norm", "k_norm")) and type(module).__name__.endswith("RMSNorm"):
+                _while_training(module, _fused_norm)
+        if decoder.config.hidden_act == "silu":
+            _while_training(layer.mlp, _fused_mlp)
+        if hasattr(layer, "self_attn"):
+            _while_training(layer.self_attn, _with_fused_rotation(type(layer.self_attn).forward))
+    return True
+
+
+def _obstacle(decoder: PreTrainedModel) -> str:
+    if any(type(layer) not in TESTED_LAYERS for layer in decoder.layers):
+        return "they were not tested on this decoder's layers"
+    if any("forward" in vars(layer.mlp) for layer in decoder.layers):
+        return "the model is spread over devices"
+    trial = torch.ones(2, 3, device=decoder.norm.weight.device, requires_grad=True)
+    try:
+        with torch.enable_grad():
+            _compiled(_swiglu)(trial, trial + 1).sum().backward()
+    except (RuntimeError, OSError) as error:
+        cause = str(error).strip().partition("\n")[0][:200]
+        return f"torch.compile does not work here ({cause}). Install a C++ compiler, or set SWIFT_EXT_FUSED_LAYERS=0"
+    return ""
+
+
+@cache
+def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return torch.compile(function, dynamic=True)
+
+
+def _while_training(module: nn.Module, fused: Callable[..., object]) -> None:
+    module.forward = partial(_choose, module, fused)
+
+
+def _choose(module: nn.Module, fused: Callable[..., object], *arguments: object, **keywords: object) -> object:
+    """Evaluation and generation take the plain path, as a server does."""
+    return (fused if module.training else type(module).forward)(module, *arguments, **keywords)
+
+
+def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return weight * F.rms_norm(x.float(), weight.shape, eps=eps).to(x.dtype)
+
+
+def _norm_around_one(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return (F.rms_norm(x.float(), weight.shape, eps=eps) * (1 + weight.float())).to(x.dtype)
+
+
+def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate) * up
+
+
+def _fused_norm(module: nn.Module, x: Tensor) -> Tensor:
+    norm, eps = (_norm_around_one, module.eps) if type(module) is Qwen3_5RMSNorm else (_norm, module.variance_epsilon)
+    return _compiled(norm)(x.flatten(0, -2), module.weight, eps).view(x.shape)
+
+
+def _fused_mlp(module: nn.Module, x: Tensor) -> Tensor:
+    gate, up = (project(x).flatten(0, -2) for project in (module.gate_proj, module.up_proj))
+    return module.down_proj(_compiled(_swiglu)(gate, up).unflatten(0, x.shape[:-1]))
+
+
+@cache
+def _with_fused_rotation(forward: FunctionType) -> FunctionType:
+    """An attention class's own `forward`, in which the name of the rotation means its compiled form."""
+    names = {**forward.__globals__, ROTATION: _compiled(forward.__globals__[ROTATION])}
+    return FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, forward.__closure__)

@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 SMOKE := tests/integration/test_smoke.py
 
-.PHONY: install demo demo-pretrained test test-slow test-pretrained test-vllm test-all lint bench
+.PHONY: install demo demo-pretrained test test-slow test-pretrained test-vllm test-all lint bench gpu-check
 
 install: $(VENV)/.installed
 
@@ -37,6 +37,9 @@ lint: $(VENV)/.installed-test
 
 bench: $(VENV)/.installed-test
 	$(BIN)/python -m benchmarks
+
+gpu-check: $(VENV)/.installed-test
+	$(BIN)/python -m benchmarks.gpu_check
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -7,7 +7,6 @@ import json
 import os
 import platform
 import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -16,10 +15,10 @@ from typing import Any
 import torch
 from swift.model import get_model_processor
 
-from benchmarks import chat, models, qwen
+from benchmarks import chat, launches, models, prediction, qwen, smolvlm
 from benchmarks.rlhf import dpo, grpo
 from benchmarks.score import scoring
-from benchmarks.training import DTYPE, SHARED_ROWS, Race, Variant, summary, template_of
+from benchmarks.training import DEVICE, DTYPE, SHARED_ROWS, STOCK_LAYERS, Race, Variant, summary, template_of, timed
 from benchmarks.workloads import Maker
 from swift_ext.bridge.templates.encoded import row_plan
 from swift_ext.families.spec import media_key
@@ -28,20 +27,10 @@ from swift_ext.modeling.speedups.allocator import keep_freed_memory
 
 Figures = dict[str, Any]
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PACKED = Variant({"packing": True})
 SHARED = replace(PACKED, env={"SWIFT_EXT_SHARE_PREFIX": SHARED_ROWS})
 FULL_LOGITS = {"use_logits_to_keep": False}
-BASELINE = Variant(FULL_LOGITS, {"SWIFT_EXT_LEAN_LAYERS": 0})
-
-
-def timed(work: Callable[[], Any]) -> float:
-    wait = torch.cuda.synchronize if DEVICE == "cuda" else lambda: None
-    wait()
-    began = time.perf_counter()
-    work()
-    wait()
-    return time.perf_counter() - began
+BASELINE = Variant(FULL_LOGITS, STOCK_LAYERS)
 
 
 def ratios(slow: Callable[[], Any], fast: Callable[[], Any], repeats: int) -> dict[str, float]:
@@ -49,46 +38,14 @@ def ratios(slow: Callable[[], Any], fast: Callable[[], Any], repeats: int) -> di
     return summary([timed(slow) / timed(fast) for _ in range(repeats + 1)][1:])
 
 
-def matmul_rate() -> float:
-    """FLOPs per second of the best of ten large products."""
-    side = 8192 if DEVICE == "cuda" else 3072
-    a, b, out = (torch.randn(side, side, device=DEVICE, dtype=DTYPE) for _ in range(3))
-    return 2 * side**3 / min(timed(lambda: torch.mm(a, b.T, out=out)) for _ in range(10))
-
-
 def mix(folder: Path, scale: int, repeats: int) -> Figures:
     race = Race(folder, Maker(folder).mix(scale))
-    variants = {
-        "padded": replace(BASELINE, options={**FULL_LOGITS, "per_device_train_batch_size": 4}),
-        **race.tuned("tuned", BASELINE),
-        **race.tuned("peer", race.peer()),
-        "chunked loss": replace(BASELINE, options={}),
-        "chunked loss and lean layers": Variant({}),
-        "ours": PACKED,
-        "ours with sharing on": SHARED,
-    }
-    race.run(variants, repeats)
-    return {
-        **_against(race, "padded", "tuned", "peer"),
-        **{f"{name} against tuned": race.speed_up(name, "tuned") for name in variants if name.startswith("chunked")},
-        "sharing on against off, with nothing to share": race.speed_up("ours with sharing on", "ours"),
-    }
-
-
-def long_mix(folder: Path, scale: int, repeats: int) -> Figures:
-    """The closest race again on twice the rows, where the first step's start-up weighs half as much."""
-    race = Race(folder, Maker(folder).mix(2 * scale))
-    race.run({"tuned": BASELINE, "peer": race.peer(), "ours": PACKED}, repeats)
-    return _against(race, "tuned", "peer")
-
-
-def _against(race: Race, *baselines: str) -> Figures:
-    flops, rate = sum(race.sizes.flops(race.plans, ours=True).values()), matmul_rate()
+    padded = replace(BASELINE, options={**FULL_LOGITS, "per_device_train_batch_size": 4})
+    race.run({"padded": padded, **race.tuned("tuned", BASELINE), "ours": PACKED, "with sharing on": SHARED}, repeats)
     return {
         **race.report(),
-        **{f"ours against {name}": race.speed_up("ours", name) for name in baselines},
-        "matmul GFLOP per second": rate / 1e9,
-        "share of the matmul rate": summary([flops / seconds / rate for seconds in race.seconds("ours")]),
+        **{f"ours against {name}": race.speed_up("ours", name) for name in ("padded", "tuned")},
+        "sharing on against off, with nothing to share": race.speed_up("with sharing on", "ours"),
     }
 
 
@@ -117,12 +74,12 @@ def shared_clips(folder: Path, scale: int, repeats: int) -> Figures:
 
 
 def memory(folder: Path, scale: int, repeats: int) -> Figures:
-    """One step of 4,096 tokens, a tenth supervised, with the real vocabulary."""
+    """One step of 4,096 tokens, a tenth supervised, with the real vocabulary. Both recompute every layer."""
     maker = Maker(folder)
     empty = len(template_of(models.build_keye(models.SMALL, folder / "model")).plan(maker.row("", "a"))["input_ids"])
     row = maker.row(maker.text(*[4096 - 408 - empty] * 2), maker.text(409, 409))
     race = Race(folder, [row], replace(models.SMALL, vocabulary=models.REAL.vocabulary))
-    race.run({"full logits": BASELINE, "ours": PACKED}, 1)
+    race.run({"full logits": BASELINE, "ours": replace(PACKED, env={"SWIFT_EXT_ACTIVATION_GB": 0})}, 1)
     added = {name: runs[0]["added_bytes"] / 2**20 for name, runs in race.results.items()}
     return {"tokens": race.tokens, "MiB added": added, "ours over full logits": added["ours"] / added["full logits"]}
 
@@ -166,9 +123,16 @@ def first_token(folder: Path, scale: int, repeats: int) -> Figures:
 
 
 PARTS = {
-    part.__name__: part
-    for part in (mix, long_mix, clips, shared_pages, shared_clips, memory, lengths, scaling, first_token)
-} | {"qwen": qwen.measure, "scoring": scoring, "dpo": dpo, "grpo": grpo}
+    **{each.__name__: each for each in (mix, clips, shared_pages, shared_clips, memory, lengths, scaling, first_token)},
+    "one_question": qwen.one_question,
+    "qwen": qwen.measure,
+    "smolvlm": smolvlm.against_trl,
+    "launches": launches.at_8b,
+    "predicted_memory": prediction.over_jobs,
+    "scoring": scoring,
+    "dpo": dpo,
+    "grpo": grpo,
+}
 
 
 def show(figures: Figures, indent: str = "  ") -> None:
@@ -197,7 +161,7 @@ def main() -> None:
     args.json.parent.mkdir(parents=True, exist_ok=True)
     for name in args.parts or PARTS:
         with tempfile.TemporaryDirectory(prefix="swift-ext-bench-") as scratch:
-            os.environ.update(USE_HF="1", HF_HUB_OFFLINE="1", MODELSCOPE_CACHE=scratch)
+            os.environ.update(USE_HF="1", MODELSCOPE_CACHE=scratch)
             results[name] = PARTS[name](Path(scratch, name), args.scale, args.repeats)
         show({name: results[name]}, "")
         args.json.write_text(json.dumps(results, indent=2))

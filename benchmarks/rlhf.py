@@ -18,7 +18,7 @@ SHARING = {"SWIFT_EXT_SHARE_PREFIX": GROUP}
 class _Race(Race):
     """Of real `swift rlhf` jobs, which must all train on as many tokens."""
 
-    def _job(self, variant: Variant) -> dict[str, float]:
+    def job(self, variant: Variant) -> dict[str, float]:
         result = self.folder / "result.json"
         options = {**JOB, "external_plugins": Path(__file__).parent / "plugin" / "step_timer.py"}
         # Without workers, decoding the media is timed too.

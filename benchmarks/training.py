@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import shutil
 import statistics
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,11 @@ import swift_ext
 from benchmarks import models, workloads
 from benchmarks.workloads import Row
 from swift_ext.bridge.templates.encoded import row_plan
+from swift_ext.families.spec import media_key
+from swift_ext.geometry.packing import Signature, find_groups
 from tests import jobs
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPE = torch.bfloat16 if torch.cuda.is_available() else torch.float32
 SHARED_ROWS = 8
 JOB = {
@@ -50,11 +54,43 @@ class Variant:
     """A folder to delete before each run."""
 
 
+STOCK_LAYERS = {"SWIFT_EXT_LEAN_LAYERS": 0, "SWIFT_EXT_FUSED_LAYERS": 0, "SWIFT_EXT_ACTIVATION_GB": 0}
+
+
+def timed(work: Callable[[], object]) -> float:
+    wait = torch.cuda.synchronize if DEVICE == "cuda" else lambda: None
+    wait()
+    began = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - began
+
+
+def matmul_rate() -> float:
+    """FLOPs per second of the best of ten large products."""
+    side = 8192 if DEVICE == "cuda" else 3072
+    a, b, out = (torch.randn(side, side, device=DEVICE, dtype=DTYPE) for _ in range(3))
+    return 2 * side**3 / min(timed(lambda: torch.mm(a, b.T, out=out)) for _ in range(10))
+
+
 def template_of(checkpoint: Path, model_type: str | None = None, **options: object) -> Template:
     swift_ext.register()
     template = get_template(get_model_processor(str(checkpoint), model_type=model_type, load_model=False)[1], **options)
     template.set_mode("train")
     return template
+
+
+def shared_pack(template: Template, rows: Sequence[Row]) -> dict[str, Any]:
+    """All `rows` as one batch, grouped as training groups them."""
+    planned = [template.plan(row) for row in rows]
+    plans = [*map(row_plan, planned)]
+    signatures = [Signature.of(plan, media_key) for plan in plans]
+    groups = find_groups(signatures, [*map(len, plans)], SHARED_ROWS, sum(map(len, plans)), seed=0)
+    for group in groups:
+        for place, index in enumerate(group.rows):
+            planned[index]["shared"] = group.prefix if place else 0
+            template.load(planned[index])
+    return template.data_collator([planned[index] for group in groups for index in group.rows])
 
 
 def summary(values: Sequence[float]) -> dict[str, float]:
@@ -64,10 +100,11 @@ def summary(values: Sequence[float]) -> dict[str, float]:
 class Race:
     def __init__(self, folder: Path, rows: list[Row], sizes: models.Sizes | None = None) -> None:
         self.folder = folder
-        template = self.template(self.build(models.SMALL))
+        template = self.template(self.build(replace(models.SMALL, layers=1)))
         self.plans = [row_plan(template.plan(row)) for row in rows]
         self.tokens = sum(map(len, self.plans))
         self.sizes = sizes or models.scaled_for(self.plans)
+        shutil.rmtree(folder / "model")
         self.model = self.build(self.sizes)
         self.dataset = workloads.write(folder / "rows.jsonl", rows)
         by_length = sorted(range(len(rows)), key=lambda index: len(self.plans[index]))
@@ -88,18 +125,11 @@ class Race:
             f"{name}, grouped": replace(base, options={**base.options, **grouped, "per_device_train_batch_size": 4}),
         }
 
-    def peer(self) -> Variant:
-        """With ms-swift's own defaults, which spare it some of the logits."""
-        folder = models.build_peer(self.sizes, self.model, self.folder / "peer")
-        token = json.loads((folder / "config.json").read_text())["image_token_id"]
-        options = {"model": folder, "model_type": "qwen3_vl", "template": "qwen3_vl"}
-        return Variant(options, {"BENCH_IMAGE_TOKEN": token, "IMAGE_MAX_TOKEN_NUM": 1280})
-
     def run(self, variants: dict[str, Variant], repeats: int) -> None:
         for _ in range(repeats):
             for name, variant in variants.items():
                 if not self._beaten(name):
-                    self.results.setdefault(name, []).append(self._job(variant))
+                    self.results.setdefault(name, []).append(self.job(variant))
                     print(f"  {self.folder.name}: {name}: {self.results[name][-1]['seconds']:.1f} s", flush=True)
 
     def _beaten(self, name: str) -> bool:
@@ -110,15 +140,18 @@ class Race:
     def _named(self, name: str) -> list[list[dict[str, float]]]:
         return [runs for each, runs in self.results.items() if each.partition(",")[0] == name]
 
-    def _job(self, variant: Variant) -> dict[str, float]:
-        if variant.empties:
-            shutil.rmtree(variant.empties, ignore_errors=True)
-        result = self.folder / "result.json"
+    def options(self, variant: Variant) -> dict[str, Any]:
         options = {**JOB, "model": self.model, "dataset": self.dataset, "output_dir": self.folder / "out"}
         # As in the shipped configs for images and for video.
         options["max_length"] = 4096 if max(map(len, self.plans)) <= 4096 else 8192
+        return options | variant.options
+
+    def job(self, variant: Variant) -> dict[str, float]:
+        if variant.empties:
+            shutil.rmtree(variant.empties, ignore_errors=True)
+        result = self.folder / "result.json"
         env = {**variant.env, "BENCH_RESULT": result}
-        jobs.job("sft", folder=self.folder, env=env, deadline=3600, **options | variant.options)
+        jobs.job("sft", folder=self.folder, env=env, deadline=3600, **self.options(variant))
         measured: dict[str, float] = json.loads(result.read_text())
         # The peer's template puts a newline after each row.
         if measured["tokens"] not in (self.tokens, self.tokens + len(self.plans)):
@@ -140,6 +173,7 @@ class Race:
             "sizes": vars(self.sizes),
             "FLOP shares": self.sizes.shares(self.plans),
             "FLOP shares at 8B": models.REAL.shares(self.plans),
+            "MiB added": {name: max(run["added_bytes"] for run in runs) / 2**20 for name, runs in self.results.items()},
             "tokens per second": {
                 name: summary([self.tokens / run["seconds"] for run in runs]) for name, runs in self.results.items()
             },

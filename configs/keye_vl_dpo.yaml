@@ -14,6 +14,7 @@ beta: 0.1
 tuner_type: lora
 lora_rank: 16
 lora_alpha: 32
+lora_dropout: 0
 freeze_vit: true
 freeze_aligner: true
 learning_rate: 2.0e-5

@@ -1,4 +1,8 @@
-"""A plugin for benchmark jobs: writes an epoch's time, tokens and added memory to BENCH_RESULT."""
+"""A plugin for benchmark jobs: writes an epoch's time, tokens and added memory to BENCH_RESULT.
+
+Every job runs its first batch once more beforehand, untimed, since what a process does only once would weigh far more
+in these short epochs than in a real one. With BENCH_TENSORS it also writes the peak bytes of all tensors.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ import json
 import os
 import re
 import time
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +35,15 @@ class Timer(TrainerCallback):
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         if not torch.cuda.is_available():
             keep_freed_memory()  # For the peer too.
-        self.tokens = 0
+        self.tokens = self.warm_up = 0
         step = self.trainer.training_step
 
         def counted(model: Any, inputs: Any, *arguments: Any) -> Any:
+            if not self.warm_up:
+                began = _now()
+                step(model, dict(inputs), *arguments)
+                model.zero_grad()
+                self.warm_up = _now() - began
             self.tokens += inputs["layout"].tokens if "layout" in inputs else inputs["attention_mask"].sum()
             return step(model, inputs, *arguments)
 
@@ -49,14 +59,25 @@ class Timer(TrainerCallback):
         else:
             Path("/proc/self/clear_refs").write_text("5")
             self.held = _resident("VmRSS")
-        self.began, self.cpu_began = _now(), time.process_time()
+        self.profiler = None
+        if os.environ.get("BENCH_TENSORS") and not torch.cuda.is_available():
+            self.profiler = torch.profiler.profile(profile_memory=True)
+            self.profiler.start()
+        self.began = _now()
 
     def on_epoch_end(self, *_: Any, **__: Any) -> None:
-        seconds = _now() - self.began
+        seconds = _now() - self.began - self.warm_up
         peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else _resident("VmHWM")
         result = {"seconds": seconds, "tokens": int(self.tokens), "added_bytes": peak - self.held}
-        result["cpu_seconds"] = time.process_time() - self.cpu_began
+        result.update(warm_up=self.warm_up, tensor_bytes=self._tensor_peak() if self.profiler else peak)
         Path(os.environ["BENCH_RESULT"]).write_text(json.dumps(result))
+
+    def _tensor_peak(self) -> int:
+        """What a GPU's allocator would report: the weights, and the most that was allocated on top at one time."""
+        self.profiler.stop()
+        events = [each for each in self.profiler.profiler.kineto_results.events() if each.name() == "[memory]"]
+        changes = (each.nbytes() for each in sorted(events, key=lambda each: each.start_ns()))
+        return sum(each.nbytes for each in self.trainer.model.parameters()) + max(accumulate(changes))
 
 
 callbacks_map["timer"] = Timer

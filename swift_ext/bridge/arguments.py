@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -28,6 +29,8 @@ logger = logging.getLogger("swift_ext")
 
 RLHF_METHODS = ("dpo", "kto", "cpo", "orpo", "simpo", "grpo")
 KERNELS = (None, "eager", "sdpa", "flash_attn", "flash_attention_2", "flash_attention_3", "flash_attention_4")
+HUB_KERNELS = re.compile(r"[\w.-]+/(vllm-)?flash-attn\d?([@:].+)?")
+"""The builds of flash-attn that transformers' `kernels` package fetches."""
 
 
 def follow_moved_plugin(original: Callable[..., Any], args: BaseArguments) -> None:
@@ -82,9 +85,9 @@ def _refuse_unsupported(args: BaseArguments, family: Family) -> None:
         "--ds3_gather_for_generation false": given("predict_with_generate") and not given("ds3_gather_for_generation"),
         # Liger ignores a model that it does not know. In one that it knows, it replaces the `forward` that keeps
         # packed rows apart.
-        "--use_liger_kernel": given("use_liger_kernel"),
+        "--use_liger_kernel, whose work SWIFT_EXT_FUSED_LAYERS does,": given("use_liger_kernel"),
         f"--template {args.template}": args.template != family.name,
-        f"--attn_impl {args.attn_impl}": args.attn_impl not in KERNELS,
+        f"--attn_impl {args.attn_impl}": args.attn_impl not in KERNELS and not HUB_KERNELS.fullmatch(args.attn_impl),
     }
     for name, asked in refused.items():
         if asked:

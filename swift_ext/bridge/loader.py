@@ -30,7 +30,18 @@ class FamilyLoader(ModelLoader):
         return FAMILIES[self.model_meta.model_type]
 
     def get_config(self, model_dir: str) -> PreTrainedConfig:
-        return self.family.model.config_class.from_pretrained(model_dir)
+        config = self.family.model.config_class.from_pretrained(model_dir)
+        # The kernel is for `--attn_impl` to choose. One that config.json names may not be installed.
+        config._attn_implementation = None
+        return config
+
+    def _postprocess_config(self, config: PreTrainedConfig) -> PreTrainedConfig:
+        """`--rope_scaling` replaces all of the rotary settings, so add those that ms-swift leaves out."""
+        if given := self.rope_scaling:
+            axes = {key: each for key, each in config.get_text_config().rope_parameters.items() if "mrope" in key}
+            kind = given.get("rope_type", given.get("type", "default"))
+            self.rope_scaling: Keys | None = {**axes, **given, "rope_type": "default" if kind == "mrope" else kind}
+        return super()._postprocess_config(config)
 
     def get_processor(self, model_dir: str, config: PreTrainedConfig) -> PreTrainedTokenizerBase:
         tokenizer = AutoTokenizer.from_pretrained(model_dir, config=config, trust_remote_code=False)

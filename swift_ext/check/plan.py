@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from itertools import combinations, product
 
+import numpy as np
+
 from swift_ext.bridge.datasets.job import Job
 from swift_ext.bridge.training.costs import accumulation
 from swift_ext.check.estimate import Estimate
@@ -66,7 +68,7 @@ def plan(estimate: Estimate, card_gb: float | None) -> Plan:
     more = " Training fills spare memory to recompute less." if estimate.activation_bytes is None else ""
     gpus = "1 GPU" if ranks == 1 else f"{ranks} GPUs"
     lines = {
-        "Steps": f"{estimate.steps:,} optimiser steps, each of up to {batch} {'packs' if args.packing else 'rows'}, "
+        "Steps": f"{estimate.steps:,} of the optimiser, each of up to {batch} {'packs' if args.packing else 'rows'}, "
         f"on {gpus}.",
         "Memory": f"Computed, not measured: {memory.total / GIGABYTE:.1f} GB on each GPU at the largest batch, of "
         f"{estimate.largest.tokens:,} tokens ({parts}).{more if args.gradient_checkpointing else ''}",
@@ -85,7 +87,7 @@ def plan(estimate: Estimate, card_gb: float | None) -> Plan:
 
 
 def _hours(hours: float) -> str:
-    return f"{hours:,.0f}" if hours >= 10 else f"{hours:.1f}" if hours >= 1 else f"{hours:.2f}"
+    return f"{hours:,.0f}" if hours >= 10 else np.format_float_positional(hours, 2, fractional=False, trim="-")
 
 
 def _needs(estimate: Estimate) -> str:

@@ -8,6 +8,7 @@ check_model: false  # or ms-swift asks the hub about the model
 
 tuner_type: lora
 lora_rank: 8
+lora_dropout: 0
 modules_to_save: lm_head  # this model has never said "odd" or "even"
 torch_dtype: float32
 attn_impl: sdpa

@@ -49,13 +49,22 @@ def build(
 
     The tokenizer has a token for each byte, and one for each word of `phrases`.
     """
+    outline = describe(family, folder, text or {}, vision or {}, phrases)
+    save_file(_weights(outline, init_std, seed), folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+def describe(
+    family: str, folder: Path, text: Mapping[str, Any], vision: Mapping[str, Any], phrases: Sequence[str] = ()
+) -> PreTrainedModel:
+    """Write all of a miniature but its weights, and return its model on the meta device."""
     if family not in FAMILIES:
         raise SetupError(f"There is no miniature of {family}. Choose from {', '.join(FAMILIES)}.")
     model = FAMILIES[family].model
-    decoder = {**TEXT, **(text or {})}
+    decoder = {**TEXT, **text}
     decoder.setdefault("head_dim", decoder["hidden_size"] // decoder["num_attention_heads"])
     tokenizer = _tokenizer(phrases)
-    files = FAMILIES[family].miniature(tokenizer, decoder, {**VISION, **(vision or {})})
+    files = FAMILIES[family].miniature(tokenizer, decoder, {**VISION, **vision})
     files["config.json"].update(
         architectures=[model.__name__], model_type=model.config_class.model_type, torch_dtype="float32"
     )
@@ -64,9 +73,7 @@ def build(
     for name, content in files.items():
         write_json(folder / name, content)
     with torch.device("meta"):
-        outline = model(model.config_class.from_pretrained(folder))
-    save_file(_weights(outline, init_std, seed), folder / "model.safetensors", metadata={"format": "pt"})
-    return folder
+        return model(model.config_class.from_pretrained(folder))
 
 
 def _weights(outline: PreTrainedModel, init_std: float, seed: int) -> dict[str, torch.Tensor]:

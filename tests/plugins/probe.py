@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 
 from swift_ext.bridge.loader import FamilyLoader
+from swift_ext.bridge.training import decoder as decoder_module
 from swift_ext.bridge.training.speed import Speed
 from swift_ext.modeling.vision.stage import VisionStage
 
@@ -31,6 +32,13 @@ def start_tower(trainer, original=Speed.start_tower):
         checkpointing=[model.tower._layers()[0].gradient_checkpointing, model.get_decoder().gradient_checkpointing],
     )
     original(trainer)
+    decoder = model.get_decoder()
+
+    def note_keeps(*_):
+        keeps = [getattr(getattr(each, "_gradient_checkpointing_func", 0), "keep", "input") for each in decoder.layers]
+        write(event="decoder", step=trainer.state.global_step, keeps=keeps)
+
+    decoder.register_forward_pre_hook(note_keeps)
     calls = []
     for name, module in model.named_modules():
         if name.startswith((model.tower_name, *model.projector_names)):
@@ -73,5 +81,7 @@ def get_model(*arguments, original=FamilyLoader.get_model):
 Speed.start_tower = start_tower
 if os.environ.get("PROBE_MEMORY"):
     FamilyLoader.get_model = get_model
+if free := os.environ.get("PROBE_FREE_BYTES"):
+    decoder_module.free_memory = lambda *_: int(free.split()[RANK])
 if os.environ.get("PROBE_NO_DUMMY"):
     VisionStage.needs_dummy = lambda *_: False

@@ -16,6 +16,7 @@ from swift.pipelines.train.tuner import TunerMixin
 from swift.utils import json_parse_to_dict
 
 from swift_ext.bridge.training.loss import needs_full_logits
+from swift_ext.errors import SetupError
 from swift_ext.modeling.costs.memory import FLOAT, Setup
 from swift_ext.modeling.costs.shape import Shape
 from swift_ext.settings import Settings
@@ -24,7 +25,10 @@ from swift_ext.settings import Settings
 def zero_config(given: str | dict[str, object]) -> dict[str, object]:
     """What `--deepspeed` stands for: one of ms-swift's presets, a file, or JSON."""
     preset = Path(swift.__file__).parent / "config" / f"{given}.json"
-    return json_parse_to_dict(str(preset) if str(given).startswith("zero") and preset.is_file() else given)
+    config = json_parse_to_dict(str(preset) if str(given).startswith("zero") and preset.is_file() else given, False)
+    if not isinstance(config, dict):
+        raise SetupError(f"--deepspeed {given} is no preset, file or JSON. Give zero2, zero3 or a file that exists.")
+    return config
 
 
 def with_flags(args: SftArguments, flags: Mapping[str, object]) -> SftArguments:

@@ -8,8 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
+from peft import PeftModel
 from swift.utils import update_last_checkpoint_symlink
 from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.utils.data import DataLoader, Dataset
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput, rotate_checkpoints
 
@@ -73,6 +75,8 @@ class Guards(Epochs):
 
     def __init__(self, *arguments: object, **keywords: object) -> None:
         super().__init__(*arguments, **keywords)
+        if self.args.fsdp and not self.is_fsdp_enabled:
+            raise SetupError("--fsdp needs GPUs and a launcher, such as NPROC_PER_NODE=2. Run the job without it.")
         # It would log the mean of earlier losses in place of one that is not finite.
         self.args.logging_nan_inf_filter = False
         self._skipped_in_a_row = self._idle_epochs = 0
@@ -188,6 +192,16 @@ class Guards(Epochs):
         if self.args.should_save and self.args.save_total_limit == 1 and self.state.best_model_checkpoint:
             update_last_checkpoint_symlink(self.state.best_model_checkpoint)
         return super()._finalize_training(*arguments, **keywords)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Under FSDP2 the trainer would save only the shards for resuming, which nothing else can open."""
+        super().save_model(output_dir, _internal_call)
+        if self.accelerator.is_fsdp2 and "SHARDED" in str(self.accelerator.state.fsdp_plugin.state_dict_type):
+            adapter = isinstance(self.model, PeftModel)
+            options = StateDictOptions(full_state_dict=True, cpu_offload=True, ignore_frozen_params=adapter)
+            whole = get_model_state_dict(self.model, options=options)
+            if self.args.should_save:
+                self._save(output_dir, whole)
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
         super()._save(output_dir, state_dict)

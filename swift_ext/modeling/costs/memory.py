@@ -19,8 +19,6 @@ ZERO_BUCKET = 2e8
 """The gradients that ms-swift's presets for ZeRO-1 and ZeRO-2 reduce at once."""
 ZERO_LIVE_WEIGHTS = 1e9
 """The weights that its preset for ZeRO-3 leaves gathered."""
-RECURRENT_COPIES = 22
-"""The float32 values that transformers' chunked linear attention saves for each of its own. Counted, not derived."""
 
 
 @dataclass(frozen=True)
@@ -171,13 +169,15 @@ class Budget:
         norm = setup.weight_bytes if setup.fused else FLOAT + setup.weight_bytes * trains_norms
         token = norm * (2 * width + layer.normed) + size * width * (5 if casts else 2)
         token += size * (3 * layer.query + 2 * layer.key + (3 if setup.fused else 4) * layer.inner)
-        token += FLOAT * RECURRENT_COPIES * layer.recurrent
+        if layer.recurrent:
+            # Counted from what transformers' chunked linear attention saves, much of it in float32.
+            token += (12 * FLOAT + 16 * size) * layer.recurrent + 300 * FLOAT * layer.heads
         token += (size + (size if setup.on_cpu else 1)) * layer.dropped
         token += size * layer.adapted if not setup.lean and setup.learning_bytes != size else 0
         total = token * load.tokens + (size * layer.weights if casts else 0)
         # Each continuation has a copy of its prefix's keys and values: on a CPU, one for each query head.
         total += 2 * size * (layer.query if setup.on_cpu or setup.eager else layer.key) * load.repeated
-        return total + ((FLOAT + size) * layer.heads * 2 * load.pairs if setup.eager else 0)
+        return total + ((FLOAT + size) * layer.heads * 2 * load.pairs if setup.eager and layer.query else 0)
 
     def _vision(self, load: Load) -> tuple[float, float]:
         """The most while the tower runs, and what stays while the decoder does."""

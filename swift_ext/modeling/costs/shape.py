@@ -53,7 +53,7 @@ class Layer:
     @classmethod
     def of(cls, layer: nn.Module, config: PreTrainedConfig) -> Layer:
         attention = getattr(layer, "self_attn", None)
-        heads = config.num_attention_heads if attention else 0
+        heads = config.num_attention_heads if attention else layer.linear_attn.num_v_heads
         query, key = (attention.o_proj.in_features, attention.k_proj.out_features) if attention else (0, 0)
         adapted = [each for each in layer.modules() if isinstance(each, lora.LoraLayer)]
         dropped = [each for each in adapted if any(isinstance(part, nn.Dropout) for part in each.modules())]

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from swift_ext.data.epochs import PROGRESS_FILE, Dealing, Progress
+from swift_ext.data.epochs import ENOUGH_TO_BALANCE, PROGRESS_FILE, Dealing, Progress
 from swift_ext.data.schedule import Options, schedule
 from swift_ext.data.signatures import SignatureFile
 from swift_ext.data.skipped import SkippedRows
@@ -76,3 +76,27 @@ def test_a_row_is_named_once_by_all_processes_and_only_a_broken_one_is_fatal(tmp
         with pytest.raises(RowError, match="missing_file"):
             skipped.skip(gone)
     assert len(skipped.path.read_text().splitlines()) == 1 and skipped.counts() == {"too_long": 1}
+
+
+@given(st.integers(0, 300), st.integers(1, 4), st.integers(2, 4), st.integers(1, 20), st.integers(0, 9))
+def test_balancing_keeps_every_item_and_a_large_steps_own(count, batch_size, ranks, accumulation, seed):
+    rng = np.random.default_rng(seed)
+    order, work = rng.permutation(count).tolist(), rng.lognormal(size=count).tolist()
+    dealt = Dealing(batch_size, ranks).balanced(order, work, accumulation, seed)
+    assert sorted(dealt) == sorted(order)
+    step = batch_size * ranks * accumulation
+    if batch_size * accumulation >= ENOUGH_TO_BALANCE:
+        assert all({*dealt[at : at + step]} == {*order[at : at + step]} for at in range(0, count, step))
+
+
+@pytest.mark.parametrize(("batch_size", "ranks", "accumulation"), [(1, 2, 1), (1, 8, 2), (4, 4, 1), (2, 8, 16)])
+def test_balanced_ranks_hardly_wait_for_each_other(batch_size, ranks, accumulation):
+    """Every round lasts as long as its busiest rank. The rows are photos, pages and text."""
+    rng, dealing = np.random.default_rng(0), Dealing(batch_size, ranks)
+    work = rng.choice([450, 1300, 250], 4096, p=[0.55, 0.25, 0.2]) * rng.uniform(0.7, 1.3, 4096)
+
+    def time(order):
+        return work[order].reshape(-1, batch_size, ranks).sum(1).max(1).sum() * ranks / work.sum()
+
+    order = list(range(len(work)))
+    assert time(dealing.balanced(order, work.tolist(), accumulation, 0)) < 1.05 < 1.25 < time(order)

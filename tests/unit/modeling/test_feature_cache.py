@@ -1,6 +1,7 @@
 """The frozen tower's disk cache: what its key covers, and what it survives."""
 
 import errno
+import fcntl
 import os
 import shutil
 from pathlib import Path
@@ -108,3 +109,16 @@ def test_an_overflow_is_not_stored(tmp_path):
     cache.put({key(1): ENTRY / 0})
     cache.flush()
     assert not entries(tmp_path)
+
+
+def test_a_forked_worker_does_not_keep_the_lock(tmp_path):
+    """A copy of the descriptor is what a fork leaves in the worker."""
+    cache = FeatureCache(tmp_path, "tower", 10**6)
+    cache.folder.mkdir()
+    with cache._locked() as counter:
+        inherited = os.dup(counter.fileno())
+        counter.write("12")
+    with open(cache.folder / "size") as other:
+        fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        assert other.read() == "12"
+    os.close(inherited)

@@ -1,0 +1,59 @@
+"""The peak memory that `swift-ext check` computes, against the bytes of tensors that the same job then holds."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+from benchmarks import models
+from benchmarks.qwen import LIMIT, OURS, QwenRace
+from benchmarks.training import DEVICE, SHARED_ROWS, Race, Variant
+from benchmarks.workloads import Maker
+from swift_ext.bridge.datasets.job import open_job
+from swift_ext.check.estimate import Estimate
+from swift_ext.check.measure import measure_all, training_sizes
+from tests import jobs
+
+SIZES = models.Sizes(512, 4, 4, 2, 1536, 32000, 192, 3, 768)
+
+
+def predicted(race: Race, variant: Variant) -> float:
+    """What the checker gives for a race's job, on this machine's kind of device."""
+    options = {**race.options(variant), "callbacks": None, "external_plugins": None}
+    with mock.patch.dict(os.environ, {name: str(value) for name, value in variant.env.items()}):
+        job = open_job(jobs.flags(options))
+        rows, signatures = measure_all(job, decode=False, workers=1)
+        return replace(Estimate.of(job, training_sizes(rows), signatures), on_cpu=DEVICE == "cpu").memory.total
+
+
+def compare(race: Race, options: dict[str, object], **env: object) -> dict[str, float]:
+    """Batches are in order of length, so that the largest that the checker foresees does occur."""
+    in_order = {"dataset": race.sorted, "dataset_shuffle": False, "train_dataloader_shuffle": False}
+    env = {"SWIFT_EXT_ACTIVATION_GB": 0, "BENCH_TENSORS": 1, **LIMIT, **env}
+    variant = Variant({**in_order, "dataloader_num_workers": 0, **options}, env)
+    expected, measured = predicted(race, variant), race.job(variant)["tensor_bytes"]
+    return {"predicted MiB": expected / 2**20, "measured MiB": measured / 2**20, "ratio": expected / measured}
+
+
+def over_jobs(folder: Path, scale: int, repeats: int) -> dict[str, object]:
+    pages = Race(folder / "pages", Maker(folder / "pages").pages(3), SIZES)
+    maker = Maker(folder / "mix")
+    mix = QwenRace(maker.folder, maker.mix(1)[:8], SIZES)
+    full = {"tuner_type": "full", "freeze_vit": False, "freeze_aligner": False, "gradient_accumulation_steps": 2}
+    padded = {"model_type": OURS, "per_device_train_batch_size": 4}
+    return {
+        "Keye, LoRA, shared packs": compare(pages, {"packing": True}, SWIFT_EXT_SHARE_PREFIX=SHARED_ROWS),
+        "Keye, every weight": compare(pages, full),
+        "Keye, LoRA, full logits": compare(pages, {"use_logits_to_keep": False}),
+        "Qwen, LoRA with dropout, padded, no checkpointing": compare(
+            mix, {**padded, "lora_dropout": 0.05, "gradient_checkpointing": False}
+        ),
+        "Qwen, LoRA, packed, fused, 0.5 GB kept": compare(
+            mix, {"model_type": OURS, "packing": True}, SWIFT_EXT_ACTIVATION_GB=0.5, SWIFT_EXT_FUSED_LAYERS=1
+        ),
+        "Qwen, the decoder in full, bfloat16": compare(
+            mix, {**padded, "tuner_type": "full", "torch_dtype": "bfloat16"}
+        ),
+    }

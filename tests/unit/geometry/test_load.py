@@ -1,0 +1,28 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from swift_ext.geometry.load import Load, RowSize, batch_load, largest_batch
+from swift_ext.geometry.packing import Group
+
+lengths = st.lists(st.integers(11, 40), min_size=1, max_size=6)
+
+
+@given(lengths, st.integers(1, 10))
+def test_a_group_computes_its_prefix_and_its_media_once(rows, prefix):
+    sizes = [RowSize((length,), supervised=1, patches=4 * prefix, patch_pairs=9) for length in rows]
+    load = batch_load([Group(tuple(range(len(rows))), prefix)], sizes, False, 4)
+    seen = {
+        (row if query >= prefix else -1, query, key)
+        for row, n in enumerate(rows)
+        for query in range(n)
+        for key in range(query + 1)
+    }
+    repeated = prefix * len(rows) if len(rows) > 1 else 0
+    assert load == Load(sum(rows) - prefix * (len(rows) - 1), repeated, len(seen), len(rows), 4 * prefix, 9)
+
+
+@given(lengths, st.integers(1, 3), st.booleans(), st.randoms())
+def test_no_order_makes_a_batch_larger_than_the_largest(rows, count, padded, rng):
+    sizes, packs = [RowSize((length,)) for length in rows], [[Group((row,))] for row in range(len(rows))]
+    drawn = [group for pack in rng.sample(packs, min(count, len(packs))) for group in pack]
+    assert batch_load(drawn, sizes, padded, 4).tokens <= largest_batch(packs, sizes, count, padded, 4).tokens

@@ -58,11 +58,11 @@ def gradient(
 ) -> Tensor:
     """Of LoRA on every layer, as one vector. Without `fast` each row runs alone, on eager attention and full logits."""
     options = {"torch_dtype": dtype, "device_map": DEVICE, "attn_impl": "sdpa" if fast else "eager"}
+    template = template_of(checkpoint, qwen.OURS, padding_free=bool(fast))
     model = get_model_processor(str(checkpoint), model_type=qwen.OURS, **options)[0].train()
     model.gradient_checkpointing_enable({"use_reentrant": True})
     torch.manual_seed(0)
     get_peft_model(model, LoraConfig(target_modules=r".*(_proj|attn\.qkv)", init_lora_weights=False))
-    template = template_of(checkpoint, qwen.OURS, padding_free=bool(fast))
     if fast:
         fast(model.get_decoder())
     for batch in (

@@ -87,6 +87,20 @@ RELIED_ON = (
     "transformers.models.qwen3_vl.modeling_qwen3_vl:Qwen3VLVisionAttention.forward",
     "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl:Qwen2_5_VisionTransformerPretrainedModel.forward",
     "peft.tuners.lora:Linear.forward",
+    "swift.pipelines.train.tuner:TunerMixin.prepare_model",
+    "swift.arguments:TunerArguments.__post_init__",
+    "swift.arguments:SftArguments._init_deepspeed",
+    *(
+        f"transformers.models.{module}.modeling_{module}:{name}.forward"
+        for module, names in {
+            "llama": "LlamaRMSNorm LlamaMLP LlamaAttention",
+            "qwen3": "Qwen3RMSNorm Qwen3MLP Qwen3Attention",
+            "qwen2_5_vl": "Qwen2_5_VLRMSNorm Qwen2MLP Qwen2_5_VLAttention",
+            "qwen3_vl": "Qwen3VLTextRMSNorm Qwen3VLTextMLP Qwen3VLTextAttention",
+            "qwen3_5": "Qwen3_5RMSNorm Qwen3_5MLP Qwen3_5Attention",
+        }.items()
+        for name in names.split()
+    ),
 )
 NEEDS_VLLM = "swift_ext.bridge.serving.vllm_engine"
 VLLM_ENGINE = ("_prepare_engine", "_get_hf_config_overrides", "_add_adapter")

@@ -30,6 +30,12 @@ def test_autograd_can_be_switched_back_on_inside_an_operator():
     assert slope(torch.tensor(3.0)) == 6
 
 
+def test_the_flash_operator_takes_the_arguments_that_we_pass_by_position():
+    arguments = [each.name for each in torch.ops.aten._flash_attention_forward.default._schema.arguments]
+    borders = ["cum_seq_q", "cum_seq_k", "max_q", "max_k"]
+    assert arguments[:11] == ["query", "key", "value", *borders, "dropout_p", "is_causal", "return_debug_mask", "scale"]
+
+
 def test_a_write_raises_a_parameters_version():
     parameter = torch.nn.Parameter(torch.zeros(1))
     before = parameter._version

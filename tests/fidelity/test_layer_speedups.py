@@ -118,6 +118,7 @@ def test_without_a_compiler_one_line_says_so_and_the_layers_stay_plain(caplog, m
     monkeypatch.setattr("torch._inductor.config.force_disable_caches", True)
     job = Job("keye_vl")
     expected = job.step()
+    caplog.clear()
     with caplog.at_level(logging.INFO, "swift_ext"):
         assert not fused.fuse_layers(job.decoder)
     (message,) = {each.message for each in caplog.records if each.name == "swift_ext"}

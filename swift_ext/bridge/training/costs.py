@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -31,12 +31,14 @@ def zero_config(given: str | dict[str, object]) -> dict[str, object]:
     return config
 
 
+_READERS: dict[str, Callable[[str], object]] = {"deepspeed": zero_config, "torch_dtype": partial(getattr, torch)}
+
+
 def with_flags(args: SftArguments, flags: Mapping[str, object]) -> SftArguments:
     """A copy of the checker's `args`, as if `flags` had been given too."""
     args = copy.copy(args)
     for name, value in flags.items():
-        read = {"deepspeed": zero_config, "torch_dtype": partial(getattr, torch)}.get(name)
-        setattr(args, name, read(str(value)) if read else value)
+        setattr(args, name, _READERS[name](str(value)) if name in _READERS else value)
     return args
 
 
@@ -51,7 +53,10 @@ def outline(args: SftArguments, patches_per_token: int) -> Shape:
     options = {"model_type": args.model_type, "task_type": args.task_type, "torch_dtype": args.torch_dtype}
     with torch.device("meta"):
         model, _ = get_model_processor(args.model_dir, return_dummy_model=True, **options)
-        TunerMixin.prepare_model(args, model)
+        try:
+            TunerMixin.prepare_model(args, model)
+        except ValueError as error:
+            raise SetupError(f"Training could not set up --tuner_type {args.tuner_type}: {error}") from error
     model.freeze_unused()
     return Shape.of(model, patches_per_token)
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from peft.tuners import lora
 from swift.arguments import SftArguments
+from transformers import PreTrainedModel
 
 from swift_ext.bridge.datasets.planned import Rows
 from swift_ext.bridge.patches import TrainerMixin
@@ -18,7 +19,6 @@ from swift_ext.geometry.segments import separate
 from swift_ext.modeling.costs.memory import Budget
 from swift_ext.modeling.costs.shape import Shape
 from swift_ext.modeling.devices import free_memory
-from swift_ext.modeling.model import VisionLanguageModel
 from swift_ext.modeling.speedups import fused, recompute
 from swift_ext.modeling.speedups.allocator import keep_freed_memory
 from swift_ext.modeling.speedups.layers import speed_up_layers
@@ -33,7 +33,7 @@ class DecoderSpeed(TrainerMixin):
     """Chooses the decoder's speed-ups, once the job's length and the free memory are known."""
 
     job: SftArguments
-    _base: VisionLanguageModel
+    _base: PreTrainedModel
 
     def start_decoder(self) -> None:
         settings, decoder = self.template.settings, self._base.get_decoder()

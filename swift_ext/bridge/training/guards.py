@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -201,7 +202,7 @@ class Guards(Epochs):
             options = StateDictOptions(full_state_dict=True, cpu_offload=True, ignore_frozen_params=adapter)
             whole = get_model_state_dict(self.model, options=options)
             if self.args.should_save:
-                self._save(output_dir, whole)
+                self._save(output_dir, cast(dict[str, Tensor], whole))
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
         super()._save(output_dir, state_dict)

@@ -7,13 +7,16 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from peft.tuners import lora
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from swift_ext.geometry.load import Load
 from swift_ext.modeling.model import VisionLanguageModel
 from swift_ext.modeling.speedups.layers import keepable_products
+
+HEADS = ("num_heads", "heads")
+"""The names under which the towers' attention modules hold their number of heads."""
 
 
 @dataclass(frozen=True)
@@ -24,17 +27,18 @@ class Weights:
     learning: int
 
     @classmethod
-    def of(cls, parameters: Iterable[nn.Parameter]) -> Weights:
+    def of(cls, parameters: Iterable[Tensor]) -> Weights:
         counts = [(getattr(each, "ds_numel", each.numel()), each.requires_grad) for each in parameters]
         return cls(sum(count for count, _ in counts), sum(count for count, learns in counts if learns))
 
 
 @dataclass(frozen=True)
 class Layer:
-    """One decoder layer. All but `weights` and `heads` are values for each token."""
+    """One decoder layer. The fields after `heads`, and `inner`, count values for each token."""
 
     weights: int
     """Of its linear modules, without adapters."""
+    adapters: int
     inner: int
     heads: int
     query: int
@@ -51,7 +55,7 @@ class Layer:
     """Those of them that pass through dropout."""
 
     @classmethod
-    def of(cls, layer: nn.Module, config: PreTrainedConfig) -> Layer:
+    def of(cls, layer: GradientCheckpointingLayer, config: PreTrainedConfig) -> Layer:
         attention = getattr(layer, "self_attn", None)
         heads = config.num_attention_heads if attention else layer.linear_attn.num_v_heads
         query, key = (attention.o_proj.in_features, attention.k_proj.out_features) if attention else (0, 0)
@@ -59,6 +63,7 @@ class Layer:
         dropped = [each for each in adapted if any(isinstance(part, nn.Dropout) for part in each.modules())]
         return cls(
             weights=sum(each.in_features * each.out_features for each in _linears(layer)),
+            adapters=Weights.of(each for name, each in layer.named_parameters() if "lora_" in name).total,
             inner=config.intermediate_size,
             heads=heads,
             query=query,
@@ -96,7 +101,7 @@ class Tower:
             unwindowed=len(getattr(tower, "fullatt_block_indexes", layers)),
             width=width,
             inner=max(each.in_features for each in linears),
-            heads=next(each.num_heads for each in layers[0].modules() if hasattr(each, "num_heads")),
+            heads=next(getattr(each, name) for each in layers[0].modules() for name in HEADS if hasattr(each, name)),
             pixels=Weights.of([first.weight]).total // width,
         )
 
@@ -137,7 +142,7 @@ class Shape:
 
     @cached_property
     def _summed(self) -> tuple[int, int]:
-        return sum(each.weights for each in self.layers), sum(each.query for each in self.layers)
+        return sum(each.weights + each.adapters for each in self.layers), sum(each.query for each in self.layers)
 
     def flops(self, load: Load) -> float:
         """Of one batch's forward and backward pass, with nothing recomputed.

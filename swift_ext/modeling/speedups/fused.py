@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.models.llama.modeling_llama import LlamaMLP
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNorm
 
 from swift_ext.modeling.speedups.layers import TESTED_LAYERS
@@ -94,7 +95,7 @@ def _fused_norm(module: nn.Module, x: Tensor) -> Tensor:
     return _compiled(norm)(x.flatten(0, -2), module.weight, eps).view(x.shape)
 
 
-def _fused_mlp(module: nn.Module, x: Tensor) -> Tensor:
+def _fused_mlp(module: LlamaMLP, x: Tensor) -> Tensor:
     gate, up = (project(x).flatten(0, -2) for project in (module.gate_proj, module.up_proj))
     return module.down_proj(_compiled(_swiglu)(gate, up).unflatten(0, x.shape[:-1]))
 

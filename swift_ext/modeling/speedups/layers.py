@@ -51,7 +51,7 @@ def speed_up_layers(decoder: PreTrainedModel) -> None:
                 for second in module.lora_B.values():
                     second.forward = partial(_onto, second)
         for linear in keepable_products(layer):
-            linear.forward = partial(_kept_product, linear)
+            linear.forward = partial(_kept_product, linear)  # type: ignore[method-assign]
         down = layer.mlp.down_proj
         down = down.base_layer if type(down) is lora.Linear and not down.lora_variant else down
         if _is_stock(down, nn.Linear) and down.bias is None:

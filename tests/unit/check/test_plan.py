@@ -55,12 +55,12 @@ def test_flops_and_hours(check, large):
 @pytest.mark.parametrize(
     ("options", "env", "change"),
     [
-        ({"gpu_memory": 24, "per_device_train_batch_size": 4}, {}, "--per_device_train_batch_size 1 --gradient_acc"),
+        ({"gpu_memory": 24, "per_device_train_batch_size": 4}, {}, "--per_device_train_batch_size 2 --gradient_acc"),
         ({"gpu_memory": 24, "gradient_checkpointing": False}, {}, "--gradient_checkpointing true"),
         ({"gpu_memory": 24}, {"SWIFT_EXT_ACTIVATION_GB": 20}, "SWIFT_EXT_ACTIVATION_GB=auto"),
-        ({"gpu_memory": 24, "packing": True, "packing_length": 16384}, {}, "--packing_length 4096"),
+        ({"gpu_memory": 24, "packing": True, "packing_length": 16384}, {}, "--packing_length 8192"),
         ({"gpu_memory": 16}, {}, "--quant_method bnb --quant_bits 4"),
-        ({"gpu_memory": 40, "gpus": 8, "tuner_type": "full", "deepspeed": "zero2"}, {}, "--deepspeed zero3"),
+        ({"gpu_memory": 32, "gpus": 8, "tuner_type": "full", "deepspeed": "zero2"}, {}, "--deepspeed zero3"),
         ({"gpu_memory": 40, "tuner_type": "full"}, {}, "--tuner_type lora"),
     ],
 )
@@ -86,6 +86,7 @@ def test_a_card_that_nothing_fits(check, large):
         ({"gpu_memory": 24, "tuner_type": "adalora"}, "--tuner_type adalora are not known"),
         ({"gpu_memory": 24, "rlhf_type": "grpo", "reward_funcs": "exact"}, "GRPO depend on what the model will write"),
         ({"env": {"SWIFT_EXT_ACTIVATION_GB": "-1"}}, "must be auto, 0 or a number of gigabytes"),
+        ({"target_modules": "nothing"}, "could not set up --tuner_type lora"),
         ({"deepspeed": "zero4"}, "--deepspeed zero4"),
     ],
 )

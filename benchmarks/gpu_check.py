@@ -7,6 +7,7 @@ ms-swift's built-in, and its memory against the checker's prediction. That takes
 from __future__ import annotations
 
 import argparse
+import logging
 import os
 import sys
 import tempfile
@@ -15,6 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+import transformers
 from peft import LoraConfig, get_peft_model
 from swift.model import get_model_processor
 from torch import Tensor
@@ -125,6 +127,8 @@ def main() -> int:
     if not small and (DEVICE != "cuda" or torch.cuda.mem_get_info()[0] < LEAST_CARD_BYTES):
         parser.error("this needs an NVIDIA card with 24 GB free. --small runs anywhere.")
     print(torch.cuda.get_device_name() if DEVICE == "cuda" else "No GPU", f"with torch {torch.__version__}")
+    logging.getLogger("swift").setLevel(logging.ERROR)
+    transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory(prefix="swift-ext-gpu-check-") as scratch:
         os.environ.update(USE_HF="1", HF_HUB_OFFLINE="1", MODELSCOPE_CACHE=scratch)
         # ms-swift would spread one process over all the cards.

@@ -34,13 +34,16 @@ def compare(race: Race, options: dict[str, object], **env: object) -> dict[str, 
     env = {"SWIFT_EXT_ACTIVATION_GB": 0, "BENCH_TENSORS": 1, **LIMIT, **env}
     variant = Variant({**in_order, "dataloader_num_workers": 0, **options}, env)
     expected, measured = predicted(race, variant), race.job(variant)["tensor_bytes"]
+    print(f"  {options}: {expected / measured:.2f}", flush=True)
     return {"predicted MiB": expected / 2**20, "measured MiB": measured / 2**20, "ratio": expected / measured}
 
 
 def over_jobs(folder: Path, scale: int, repeats: int) -> dict[str, object]:
-    pages = Race(folder / "pages", Maker(folder / "pages").pages(3), SIZES)
+    pages = Race(folder / "pages", Maker(folder / "pages").pages(2), SIZES)
     maker = Maker(folder / "mix")
     mix = QwenRace(maker.folder, maker.mix(1)[:8], SIZES)
+    # Most CPUs are very slow in bfloat16.
+    narrow = QwenRace(folder, Maker(folder).mix(1)[:4], models.Sizes(128, 4, 2, 1, 384, 512, 64, 3, 256))
     full = {"tuner_type": "full", "freeze_vit": False, "freeze_aligner": False, "gradient_accumulation_steps": 2}
     padded = {"model_type": OURS, "per_device_train_batch_size": 4}
     return {
@@ -53,7 +56,7 @@ def over_jobs(folder: Path, scale: int, repeats: int) -> dict[str, object]:
         "Qwen, LoRA, packed, fused, 0.5 GB kept": compare(
             mix, {"model_type": OURS, "packing": True}, SWIFT_EXT_ACTIVATION_GB=0.5, SWIFT_EXT_FUSED_LAYERS=1
         ),
-        "Qwen, the decoder in full, bfloat16": compare(
-            mix, {**padded, "tuner_type": "full", "torch_dtype": "bfloat16"}
+        "a narrower Qwen, LoRA on the tower too, bfloat16": compare(
+            narrow, {**padded, "freeze_vit": False, "torch_dtype": "bfloat16"}
         ),
     }

@@ -271,7 +271,7 @@ def test_flash_attention_is_given_the_right_borders(monkeypatch, family, shared)
     monkeypatch.setattr(modeling_flash_attention_utils, "_flash_attention_forward", emulated_flash)
     monkeypatch.setattr("transformers.integrations.flash_attention._flash_attention_forward", emulated_flash)
     monkeypatch.setattr("swift_ext.modeling.attention._dense", None)
-    model.config._attn_implementation = "flash_attention_2"
+    model.config._attn_implementation = "kernels-community/flash-attn2" if shared else "flash_attention_2"
     assert_same_step(model, fast_loss(model, template, batch), expected)
 
 

@@ -57,6 +57,15 @@ def run_recipe(name, folder, cwd=ROOT, **options):
     return Run(folder / "out", result)
 
 
+def test_recipes_train_as_the_benchmarks_do():
+    """ms-swift's default dropout is 0.05, and bfloat16 weights need the float32 copies that only DeepSpeed keeps."""
+    for name, recipe in RECIPES.items():
+        if recipe["tuner_type"] == "lora":
+            assert recipe.get("lora_dropout") == 0, name
+        else:
+            assert "deepspeed" in recipe or recipe["torch_dtype"] == "float32", name
+
+
 def assert_trained(run, name):
     # GRPO's loss is about zero by construction.
     losses = run.logged("grad_norm" if RECIPES[name].get("rlhf_type") == "grpo" else "loss")

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import torch
 
 from swift_ext.limits import read_saved
 from tests.support import SMOL, load
@@ -30,7 +31,8 @@ def test_checkpoints_hold_one_processs_weights_and_limits_and_resume(tmp_path, f
         assert_same_weights(resumed, run, family if tuning is FULL else None, tolerance=1e-7)
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="FSDP works here")
 def test_fsdp_that_would_do_nothing_is_refused(tmp_path):
-    run = train(tmp_path, "keye_vl", some_rows("keye_vl", 2), fsdp="fsdp2", check=False)
+    run = train(tmp_path, "keye_vl", some_rows("keye_vl", 2), ranks=2, fsdp="fsdp2", check=False)
     assert not run.result.ok
     assert "--fsdp needs GPUs and a launcher" in run.log

@@ -73,6 +73,14 @@ def test_the_smallest_change_is_named_and_then_fits(check, large, options, env, 
     assert check(ROWS, model=large, env={}, **BFLOAT16, **{**options, **changed}).code == 0
 
 
+@pytest.mark.parametrize(
+    ("kernel", "code"),
+    [("kernels-community/flash-attn2", 0), ("kernels-community/vllm-flash-attn3@main", 0), ("someone/paged", 2)],
+)
+def test_builds_of_flash_attn_from_the_hub_are_taken(check, kernel, code):
+    assert check(ROWS[:1], attn_impl=kernel).code == code
+
+
 def test_a_card_that_nothing_fits(check, large):
     found = check(ROWS[:1], model=large, gpu_memory=4, **BFLOAT16)
     assert found.plan["change"] is None and "Shorten the longest rows" in found.out

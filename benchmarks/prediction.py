@@ -56,6 +56,8 @@ def over_jobs(folder: Path, scale: int, repeats: int) -> dict[str, object]:
         "Qwen, LoRA, packed, fused, 0.5 GB kept": compare(
             mix, {"model_type": OURS, "packing": True}, SWIFT_EXT_ACTIVATION_GB=0.5, SWIFT_EXT_FUSED_LAYERS=1
         ),
+        "Qwen, the decoder in full, packed": compare(mix, {"model_type": OURS, "tuner_type": "full", "packing": True}),
+        "Keye, LoRA, eager attention": compare(pages, {"attn_impl": "eager", "per_device_train_batch_size": 2}),
         "a narrower Qwen, LoRA on the tower too, bfloat16": compare(
             narrow, {**padded, "freeze_vit": False, "torch_dtype": "bfloat16"}
         ),

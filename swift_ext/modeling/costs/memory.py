@@ -188,17 +188,19 @@ class Budget:
         scores = (FLOAT + size) * tower.heads * load.patch_pairs if setup.eager else 0
         layer = size * (10 * tower.width + 2 * tower.inner) * patches + scores
         held = pixels + (3 * size * tower.width * patches if self.shape.projectors.learning else 0)
+        normalising = pixels + 3 * FLOAT * tower.pixels * patches
         if not tower.weights.learning:
             passing = size * (4 * tower.width + 2 * tower.inner) * patches + scores
-            return pixels + max(3 * FLOAT * tower.pixels * patches, passing), held
+            return max(normalising, pixels + passing), held
         inputs = setup.weight_bytes * tower.width * patches
         held += size * tower.pixels * patches + tower.layers * (inputs if setup.tower_checkpointing else layer)
-        return held + layer + size * tower.inner * patches, held
+        return max(normalising, held + layer + size * tower.inner * patches), held
 
     def _logits(self, load: Load) -> float:
         shape, size = self.shape, self.setup.compute_bytes
+        narrow = size if size < FLOAT else 0
         if self.setup.full_logits:
-            return load.tokens * shape.vocabulary * (size + 3 * FLOAT)
+            return load.tokens * shape.vocabulary * (3 * FLOAT + narrow)
         chunk = min(load.supervised * shape.vocabulary, CHUNK_LOGITS["cpu" if self.setup.on_cpu else "accelerator"])
         cast = size * shape.head.total if size != self.setup.weight_bytes else 0
-        return chunk * (FLOAT + (size if size < FLOAT else 0)) + cast + shape.head.learning * self.setup.weight_bytes
+        return chunk * (FLOAT + narrow) + cast + shape.head.learning * self.setup.weight_bytes

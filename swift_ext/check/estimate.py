@@ -10,6 +10,7 @@ from functools import cached_property
 
 from swift_ext.bridge.datasets.job import Job
 from swift_ext.bridge.training import costs
+from swift_ext.bridge.training.costs import Arguments
 from swift_ext.data.epochs import Dealing
 from swift_ext.data.schedule import schedule
 from swift_ext.geometry.load import Load, RowSize, batch_load, largest_batch
@@ -46,7 +47,7 @@ class Estimate:
         return replace(self, flags=tuple({**dict(self.flags), **flags}.items()))
 
     @cached_property
-    def args(self) -> costs.SftArguments:
+    def args(self) -> Arguments:
         return costs.with_flags(self.job.args, dict(self.flags))
 
     @property

@@ -21,6 +21,9 @@ from swift_ext.modeling.costs.memory import FLOAT, Setup
 from swift_ext.modeling.costs.shape import Shape
 from swift_ext.settings import Settings
 
+Arguments = SftArguments
+"""For the checker, which does not import ms-swift itself."""
+
 
 def zero_config(given: str | dict[str, object]) -> dict[str, object]:
     """What `--deepspeed` stands for: one of ms-swift's presets, a file, or JSON."""

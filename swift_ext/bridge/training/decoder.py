@@ -86,7 +86,8 @@ class DecoderSpeed(TrainerMixin):
         if rows := self._planned():
             return rows.largest_batch(size)
         method = getattr(job, "rlhf_type", None)
-        length = self.template.max_length + (job.max_completion_length if method == "grpo" else 0)
+        length = max(self.template.max_length, job.packing_length or 0)
+        length += job.max_completion_length if method == "grpo" else 0
         return Load.of(separate([length] * size * (1 if method in (None, "grpo") else 2)))
 
     def _keep_activations(self, is_fused: bool) -> None:

@@ -52,7 +52,7 @@ def fuse_layers(decoder: PreTrainedModel) -> bool:
 def _obstacle(decoder: PreTrainedModel) -> str:
     if any(type(layer) not in TESTED_LAYERS for layer in decoder.layers):
         return "they were not tested on this decoder's layers"
-    if any("forward" in vars(layer.mlp) for layer in decoder.layers):
+    if any(hasattr(layer, "_hf_hook") for layer in decoder.layers):
         return "the model is spread over devices"
     trial = torch.ones(2, 3, device=decoder.norm.weight.device, requires_grad=True)
     try:

@@ -13,6 +13,8 @@ from swift_ext.demo.workspace import Row, ScoredRun, Workspace, chat, exact, inh
 
 RECIPE = Path(str(files("swift_ext")), "cli", "configs", "smolvlm_lora.yaml")
 TRAINING_CARDS, HELD_OUT_CARDS = 40, 20
+EPOCHS = 5
+"""After the recipe's three, the model still gets some of its training cards wrong."""
 
 
 class OnlineWorkspace(Workspace):
@@ -32,7 +34,7 @@ def run(output: Path) -> None:
         cards.draw_cards(held_out, HELD_OUT_CARDS, seed=1),
     )
     dataset = space.write_rows("cards", _rows(space, seen))
-    adapter = space.train("lora", RECIPE, dataset=dataset, add_version=False, report_to="none")
+    adapter = space.train("lora", RECIPE, dataset=dataset, num_train_epochs=EPOCHS, add_version=False, report_to="none")
     report = space.output / "report.html"
     options = {"metric": "exact", "by": "question", "max_new_tokens": 12, "report": report}
     after, before = space.score("held-out", _rows(space, unseen), adapters=adapter, against="base", **options)

@@ -56,7 +56,11 @@ def over_jobs(folder: Path, scale: int, repeats: int) -> dict[str, object]:
         "Qwen, LoRA, packed, fused, 0.5 GB kept": compare(
             mix, {"model_type": OURS, "packing": True}, SWIFT_EXT_ACTIVATION_GB=0.5, SWIFT_EXT_FUSED_LAYERS=1
         ),
-        "Qwen, the decoder in full, packed": compare(mix, {"model_type": OURS, "tuner_type": "full", "packing": True}),
+        "Qwen, the decoder in full, packed": compare(
+            # Its largest pack comes first, and meets the optimiser's state only in the second epoch.
+            mix,
+            {"model_type": OURS, "tuner_type": "full", "packing": True, "num_train_epochs": 2},
+        ),
         "Keye, LoRA, eager attention": compare(pages, {"attn_impl": "eager", "per_device_train_batch_size": 2}),
         "a narrower Qwen, LoRA on the tower too, bfloat16": compare(
             narrow, {**padded, "freeze_vit": False, "torch_dtype": "bfloat16"}

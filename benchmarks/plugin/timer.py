@@ -35,7 +35,7 @@ class Timer(TrainerCallback):
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         if not torch.cuda.is_available():
             keep_freed_memory()  # For the peer too.
-        self.tokens = self.warm_up = 0
+        self.warm_up = 0
         step = self.trainer.training_step
 
         def counted(model: Any, inputs: Any, *arguments: Any) -> Any:
@@ -59,7 +59,9 @@ class Timer(TrainerCallback):
         else:
             Path("/proc/self/clear_refs").write_text("5")
             self.held = _resident("VmRSS")
-        self.profiler = None
+        self.profiler, self.tokens = None, 0
+        states = (each for state in self.trainer.optimizer.state.values() for each in state.values())
+        self.lasting = sum(each.nbytes for each in (*self.trainer.model.parameters(), *states))
         if os.environ.get("BENCH_TENSORS") and not torch.cuda.is_available():
             self.profiler = torch.profiler.profile(profile_memory=True)
             self.profiler.start()
@@ -73,11 +75,11 @@ class Timer(TrainerCallback):
         Path(os.environ["BENCH_RESULT"]).write_text(json.dumps(result))
 
     def _tensor_peak(self) -> int:
-        """What a GPU's allocator would report: the weights, and the most that was allocated on top at one time."""
+        """What a GPU's allocator would report: what the epoch began with, and the most allocated on top at once."""
         self.profiler.stop()
         events = [each for each in self.profiler.profiler.kineto_results.events() if each.name() == "[memory]"]
         changes = (each.nbytes() for each in sorted(events, key=lambda each: each.start_ns()))
-        return sum(each.nbytes for each in self.trainer.model.parameters()) + max(accumulate(changes))
+        return self.lasting + max(accumulate(changes))
 
 
 callbacks_map["timer"] = Timer

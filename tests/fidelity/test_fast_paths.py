@@ -16,6 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import Gemma3TextConfig, Gemma3TextModel, modeling_flash_attention_utils
+from transformers.integrations.flash_attention import flash_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from swift_ext import SetupError
 from swift_ext.bridge.templates.encoded import row_plan
@@ -271,6 +273,8 @@ def test_flash_attention_is_given_the_right_borders(monkeypatch, family, shared)
     monkeypatch.setattr(modeling_flash_attention_utils, "_flash_attention_forward", emulated_flash)
     monkeypatch.setattr("transformers.integrations.flash_attention._flash_attention_forward", emulated_flash)
     monkeypatch.setattr("swift_ext.modeling.attention._dense", None)
+    # As transformers does when it loads a kernel from the hub.
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS, "kernels-community/flash-attn2", flash_attention_forward)
     model.config._attn_implementation = "kernels-community/flash-attn2" if shared else "flash_attention_2"
     assert_same_step(model, fast_loss(model, template, batch), expected)
 

@@ -61,8 +61,8 @@ def test_a_budget_that_cannot_apply_is_named(tmp_path):
 def test_ranks_get_equal_work_and_every_row(tmp_path, packing):
     """Half of the rows are long. When packed, half of the packs are an image's, whose tower adds to their work."""
     rows = text_rows([10, 200] * 12)
-    if packing:
-        rows = text_rows([100] * 12) + [chat("<image><image>Which?", "a" * 60, images=[WIDE] * 2)] * 12
+    if packing:  # All are equally long, and no two fit in one pack.
+        rows = text_rows([120] * 12) + [chat("<image><image>Which?", "a" * 88, images=[WIDE] * 2)] * 12
     options = {"ranks": 2, "probe": True, "train_dataloader_shuffle": True, "packing": packing, "max_length": 240}
     run = train(tmp_path, "keye_vl", rows, **options)
     first, second = ([(each["tokens"], each["kinds"]) for each in run.probed("pass", rank)] for rank in (0, 1))

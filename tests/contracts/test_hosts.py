@@ -87,6 +87,8 @@ RELIED_ON = (
     "transformers.models.qwen3_vl.modeling_qwen3_vl:Qwen3VLVisionAttention.forward",
     "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl:Qwen2_5_VisionTransformerPretrainedModel.forward",
     "peft.tuners.lora:Linear.forward",
+    "swift.tuners.peft:hot_patch_peft_module",
+    "swift.tuners.peft:keep_device_forward",
     "swift.pipelines.train.tuner:TunerMixin.prepare_model",
     "swift.arguments:TunerArguments.__post_init__",
     "swift.arguments:SftArguments._init_deepspeed",

@@ -17,6 +17,10 @@ def keeps(run, rank=0):
     return [entry["keeps"] for entry in run.probed("decoder", rank)]
 
 
+def lean_lora(run):
+    return {entry["lean"] for entry in run.probed("lora", 0)}
+
+
 def text_rows(lengths):
     return [chat(f"Row {number}?", "a" * length) for number, length in enumerate(lengths)]
 
@@ -34,6 +38,7 @@ def test_fused_layers_and_a_mixed_choice_train_the_plain_weights(tmp_path, tunin
         assert "are fused" in run.log and "recompile_limit" not in run.log
         assert keeps(run, 0) == keeps(run, 1) == [["products", "products", "everything"]] * 4
         assert "of 3 layers, 1 keep everything, 2 their products and 0 only their input" in run.log
+        assert tuning or (lean_lora(run), lean_lora(plain)) == ({True}, {False})
         assert_same_weights(run, plain, FAMILY if tuning else None)
 
 
@@ -41,7 +46,7 @@ def test_auto_keeps_less_when_the_longest_batch_comes_last(tmp_path):
     rows = text_rows([20, 20, 3000])
     run = train(tmp_path / "auto", "keye_vl", rows, probe=True, env={"PROBE_FREE_BYTES": 50_000_000})
     assert keeps(run) == [["everything"] * 2] * 2 + [["input"] * 2]
-    assert "SWIFT_EXT_ACTIVATION_GB=auto" in run.log and "are fused" not in run.log
+    assert "SWIFT_EXT_ACTIVATION_GB=auto" in run.log and "are fused" not in run.log and lean_lora(run) == {True}
     assert_same_weights(run, train(tmp_path / "plain", "keye_vl", rows, env=PLAIN_LAYERS))
 
 

@@ -38,7 +38,13 @@ def start_tower(trainer, original=Speed.start_tower):
         keeps = [getattr(getattr(each, "_gradient_checkpointing_func", 0), "keep", "input") for each in decoder.layers]
         write(event="decoder", step=trainer.state.global_step, keeps=keeps)
 
+    def note_update(_module, _arguments, keywords):
+        write(event="lora", lean="onto" in keywords)
+
     decoder.register_forward_pre_hook(note_keeps)
+    for name, module in decoder.layers[0].named_modules():
+        if name.endswith("up_proj.lora_B.default"):
+            module.register_forward_pre_hook(note_update, with_kwargs=True)
     calls = []
     for name, module in model.named_modules():
         if name.startswith((model.tower_name, *model.projector_names)):

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from peft.tuners import lora
 from swift.arguments import SftArguments
+from swift.tuners.peft import keep_device_forward
 from transformers import PreTrainedModel
 
 from swift_ext.bridge.datasets.planned import Rows
@@ -42,6 +43,7 @@ class DecoderSpeed(TrainerMixin):
             keep_freed_memory()
         known, wanted = has_known_layers(self.job), settings.fused_layers
         if settings.lean_layers and known:
+            _drop_device_moves(decoder)
             speed_up_layers(decoder)
         if wanted and not known:
             logger.warning("SWIFT_EXT_FUSED_LAYERS is 1, but needs LoRA or full tuning, without FSDP or compiling.")
@@ -125,3 +127,17 @@ class DecoderSpeed(TrainerMixin):
         levels = torch.tensor([recompute.KEEPS.index(keep) for keep in keeps], device=self.args.device)
         dist.all_reduce(levels, dist.ReduceOp.MIN)
         return [recompute.KEEPS[level] for level in levels.tolist()]
+
+
+def _drop_device_moves(decoder: PreTrainedModel) -> None:
+    """Unwrap LoRA's second products, since lean layers leave a module with a `forward` of its own alone.
+
+    ms-swift wraps each to move its input to its device. That does nothing where the whole layer is on one device.
+    """
+    for module in decoder.modules():
+        if type(module) is not lora.Linear or hasattr(module.base_layer, "_hf_hook"):
+            continue
+        for second in module.lora_B.values():
+            is_wrapped = getattr(second.forward, "__func__", None) is keep_device_forward
+            if is_wrapped and not hasattr(second, "_hf_hook") and second.weight.device == module.weight.device:
+                del second.forward

@@ -75,7 +75,7 @@ class FamilyTemplate(Template):
         self.preparer = self.preparer.with_limits(limits.resolve_limits(self.preparer.defaults, saved, chosen))
         notes = saving.export_notes(self.processor)
         if notes.preparer is None or notes.preparer.limits != self.preparer.limits:
-            logger.info("Media limits in force: %s", self.preparer.limits)
+            logger.info("Media limits in force: %s (for %s)", self.preparer.limits, folder)
         notes.preparer = self.preparer
         saving.restore_root(self, folder)
 

@@ -100,12 +100,13 @@ class _Opening(TrainerCallback):
         job, rows = self.pipeline.args, self.pipeline.rows_read
         data = ", ".join([*job.dataset, *job.cached_dataset])
         batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+        unit = ("pack" if job.packing else "row") + ("s" if batch > 1 else "")
         resumed = f", going on from step {state.global_step}" if state.global_step else ""
         lines = {
             "Model": f"{job.model} ({job.model_type}, {str(job.torch_dtype).removeprefix('torch.')})",
             "Tuning": f"{getattr(job, 'rlhf_type', 'supervised')}, {job.tuner_type}, {weights:,} weights learn",
             "Data": data if rows is None else f"{data}, {rows:,} rows read",
-            "Steps": f"{state.max_steps:,}, each of up to {batch} {'packs' if job.packing else 'rows'}{resumed}",
+            "Steps": f"{state.max_steps:,}, each of up to {batch} {unit}{resumed}",
             "Device": f"{args.world_size} x {args.device.type}",
         }
         return "\n".join(f"{name:<8}{text}" for name, text in lines.items())

@@ -9,7 +9,7 @@ from itertools import combinations, product
 import numpy as np
 
 from swift_ext.bridge.datasets.job import Job
-from swift_ext.bridge.training.costs import accumulation
+from swift_ext.bridge.training.costs import accumulation, describe_step
 from swift_ext.check.estimate import Estimate
 
 RATES = (450e12, 60e12)
@@ -67,9 +67,8 @@ def plan(estimate: Estimate, card_gb: float | None) -> Plan:
     parts = ", ".join(f"{name} {each / GIGABYTE:.1f}" for name, each in asdict(memory).items())
     more = " Training fills spare memory to recompute less." if estimate.activation_bytes is None else ""
     gpus = "1 GPU" if ranks == 1 else f"{ranks} GPUs"
-    unit = ("pack" if args.packing else "row") + ("s" if batch > 1 else "")
     lines = {
-        "Steps": f"{estimate.steps:,} of the optimiser, each of up to {batch} {unit}, on {gpus}.",
+        "Steps": f"{estimate.steps:,} of the optimiser, each of up to {describe_step(batch, args.packing)}, on {gpus}.",
         "Memory": f"Computed, not measured: {memory.total / GIGABYTE:.1f} GB on each GPU at the largest batch, of "
         f"{estimate.largest.tokens:,} tokens ({parts}).{more if args.gradient_checkpointing else ''}",
         "Time": f"Computed, not measured: {estimate.flops:.2g} FLOPs, or {_hours(fast)} to {_hours(slow)} hours at "

@@ -64,6 +64,11 @@ def outline(args: SftArguments, patches_per_token: int) -> Shape:
     return Shape.of(model, patches_per_token)
 
 
+def describe_step(size: int, packing: bool) -> str:
+    """What an optimiser step holds, in words, such as "1 pack" or "8 rows"."""
+    return f"{size} {'pack' if packing else 'row'}{'s' if size > 1 else ''}"
+
+
 def accumulation(args: SftArguments, ranks: int) -> int:
     """The batches in one optimiser step. ms-swift's default aims at 16 rows."""
     return args.gradient_accumulation_steps or math.ceil(16 / args.per_device_train_batch_size / ranks)

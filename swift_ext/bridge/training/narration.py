@@ -19,6 +19,7 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 from swift_ext import settings
 from swift_ext.bridge.patches import extend, family_of
 from swift_ext.bridge.terminal import say
+from swift_ext.bridge.training.costs import describe_step
 from swift_ext.families.registry import FAMILIES
 from swift_ext.json_files import optional_json
 from swift_ext.launch import Event, Mode
@@ -100,13 +101,12 @@ class _Opening(TrainerCallback):
         job, rows = self.pipeline.args, self.pipeline.rows_read
         data = ", ".join([*job.dataset, *job.cached_dataset])
         batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
-        unit = ("pack" if job.packing else "row") + ("s" if batch > 1 else "")
         resumed = f", going on from step {state.global_step}" if state.global_step else ""
         lines = {
             "Model": f"{job.model} ({job.model_type}, {str(job.torch_dtype).removeprefix('torch.')})",
             "Tuning": f"{getattr(job, 'rlhf_type', 'supervised')}, {job.tuner_type}, {weights:,} weights learn",
             "Data": data if rows is None else f"{data}, {rows:,} rows read",
-            "Steps": f"{state.max_steps:,}, each of up to {batch} {unit}{resumed}",
+            "Steps": f"{state.max_steps:,}, each of up to {describe_step(batch, job.packing)}{resumed}",
             "Device": f"{args.world_size} x {args.device.type}",
         }
         return "\n".join(f"{name:<8}{text}" for name, text in lines.items())

@@ -29,7 +29,8 @@ from transformers.cache_utils import DynamicLayer
 from swift_ext.bridge.serving.adapters import switched
 from swift_ext.bridge.serving.checkpoints import Opened, SharedModel
 from swift_ext.bridge.templates.encoded import row_plan
-from swift_ext.bridge.templates.rows import MediaTemplate, PlannedInputs
+from swift_ext.bridge.templates.rows import MediaTemplate
+from swift_ext.bridge.templates.sequences import PlannedInputs
 from swift_ext.data.collate import Loaded, LoadedRow, collate
 from swift_ext.data.records import Record
 from swift_ext.errors import RowError

@@ -8,7 +8,8 @@ from typing import Any
 from swift.template import TemplateInputs
 
 from swift_ext.bridge.templates.encoded import Encoded
-from swift_ext.bridge.templates.rows import MediaTemplate, PlannedInputs
+from swift_ext.bridge.templates.rows import MediaTemplate
+from swift_ext.bridge.templates.sequences import PlannedInputs
 from swift_ext.errors import RowError
 
 

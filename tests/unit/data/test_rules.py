@@ -13,7 +13,7 @@ from swift.utils import JsonlWriter, parse_args
 from swift_ext import RowError, SetupError, media
 from swift_ext.bridge.datasets.preprocessing import with_kto_labels
 from swift_ext.bridge.datasets.skipping import reading
-from swift_ext.bridge.templates import rows as templates
+from swift_ext.bridge.templates import sequences as templates
 from swift_ext.data import summary
 from swift_ext.errors import Origin
 from swift_ext.families.spec import media_key

@@ -15,6 +15,7 @@ from swift_ext.data import entries
 from swift_ext.data.parts import is_conversation
 from swift_ext.data.records import KEPT_SOLUTION, Message, Record, describe, own_columns, without_nulls
 from swift_ext.errors import ORIGIN_KEY, RowError
+from swift_ext.nesting import parse_nested
 
 STRUCTURED = {
     f"{side}{name}"
@@ -43,11 +44,13 @@ def _parsed(name: str, value: object) -> Any:
     if text[:1] + text[-1:] not in ("[]", "{}"):
         return text or None
     try:
-        return json.loads(text)
-    except ValueError as error:
+        return parse_nested(json.loads, text)
+    except json.JSONDecodeError as error:
         try:
-            return ast.literal_eval(text)
-        except (ValueError, SyntaxError):
+            return parse_nested(ast.literal_eval, text)
+        except RowError:
+            raise
+        except (ValueError, SyntaxError, TypeError, MemoryError):
             detail = f"The column {name} is not JSON ({error})."
             raise RowError("bad_json", detail, "Write it as JSON, with double quotes.") from error
 

@@ -18,6 +18,7 @@ from typing import Any, TextIO
 
 from swift_ext.data.records import FORMATS, TAR_SUFFIXES, FileError, Outcomes, Record
 from swift_ext.errors import ORIGIN_KEY, Origin, RowError
+from swift_ext.nesting import check_nesting, too_deep
 
 DELIMITERS = ",;\t|"
 _SIGNATURES = {
@@ -72,6 +73,10 @@ def _not_utf8(text: str, origin: Origin) -> RowError | None:
 
 
 def _record(value: Any, origin: Origin) -> Record | RowError:
+    try:
+        check_nesting(value)
+    except RowError:
+        return too_deep(origin)
     if not isinstance(value, dict):
         detail = f"The record is {json.dumps(value)[:60]}, which is no JSON object."
         return RowError("malformed_row", detail, 'Write each row as {"messages": [...]}.', origin)
@@ -97,7 +102,9 @@ def _lines(path: str, lines: Iterable[str]) -> Outcomes:
         origin = Origin(path, number)
         try:
             yield _not_utf8(line, origin) or _record(json.loads(line), origin)
-        except (ValueError, RecursionError) as error:
+        except RecursionError:
+            yield too_deep(origin)
+        except ValueError as error:
             remedy = "Write one whole JSON object on each line, with double quotes and no trailing comma."
             yield RowError("bad_json", f"The line {_start(line)} is not JSON ({_where(error)}).", remedy, origin)
 
@@ -123,7 +130,10 @@ def _document(path: str, text: str) -> Outcomes:
         number += 1
         try:
             value, place = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
+        except RecursionError:
+            deep = too_deep()
+            raise FileError(deep.cause, deep.detail, deep.remedy, Origin(path, number)) from None
+        except ValueError as error:
             line = getattr(error, "lineno", text.count("\n", 0, start) + 1)
             detail = f"Line {line} of the file is not JSON ({_where(error)}), so no later record can be read."
             raise FileError("bad_json", detail, "Mend it, or save as JSONL.", Origin(path, number)) from error
@@ -192,7 +202,11 @@ def _parquet(path: str) -> Outcomes:
             rows = chain.from_iterable(batch.to_pylist() for batch in file.iter_batches(batch_size=64))
             kinds = {each.name: each.type for each in file.schema_arrow}
             for number, row in enumerate(rows, 1):
-                yield _record({name: plain(row[name], kind) for name, kind in kinds.items()}, Origin(path, number))
+                origin = Origin(path, number)
+                try:
+                    yield _record({name: plain(row[name], kind) for name, kind in kinds.items()}, origin)
+                except RecursionError:
+                    yield too_deep(origin)
     except (pa.ArrowException, ValueError) as error:
         raise _unreadable(path, f"The file is not whole Parquet ({error}).", "Copy or save it again.") from error
 
@@ -215,7 +229,9 @@ def _shard(path: str) -> Outcomes:
                     )
             except UnicodeError:
                 yield RowError("bad_encoding", f"{member.name} is not UTF-8.", "Save it as UTF-8.", origin)
-            except (ValueError, RecursionError) as error:
+            except RecursionError:
+                yield too_deep(origin)
+            except ValueError as error:
                 yield RowError("bad_json", f"{member.name} is not JSON ({_where(error)}).", "Mend it.", origin)
             else:
                 yield _record(record, origin)

@@ -21,6 +21,7 @@ from swift_ext.errors import ORIGIN_KEY, Origin, RowError, SetupError
 from swift_ext.families.spec import media_key
 from swift_ext.geometry.plan import MediaPlan, Span
 from swift_ext.modeling.caches.features import FeatureCache
+from swift_ext.nesting import check_nesting, too_deep
 
 Row: TypeAlias = Record | InferRequest | TemplateInputs
 
@@ -119,6 +120,9 @@ class MediaTemplate(SequenceTemplate):
             raise
         except SetupError:
             raise
+        except RecursionError:
+            # From JSON that a tool or a tool call holds as text, and that ms-swift parses.
+            raise too_deep(Origin.of(given)) from None
         except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise RowError("malformed_row", *_in_words(error), Origin.of(given)) from error
 
@@ -127,6 +131,7 @@ def standard_row(given: Record) -> Record:
     """The row with text in every message. One that no loader has seen gets the warnings that loading would add."""
     if "messages" not in given:
         raise layouts.unknown(given)
+    check_nesting(given)
     # Tool responses are put in the order of their calls before their media is listed.
     ordered = {
         name: normalize_openai_tool_calls(given[name])

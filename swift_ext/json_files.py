@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from swift_ext.errors import SetupError
+from swift_ext.outputs import whole_file
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -27,4 +28,5 @@ def optional_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    with whole_file(path) as partial:
+        partial.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import json
 import os
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
+from swift_ext.data.inputs import files_of_rows, named_files
 from swift_ext.errors import SetupError
-from swift_ext.report.outputs import prepare_output, quieten
+from swift_ext.outputs import add_overwrite_flag
+from swift_ext.report.files import ReportFiles
+from swift_ext.report.quiet import quieten
 from swift_ext.settings import positive
 
 EPILOG = """\
@@ -42,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--gpu_memory", type=float, metavar="GB", help="each one's memory: say whether the job fits")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the findings as JSON")
     parser.add_argument("--report", type=Path, metavar="FILE", help="write one HTML page, with sample rows")
+    add_overwrite_flag(parser)
     parser.add_argument("--workers", type=int, metavar="N", help="processes to read with (default: one per core)")
     return parser
 
@@ -58,21 +62,21 @@ def main(argv: Sequence[str]) -> int:
         positive("--gpu_memory", options.gpu_memory)
     if not words[0].startswith("-") and not os.path.isfile(words[0]):
         raise SetupError(f"There is no config {os.path.abspath(words[0])}.")
-    for path in filter(None, (options.json, options.report)):
-        prepare_output(path, words)
+    files = ReportFiles.claim(options, list(named_files(words)))
     quieten()
 
     from swift_ext.bridge.datasets.job import open_job
     from swift_ext.check import findings, measure, page, plan, terminal
 
     job = open_job(words, options.gpus)
+    files.spare(files_of_rows(chain(*job.splits.values()), job.template.root_image_dir))
     if options.gpu_memory and (obstacle := plan.obstacle_to_plan(job)):
         raise SetupError(f"Whether this job fits cannot be computed: {obstacle}. Leave out --gpu_memory.")
     rows, signatures = measure.measure_all(job, options.decode == "true", options.workers)
     found = findings.gather(job, rows, signatures, options.decode == "true", options.gpu_memory)
-    if options.json:
-        options.json.write_text(json.dumps(found.as_json(), indent=2) + "\n")
-    if options.report:
-        options.report.write_text(page.render(job, rows, found), encoding="utf-8", errors="backslashreplace")
+    if files.json:
+        files.json.write_json_report(found.as_json())
+    if files.page:
+        files.page.write(page.render(job, rows, found))
     print(terminal.render(found))
     return int(found.count("error") > 0 or found.too_large)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from swift_ext.data.records import Record, describe
 from swift_ext.errors import SetupError
+from swift_ext.outputs import OutputFile, add_overwrite_flag
 
 PROMPTS = {"category": "Find every <ref-object>.", "image": "Find every object."}
 REQUIRED = {"images": ("id", "file_name"), "categories": ("id", "name"), "annotations": ("image_id", "category_id")}
@@ -36,6 +37,7 @@ def _parser() -> argparse.ArgumentParser:
         help="a row for each category in an image (default), or one for the whole image",
     )
     parser.add_argument("--prompt", metavar="TEXT", help="the question; <ref-object> stands for the category")
+    add_overwrite_flag(parser)
     return parser
 
 
@@ -46,9 +48,9 @@ def main(argv: Sequence[str]) -> int:
         raise SetupError("--prompt must hold <ref-object> with --per category, and must not with --per image.")
     output = options.output or source.with_suffix(".jsonl")
     coco = _read(source)
-    if output.exists() and (not options.output or output.samefile(source)):
-        raise SetupError(f"{output} exists, and would be overwritten. Name the file to write with --output.")
     folder = options.images or _image_folder(source, coco["images"])
+    inputs = [source, *(folder / image["file_name"] for image in coco["images"])]
+    file = OutputFile.claim(output, inputs, overwrite=options.overwrite)
     remarks: Counter[str] = Counter()
     objects = _objects(source, coco, remarks)
     rows: list[Record] = []
@@ -62,7 +64,8 @@ def main(argv: Sequence[str]) -> int:
         print(f"swift-ext: {remark}: {count:,}", file=sys.stderr)
     if not rows:
         raise SetupError(f"{source} has no usable box.")
-    _write(output, rows)
+    with file.open() as lines:
+        lines.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
     print(f"Wrote {len(rows):,} rows with {sum(map(len, objects.values())):,} boxes to {output}.")
     return 0
 
@@ -141,12 +144,3 @@ def _rows(path: str, found: Found, per: str, prompt: str) -> Iterator[Record]:
         yield row(
             "\n".join(["<ref-object><bbox>"] * len(found)), [name for name, _ in found], [box for _, box in found]
         )
-
-
-def _write(output: Path, rows: list[Record]) -> None:
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with output.open("w", encoding="utf-8") as file:
-            file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-    except OSError as error:
-        raise SetupError(f"{output} cannot be written: {error}") from error

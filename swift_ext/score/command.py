@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from swift_ext.data.inputs import files_of_rows, named_files
 from swift_ext.errors import SetupError
-from swift_ext.report.outputs import prepare_output, quieten
+from swift_ext.outputs import add_overwrite_flag
+from swift_ext.report.files import ReportFiles
+from swift_ext.report.quiet import quieten
 
 EPILOG = """\
 Other flags are those of `swift infer`, such as --max_new_tokens, --system, --torch_dtype, --columns and
@@ -54,6 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     several("--by", metavar="COLUMN", text="split the scores by this column's values")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the scores and every reply as JSON")
     parser.add_argument("--report", type=Path, metavar="FILE", help="write one HTML page, with the rows to look at")
+    add_overwrite_flag(parser)
     parser.add_argument("--max_batch_size", type=int, default=16, metavar="N", help="rows at a time (default: 16)")
     parser.add_argument("--fresh", action="store_true", help="answer again what an earlier run has answered")
     return parser
@@ -65,16 +69,19 @@ def main(argv: Sequence[str]) -> int:
     if not options.dataset or not (options.adapters or options.model or options.predictions):
         raise SetupError(f"Give --dataset, and --adapters, --model or --predictions.\n\n{parser.format_help()}")
     _check(options, words)
+    given = [*options.dataset, *options.predictions, *options.adapters, *options.model, options.against or ""]
+    files = ReportFiles.claim(options, list(named_files(["--dataset", *given, *words])))
     quieten(keep_warnings=True)
 
     from swift_ext.score import page, runs, terminal
 
     results = runs.score(options, words)
     print(terminal.render(results), flush=True)
-    if options.json:
-        options.json.write_text(json.dumps(results.as_json(), indent=2) + "\n")
-    if options.report:
-        options.report.write_text(page.render(results), encoding="utf-8", errors="backslashreplace")
+    files.spare(files_of_rows((row.record for row in results.rows), os.environ.get("ROOT_IMAGE_DIR")))
+    if files.json:
+        files.json.write_json_report(results.as_json())
+    if files.page:
+        files.page.write(page.render(results))
     return int(any(len(run.failures) == len(run.answers) for run in results.runs))
 
 
@@ -89,8 +96,3 @@ def _check(options: argparse.Namespace, words: Sequence[str]) -> None:
         name = flag[2:].replace("-", "_")
         if remedy := REFUSED.get(name) or REFUSED.get(name.partition("_")[0]):
             raise SetupError(f"`swift-ext score` does not take {flag}. {remedy}")
-    if options.json and options.report and options.json.resolve() == options.report.resolve():
-        raise SetupError("--json and --report name the same file.")
-    inputs = [*(entry.partition("#")[0] for entry in options.dataset), *options.predictions, options.against or ""]
-    for path in filter(None, (options.json, options.report)):
-        prepare_output(path, [*inputs, *words])

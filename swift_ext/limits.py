@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from swift_ext.errors import SetupError
-from swift_ext.json_files import read_json, write_json
+from swift_ext.json_files import optional_json, read_json, write_json
 from swift_ext.settings import Settings, positive, positive_integer
 
 SAVED_FILE = "swift_ext.json"
 SAVED_FORMAT = 1
+ROOT_KEY = "root_image_dir"
 SMALLEST_PIXELS = 4 * 28 * 28
 
 _RANGES = (
@@ -94,6 +95,16 @@ def read_saved(folder: str | os.PathLike[str]) -> Limits | None:
     known = {name: value for name, value in values.items() if name in vars(Limits())}
     # Older files lack "given".
     return Limits(**known, given=frozenset(saved.get("given") or ()))  # type: ignore[arg-type]
+
+
+def read_saved_root(folder: str | os.PathLike[str]) -> str | None:
+    """The `ROOT_IMAGE_DIR` that a checkpoint or adapter was trained with, if there was one."""
+    return optional_json(Path(folder, SAVED_FILE)).get(ROOT_KEY)
+
+
+def with_saved_file(folders: Iterable[str]) -> list[str]:
+    """Those of `folders` that remember how they were trained."""
+    return [folder for folder in folders if Path(folder, SAVED_FILE).is_file()]
 
 
 def write_saved(folder: str | os.PathLike[str], limits: Limits) -> None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,6 +32,7 @@ LIMIT_VARIABLES = (
 VARIABLES = (
     *LIMIT_VARIABLES,
     "QWENVL_BBOX_FORMAT",
+    "ROOT_IMAGE_DIR",
     "SWIFT_EXT_ACTIVATION_GB",
     "SWIFT_EXT_CHAT_REUSE",
     "SWIFT_EXT_CHAT_REUSE_GB",
@@ -50,10 +53,12 @@ VARIABLES = (
     "XDG_CACHE_HOME",
 )
 
+_in_force: ContextVar[Settings | None] = ContextVar("swift_ext_settings", default=None)
+
 
 @dataclass(frozen=True)
 class Settings:
-    """A snapshot of the variables. A job takes one, with its template, and every part of the job reads that.
+    """A snapshot of the variables. A `Job` holds one, its template gets it, and every part of the job reads that.
 
     A value is checked when it is first used, so a variable that a job has no use for cannot stop it.
     """
@@ -67,9 +72,28 @@ class Settings:
         texts = ((name, os.environ.get(name, "").strip()) for name in VARIABLES)
         return cls(tuple((name, text) for name, text in texts if text))
 
+    @classmethod
+    def current(cls) -> Settings:
+        """The running job's settings, or else the environment's, for code that is handed no job or template."""
+        return _in_force.get() or cls.read()
+
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        """Make these the `current` settings within the block."""
+        token = _in_force.set(self)
+        try:
+            yield
+        finally:
+            _in_force.reset(token)
+
     def text(self, name: str) -> str:
         """What the user gave for one of `VARIABLES`, or "" if nothing."""
         return {**dict.fromkeys(VARIABLES, ""), **dict(self.given)}[name]
+
+    @property
+    def media_root(self) -> str | None:
+        """The folder under which relative media paths are looked for. The variable is ms-swift's."""
+        return self.text("ROOT_IMAGE_DIR") or None
 
     @property
     def share_prefix(self) -> int:

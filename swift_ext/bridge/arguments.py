@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import torch
 from swift.arguments import BaseArguments, SftArguments
 from swift.template import Template
+from transformers import PreTrainedTokenizerBase
 
-from swift_ext import limits, plugin_path
+from swift_ext import plugin_path
 from swift_ext.bridge.config import unset_blank_keys
+from swift_ext.bridge.job import job_of
+from swift_ext.bridge.models import build_template, remembered_checkpoint
 from swift_ext.bridge.patches import family_of
 from swift_ext.bridge.training.grpo_arguments import check_grpo
 from swift_ext.bridge.training.task_metrics import set_up_task_metrics
@@ -24,8 +25,6 @@ from swift_ext.families.registry import FAMILIES
 from swift_ext.families.spec import Family
 from swift_ext.launch import is_our_plugin
 from swift_ext.modeling.speedups.allocator import return_freed_memory
-
-logger = logging.getLogger("swift_ext")
 
 RLHF_METHODS = ("dpo", "kto", "cpo", "orpo", "simpo", "grpo")
 KERNELS = (None, "eager", "sdpa", "flash_attn", "flash_attention_2", "flash_attention_3", "flash_attention_4")
@@ -124,23 +123,18 @@ def pack_on_any_kernel(original: Callable[..., Any], args: SftArguments) -> None
         args.padding_free = True
 
 
-def get_template(original: Callable[..., Any], args: BaseArguments, *arguments: object, **keywords: object) -> Template:
-    """Build the template with the limits of the checkpoint to resume, or of the adapters."""
-    template = original(args, *arguments, **keywords)
-    # Arguments that an engine reads from a checkpoint have None for all that is not restored.
-    adapters = [*(args.adapters or ()), *(getattr(args, "adapter_mapping", None) or {}).values()]
-    restore_limits(template, [getattr(args, "resume_from_checkpoint", None), *adapters])
-    return template
-
-
-def restore_limits(template: Template, folders: Sequence[object]) -> None:
-    """Give `template` the media limits of the first of `folders` that has saved any."""
-    saved = [folder for folder in folders if isinstance(folder, str) and Path(folder, limits.SAVED_FILE).is_file()]
-    if saved and family_of(template):
-        template.restore_limits(saved[0])
-        if differing := [each for each in saved if limits.read_saved(each) != limits.read_saved(saved[0])]:
-            logger.warning(
-                "%s trained with other media limits than %s, whose limits hold here. Serve them apart.",
-                ", ".join(differing),
-                saved[0],
-            )
+def get_template(
+    original: Callable[..., Template],
+    args: BaseArguments,
+    processor: PreTrainedTokenizerBase | None = None,
+    **keywords: str | None,
+) -> Template:
+    """Build one of our templates from the job, and from the checkpoint to resume or the adapters."""
+    if processor is None:
+        _, processor = args.get_model_processor(load_model=False)
+    # Asked for another family's template, or for ms-swift's own, the original builds or refuses it.
+    family, asked = family_of(processor), keywords.get("template_type", args.template)
+    if family is None or asked not in (None, family.name):
+        return original(args, processor, **keywords)
+    job = job_of(args)
+    return build_template(job, processor, remembered_checkpoint(job.checkpoints))

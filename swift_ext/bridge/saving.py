@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
-from swift.template import Template
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from swift_ext.bridge.patches import family_of
 from swift_ext.errors import SetupError
 from swift_ext.families.spec import Keys, Preparer
 from swift_ext.json_files import optional_json, read_json, write_json
-from swift_ext.limits import SAVED_FILE, write_saved
+from swift_ext.limits import ROOT_KEY, SAVED_FILE, write_saved
 from swift_ext.modeling import checkpoint
 from swift_ext.vllm.command import how_to_serve
 
 logger = logging.getLogger("swift_ext")
 
-ROOT_KEY = "root_image_dir"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 
 
@@ -44,17 +41,6 @@ _notes: WeakKeyDictionary[PreTrainedTokenizerBase, ExportNotes] = WeakKeyDiction
 def export_notes(tokenizer: PreTrainedTokenizerBase) -> ExportNotes:
     """The notes on `tokenizer`, for the loader and the template to fill in."""
     return _notes.setdefault(tokenizer, ExportNotes())
-
-
-def restore_root(template: Template, folder: str | os.PathLike[str]) -> None:
-    """Unless `ROOT_IMAGE_DIR` is set, give `template` the one that `folder`, or else its model, was trained with."""
-    template.init_env_args()
-    saved = (optional_json(Path(each, SAVED_FILE)).get(ROOT_KEY) for each in (folder, template.model_info.model_dir))
-    if not template.root_image_dir and (root := next(filter(None, saved), None)):
-        logger.info("ROOT_IMAGE_DIR is %s, as in training.", root)
-        template.root_image_dir = root
-    root = template.root_image_dir
-    export_notes(template.processor).root = root and os.path.abspath(os.path.expanduser(root))
 
 
 def complete(folder: str, processor: PreTrainedTokenizerBase) -> None:

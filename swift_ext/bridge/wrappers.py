@@ -24,6 +24,7 @@ from swift.utils import JsonlWriter
 
 from swift_ext.bridge import arguments, loader, saving
 from swift_ext.bridge.datasets import joining, loading, planned, preprocessing
+from swift_ext.bridge.job import job_of
 from swift_ext.bridge.patches import Patch, extend, family_of
 from swift_ext.bridge.serving import engine, vllm_backend
 from swift_ext.bridge.serving.deploy import DeployPipeline
@@ -37,11 +38,11 @@ PIPELINES = (DeployPipeline, InferPipeline, TrainingPipeline)
 
 
 def extend_pipeline(original: Callable[[SwiftPipeline], None], pipeline: SwiftPipeline) -> None:
-    """Give a pipeline our subclass. Seeding is its first step after parsing the flags, which imports the plugin."""
+    """Give a pipeline our subclass and its job. Seeding is its first step once the flags have imported the plugin."""
     original(pipeline)
     ours = next((each for each in PIPELINES if isinstance(pipeline, each.__bases__)), None)
     if ours and family_of(pipeline.args):
-        extend(pipeline, ours)
+        extend(pipeline, ours).job = job_of(pipeline.args)
     narrate(pipeline)
 
 

@@ -24,8 +24,8 @@ def test_a_limit_set_to_its_default_holds_for_listed_frames_and_is_remembered(tm
     assert area(trained) <= default < unset
 
     limits.write_saved(tmp_path, trained.preparer.limits)
-    served.restore_limits(tmp_path)
-    assert area(served) == area(trained)
+    assert area(served.for_checkpoint(tmp_path)) == area(trained)
+    assert area(served) == unset
 
     # A file that does not say what was given holds every limit, and only those off their default count as set.
     saved = json.loads((tmp_path / limits.SAVED_FILE).read_text())
@@ -33,5 +33,4 @@ def test_a_limit_set_to_its_default_holds_for_listed_frames_and_is_remembered(tm
     for value, expected in ((default, unset), (default - 1, area(trained))):
         saved["limits"]["video_max_pixels"] = value
         (tmp_path / limits.SAVED_FILE).write_text(json.dumps(saved))
-        served.restore_limits(tmp_path)
-        assert area(served) == expected
+        assert area(served.for_checkpoint(tmp_path)) == expected

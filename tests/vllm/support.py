@@ -87,9 +87,7 @@ def other_limits(family):
 
 def template_under(family, folder, **options):
     """The family's template under the limits saved in `folder`."""
-    template = template_for(family, {}, **options)
-    template.restore_limits(folder)
-    return template
+    return template_for(family, {}, **options).for_checkpoint(folder)
 
 
 def exported(family, folder, system=None):

@@ -9,15 +9,13 @@ from pathlib import Path
 
 from swift.arguments import InferArguments
 from swift.infer_engine import AdapterRequest, RequestConfig, TransformersEngine
-from swift.pipelines.utils import prepare_adapter
-from swift.template import update_generation_config_eos_token
 from swift.utils import parse_args, seed_everything
 
 from swift_ext import limits
-from swift_ext.bridge.arguments import restore_limits
+from swift_ext.bridge.job import read_job
+from swift_ext.bridge.models import open_model
 from swift_ext.bridge.patches import family_of
 from swift_ext.bridge.serving.adapters import load_adapter
-from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.errors import SetupError
 from swift_ext.families.registry import FAMILIES
 from swift_ext.json_files import optional_json
@@ -39,7 +37,9 @@ class Opened:
     """A checkpoint's settings, without its weights. `words` are further flags of `swift infer`."""
 
     def __init__(self, checkpoint: Checkpoint, words: Sequence[str]) -> None:
-        self.checkpoint, self.args = checkpoint, _parse(checkpoint, words)
+        self.checkpoint = checkpoint
+        self.job = read_job(lambda: _parse(checkpoint, words), words)
+        self.args = self.job.args
         self.trained_in: str = next(iter(self.args.adapters), self.args.model_dir)
         """The checkpoint's own folder, whose media limits hold."""
         self.adapter = self.trained_in if self.args.adapters and not checkpoint.untuned else None
@@ -103,13 +103,9 @@ class SharedModel:
 
     def __init__(self, members: Sequence[Opened]) -> None:
         self.members, self.args = members, members[0].args
-        try:
-            processor = self.args.get_model_processor(model=members[0].weights, load_model=False)[1]
-        except (OSError, ValueError) as error:
-            raise SetupError(f"{members[0].weights} cannot be opened: {error}") from error
-        self.template: MediaTemplate = self.args.get_template(processor)
-        restore_limits(self.template, [members[0].trained_in])
-        self.template.set_mode("transformers")
+        first = members[0]
+        self._model = open_model(first.job, first.weights, with_adapters=not first.can_switch)
+        self.template = self._model.template
 
     @property
     def embeds(self) -> bool:
@@ -122,14 +118,8 @@ class SharedModel:
 
     @cached_property
     def engine(self) -> TransformersEngine:
-        first = self.members[0]
         seed_everything(self.args.seed)
-        model = self.args.get_model_processor(model=first.weights)[0]
-        if not first.can_switch:
-            model = prepare_adapter(self.args, model)
-        if not self.embeds:
-            update_generation_config_eos_token(model.generation_config, self.template)
-        engine = TransformersEngine(model, template=self.template)
+        engine = self._model.engine
         for member in self.members:
             load_adapter(engine, self._adapter_request(member))
         engine.model.eval()

@@ -13,12 +13,12 @@ from typing import Any
 from swift.infer_engine import AdapterRequest, InferRequest, TransformersEngine
 from swift.infer_engine.utils import StreamerMixin
 
-from swift_ext.bridge.arguments import restore_limits
+from swift_ext.bridge.models import remembered_checkpoint
 from swift_ext.bridge.patches import extend, family_of
 from swift_ext.bridge.serving.adapters import exclusive, load_adapter, switched
 from swift_ext.bridge.templates.chat import ChatTemplate, Turn
+from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.modeling.caches.prefix import PrefixCache
-from swift_ext.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,11 @@ class Engine(TransformersEngine):
 
     def start(self) -> None:
         """Take the adapters' media limits, and give the template a prefix cache."""
-        restore_limits(self.template, self.adapters)
+        if folder := remembered_checkpoint(self.adapters):
+            self.template: MediaTemplate = self.template.for_checkpoint(folder)
         if isinstance(self.template, ChatTemplate):
             # A trainer's engine gets none: its weights keep changing, and training needs the memory.
-            capacity = None if self.template.is_training else Settings.read().prefix_cache_bytes
+            capacity = None if self.template.is_training else self.template.settings.prefix_cache_bytes
             self.template.prefix_cache = None if capacity is None else PrefixCache(capacity)
 
     def _get_adapter_names(self, adapter_request: AdapterRequest | None) -> None:

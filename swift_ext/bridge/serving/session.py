@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from swift.arguments import InferArguments
-from swift.infer_engine import TransformersEngine
-from swift.pipelines.utils import prepare_model_template
 
-from swift_ext.bridge.patches import family_of
+from swift_ext.bridge.job import read_job
+from swift_ext.bridge.models import open_model
 from swift_ext.bridge.register import register_all
 from swift_ext.data.records import Record
 from swift_ext.errors import SetupError
@@ -20,13 +19,13 @@ class Session:
 
     def __init__(self, **flags: object) -> None:
         register_all()
-        args = InferArguments(**flags, infer_backend="transformers", stream=False)
-        family = family_of(args)
-        if family is None or family.task != "causal_lm":
+        self.job = read_job(lambda: InferArguments(**flags, infer_backend="transformers", stream=False))
+        args = self.job.args
+        if self.job.family is None or self.job.embeds:
             names = ", ".join(name for name, each in FAMILIES.items() if each.task == "causal_lm")
             raise SetupError(f"{args.model} is a {args.model_type} model. Chat takes {names}.")
-        model, self.template = prepare_model_template(args)
-        self.engine = TransformersEngine(model, template=self.template)
+        self.engine = open_model(self.job).engine
+        self.template = self.engine.template
         self.defaults = args.get_request_config()
 
     def reply(self, request: Record, **generation: object) -> str:

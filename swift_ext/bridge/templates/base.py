@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import logging
 import os
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from swift.template import Template, TemplateMeta
 from torch import nn
@@ -28,6 +29,8 @@ logger = logging.getLogger("swift_ext")
 
 MEDIA_KEYS = ("media", "pixel_values", "tower_features")
 
+T = TypeVar("T", bound="FamilyTemplate")
+
 
 class FamilyTemplate(Template):
     """Binds a template to one checkpoint. `MediaTemplate` adds how a row is encoded."""
@@ -42,8 +45,13 @@ class FamilyTemplate(Template):
         processor: PreTrainedTokenizerBase | None,
         template_meta: TemplateMeta,
         *arguments: object,
+        settings: Settings | None = None,
+        checkpoint: str | None = None,
         **keywords: object,
     ) -> None:
+        """`checkpoint` is the folder whose training it follows, where that is not the model's own."""
+        self.settings = settings or Settings.current()
+        self.checkpoint = checkpoint
         self.norm_bbox = FAMILIES[template_meta.template_type].norm_bbox
         super().__init__(processor, template_meta, *arguments, **keywords)
 
@@ -57,25 +65,39 @@ class FamilyTemplate(Template):
             )
         if self.sequence_parallel_size > 1:
             raise SetupError(f"Sequence parallelism is not supported for {name}. Remove --sequence_parallel_size.")
-        self.family, self.settings = family, Settings.read()
+        self.family = family
         self.placeholder_tokens: list[int] = []
         super().init_processor(processor)
         self.preparer = family.preparer(Path(self.model_info.model_dir), self.config, self.tokenizer)
         self.placeholder_tokens += self.preparer.pad_ids
         self.box_format = family.box_format(self.settings)
         self.buckets = self.settings.vision_buckets(self.preparer.auto_buckets)
-        self.restore_limits(self.model_info.model_dir)
+        self._follow_training(self.checkpoint or self.model_info.model_dir)
 
-    def restore_limits(self, folder: str | os.PathLike[str]) -> None:
-        """Take the limits that `folder` was trained with, wherever the user sets no others."""
-        saved = limits.read_saved(folder) or limits.read_saved(self.model_info.model_dir)
+    def for_checkpoint(self: T, folder: str | os.PathLike[str]) -> T:
+        """A new template, as this one would be had it been built for the adapter or checkpoint in `folder`."""
+        template = copy.copy(self)
+        template.checkpoint = os.fspath(folder)
+        template._follow_training(template.checkpoint)
+        return template
+
+    def _follow_training(self, folder: str) -> None:
+        """The last step of building: take what `folder` or else its model remembers, where the user sets nothing."""
+        model_dir = self.model_info.model_dir
+        saved = limits.read_saved(folder) or limits.read_saved(model_dir)
         chosen = self.preparer.chosen_limits(self.settings, self.max_pixels)
         self.preparer = self.preparer.with_limits(limits.resolve_limits(self.preparer.defaults, saved, chosen))
+
+        root = self.settings.media_root
+        if not root and (root := limits.read_saved_root(folder) or limits.read_saved_root(model_dir)):
+            logger.info("ROOT_IMAGE_DIR is %s, as in training.", root)
+        self.root_image_dir = root
+
         notes = saving.export_notes(self.processor)
         if notes.preparer is None or notes.preparer.limits != self.preparer.limits:
             logger.info("Media limits in force: %s (for %s)", self.preparer.limits, folder)
         notes.preparer = self.preparer
-        saving.restore_root(self, folder)
+        notes.root = root and os.path.abspath(os.path.expanduser(root))
 
     def _data_collator(self, batch: list[Encoded], *, padding_to: int | None = None) -> dict[str, Any]:
         if self.use_megatron:

@@ -1,0 +1,79 @@
+"""Opens a job's model. `check`, `score` and `Chat` call `open_model`, and ms-swift's commands `build_template`."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from swift.infer_engine import TransformersEngine
+from swift.pipelines.utils import prepare_adapter
+from swift.template import TEMPLATE_MAPPING, update_generation_config_eos_token
+from transformers import PreTrainedTokenizerBase
+
+from swift_ext import limits
+from swift_ext.bridge.job import lent_variables
+from swift_ext.bridge.templates.rows import MediaTemplate
+from swift_ext.errors import SetupError
+from swift_ext.job import Job
+
+logger = logging.getLogger("swift_ext")
+
+
+@dataclass(frozen=True)
+class OpenModel:
+    """A model's template, and its engine. No weight is read until the engine is asked for."""
+
+    job: Job
+    template: MediaTemplate
+    weights: str
+    """The folder or hub id of the model, without adapters."""
+    with_adapters: bool
+
+    @cached_property
+    def engine(self) -> TransformersEngine:
+        args = self.job.args
+        with lent_variables(self.job.variables), self.job.settings.in_force():
+            model, _ = args.get_model_processor(model=self.weights)
+            if self.with_adapters:
+                model = prepare_adapter(args, model)
+            if not self.job.embeds:
+                update_generation_config_eos_token(model.generation_config, self.template)
+            return TransformersEngine(model, template=self.template)
+
+
+def open_model(job: Job, weights: str | None = None, *, with_adapters: bool = True) -> OpenModel:
+    """Open the job's model, or other `weights` under the template that the job's checkpoint was trained with."""
+    weights = weights or job.args.model
+    try:
+        with lent_variables(job.variables):
+            _, tokenizer = job.args.get_model_processor(model=weights, load_model=False)
+    except (OSError, ValueError) as error:
+        raise SetupError(f"{weights} cannot be opened: {error}") from error
+    checkpoint = remembered_checkpoint(job.checkpoints) or job.args.model_dir
+    template = build_template(job, tokenizer, checkpoint)
+    return OpenModel(job, template, weights, with_adapters)
+
+
+def build_template(job: Job, tokenizer: PreTrainedTokenizerBase, checkpoint: str | None) -> MediaTemplate:
+    """The template that the job's flags ask for, with its settings and with what `checkpoint` remembers."""
+    keywords = job.args.get_template_kwargs()
+    del keywords["template_type"]
+    meta = TEMPLATE_MAPPING[tokenizer.model_meta.model_type]
+    return meta.template_cls(tokenizer, meta, settings=job.settings, checkpoint=checkpoint, **keywords)
+
+
+def remembered_checkpoint(folders: Sequence[str]) -> str | None:
+    """The first of `folders` that remembers its training, with a warning if the others differ."""
+    saved = limits.with_saved_file(folders)
+    if not saved:
+        return None
+    first = saved[0]
+    if differing := [folder for folder in saved if limits.read_saved(folder) != limits.read_saved(first)]:
+        logger.warning(
+            "%s trained with other media limits than %s, whose limits hold here. Serve them apart.",
+            ", ".join(differing),
+            first,
+        )
+    return first

@@ -8,6 +8,8 @@ from typing import Any
 
 ORIGIN_KEY = "swift_ext_origin"
 """The dataset column that holds each row's `Origin`, as text."""
+SOURCE_KEY = "swift_ext_source"
+"""The dataset column that holds, under their own names, the columns from which a row's messages were made."""
 NOT_BROKEN = ("too_long", "no_supervised_tokens")
 """Causes for which a row is left out and counted even under `--strict true`: it is sound, but does not fit."""
 

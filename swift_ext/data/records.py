@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from swift_ext.errors import ORIGIN_KEY, Origin, RowError
+from swift_ext.errors import ORIGIN_KEY, SOURCE_KEY, Origin, RowError
 
 Record = dict[str, Any]
 Message = dict[str, Any]
@@ -40,7 +40,7 @@ def without_nulls(row: Mapping[str, Any]) -> Record:
 
 def own_columns(row: Mapping[str, Any]) -> Record:
     """The row without the columns that swift_ext adds."""
-    return {name: value for name, value in row.items() if name not in (ORIGIN_KEY, NOTES_KEY)}
+    return {name: value for name, value in row.items() if name not in (ORIGIN_KEY, NOTES_KEY, SOURCE_KEY)}
 
 
 def folder_of(row: Mapping[str, Any]) -> str | None:

@@ -17,7 +17,7 @@ from swift.pipelines import infer_main
 
 from benchmarks import workloads
 from benchmarks.training import DTYPE, Race, summary
-from swift_ext.score import command
+from swift_ext.cli import score as command
 from tests import jobs
 from tests.support import environment
 
@@ -48,7 +48,6 @@ def scoring(folder: Path, scale: int, repeats: int) -> dict[str, object]:
     flags = {
         "model": race.model,
         "adapters": _write_adapter(race.model, folder / "adapter"),
-        "val_dataset": race.dataset,
         "torch_dtype": str(DTYPE).removeprefix("torch."),
         "max_new_tokens": NEW_TOKENS,
         "temperature": 0,
@@ -57,10 +56,10 @@ def scoring(folder: Path, scale: int, repeats: int) -> dict[str, object]:
 
     def infer(size: int) -> None:
         theirs.unlink(missing_ok=True)
-        infer_main(jobs.flags({**flags, "max_batch_size": size, "result_path": theirs}))
+        infer_main(jobs.flags({**flags, "val_dataset": race.dataset, "max_batch_size": size, "result_path": theirs}))
 
     def score() -> None:
-        command.main(["--fresh", *jobs.flags({**flags, "json": ours})])
+        command.main(["--fresh", *jobs.flags({**flags, "dataset": race.dataset, "json": ours})])
 
     with environment({"XDG_CACHE_HOME": folder / "cache"}):
         _seconds(score)

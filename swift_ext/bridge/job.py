@@ -7,21 +7,42 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 from weakref import WeakValueDictionary
 
 from swift.arguments import BaseArguments, RLHFArguments, SftArguments
+from swift.utils.utils import _patch_get_type_hints
+from transformers import HfArgumentParser
 
 from swift_ext.bridge.patches import family_of
+from swift_ext.errors import SetupError
 from swift_ext.job import Job, Method
 from swift_ext.settings import Settings
 
 FULL_LOGITS_FLAGS = ("loss_type", "label_smoothing_factor", "enable_dft_loss", "enable_channel_loss")
 """Each of these leaves the loss to ms-swift."""
 
+T = TypeVar("T")
+
 _jobs: WeakValueDictionary[int, Job] = WeakValueDictionary()
 """By the id of their arguments, whose own attributes ms-swift would write into each checkpoint's args.json."""
 _environment_lock = threading.RLock()
+
+
+class _Parser(HfArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise SetupError(message)
+
+
+def parse_flags(kind: type[T], words: Sequence[str]) -> tuple[T, list[str]]:
+    """Build ms-swift's arguments of this `kind`, and list the words that are none of theirs.
+
+    ms-swift's own parser would end the process at a wrong flag.
+    """
+    with _patch_get_type_hints():
+        parser = _Parser([kind], add_help=False)
+    args, unknown = parser.parse_args_into_dataclasses(list(words), return_remaining_strings=True)
+    return args, unknown
 
 
 def job_of(args: BaseArguments) -> Job:

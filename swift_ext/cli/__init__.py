@@ -16,7 +16,7 @@ from swift_ext.launch import hub_flags, refuse_windows
 SWIFT_COMMANDS = tuple(usage.PAGES)
 OWN_COMMANDS = {
     "check": "swift_ext.check.command:main",
-    "score": "swift_ext.score.command:main",
+    "score": "swift_ext.cli.score:main",
     "convert": "swift_ext.data.convert:main",
     "demo": "swift_ext.demo.command:main",
     "recipes": "swift_ext.cli.recipes:list_main",

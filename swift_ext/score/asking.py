@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tqdm import tqdm
 
 from swift_ext.bridge.serving.batches import Answerer, Output, Prompt, in_batches
-from swift_ext.bridge.serving.checkpoints import Opened, SharedModel
+from swift_ext.bridge.serving.checkpoints import CheckpointSettings, SharedModel
 from swift_ext.errors import RowError
 from swift_ext.score.journal import Journal
 
@@ -26,14 +26,14 @@ class Asking:
     """Whether to pass over what earlier runs have kept."""
 
     def ask(
-        self, shared: SharedModel, prompts: Mapping[Opened, Sequence[Prompt]], most_tokens: int = 0
-    ) -> dict[Opened, Outputs]:
+        self, shared: SharedModel, prompts: Mapping[CheckpointSettings, Sequence[Prompt]], most_tokens: int = 0
+    ) -> dict[CheckpointSettings, Outputs]:
         """Each member's outputs for its own prompts. The model is loaded only if some are not yet known."""
         request = shared.request(most_tokens)
         journals = {member: Journal(shared, member, request, self.fresh) for member in prompts}
         keys = {member: {prompt.key for prompt in own} for member, own in prompts.items()}
         missing = {member: keys[member] - journals[member].outputs.keys() for member in prompts}
-        results: dict[Opened, Outputs] = {member: dict(journals[member].outputs) for member in prompts}
+        results: dict[CheckpointSettings, Outputs] = {member: dict(journals[member].outputs) for member in prompts}
         total, left = sum(map(len, keys.values())), sum(map(len, missing.values()))
         if left < total:
             print(f"Resuming: {total - left:,} of {total:,} answers are kept from an earlier run.", file=sys.stderr)

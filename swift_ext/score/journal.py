@@ -12,8 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from swift_ext.bridge.serving.batches import Output
-from swift_ext.bridge.serving.checkpoints import Opened, SharedModel
-from swift_ext.settings import Settings
+from swift_ext.bridge.serving.checkpoints import CheckpointSettings, SharedModel
 
 PACKAGES = ("ms-swift", "transformers", "peft", "torch")
 
@@ -23,16 +22,16 @@ logger = logging.getLogger("swift_ext")
 class Journal:
     """One checkpoint's outputs by their prompts' keys. Other weights, settings or code have another file."""
 
-    def __init__(self, shared: SharedModel, member: Opened, request: object, fresh: bool) -> None:
+    def __init__(self, shared: SharedModel, member: CheckpointSettings, request: object, fresh: bool) -> None:
         folders = [shared.template.model_info.model_dir, member.adapter]
         files = [path for folder in folders if folder for path in Path(folder).rglob("*") if _is_part(path, folder)]
         code = [*Path(__file__).parents[1].rglob("*.py"), *map(Path, member.args.external_plugins)]
         stamps = [
             (os.path.abspath(path), path.stat().st_size, path.stat().st_ctime_ns) for path in sorted(files + code)
         ]
-        identity = (stamps, member.settings, request, member.args.seed, list(map(version, PACKAGES)))
+        identity = (stamps, member.model_key, request, member.job.seed, list(map(version, PACKAGES)))
         self.path = (
-            Settings.read().cache_home / "score" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()}.jsonl"
+            member.job.settings.cache_home / "score" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()}.jsonl"
         )
         self.outputs: dict[str, Output] = {}
         self._writing = True

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import argparse
 import gc
 import os
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import median
 
 from swift_ext import metrics
-from swift_ext.bridge.serving.checkpoints import Checkpoint, Opened, SharedModel
-from swift_ext.bridge.serving.scored_rows import ScoredRow, load_rows, parse_row_flags
+from swift_ext.bridge.serving.checkpoints import Checkpoint, CheckpointSettings, SharedModel
+from swift_ext.bridge.serving.scored_rows import ScoredRow, load_rows
 from swift_ext.errors import SetupError
+from swift_ext.job import Job
 from swift_ext.metrics.fields import read_fields
 from swift_ext.metrics.retrieval import NAME as RETRIEVAL
 from swift_ext.metrics.tally import Tally
@@ -20,6 +21,7 @@ from swift_ext.score import searches
 from swift_ext.score.answers import Answer, Run
 from swift_ext.score.asking import Asking
 from swift_ext.score.folders import find_checkpoints, short_names
+from swift_ext.score.options import ScoreOptions, refuse_idle_flags
 from swift_ext.score.replies import Questions, stored_answers
 from swift_ext.score.results import Results, split_rows
 
@@ -27,20 +29,30 @@ SHORT_ANSWER = 40
 """Characters. Up to this median length an answer is right or wrong, and beyond it partly right."""
 
 
-def score(options: argparse.Namespace, words: Sequence[str]) -> Results:
-    """`options` are the command's own flags, and `words` those of `swift infer`."""
-    row_flags, model_flags = parse_row_flags(words)
-    members = []
-    if not options.predictions:
+def score(job: Job, options: ScoreOptions) -> Results:
+    """Answer the rows with each checkpoint, or read stored replies, and tally them.
+
+    `job`, from `read_scoring_job`, holds the flags of `swift infer` that all the checkpoints run under.
+    """
+    refuse_idle_flags(job.words)
+    if options.predictions:
+        if job.args.model_flags:
+            raise SetupError(f"--predictions runs no model, so it does not take {' '.join(job.args.model_flags)}.")
+        members = []
+    else:
         checkpoints = find_checkpoints(options.adapters, options.model, options.against)
-        # A checkpoint brings its plugins, which may register datasets and metrics.
-        members = [Opened(checkpoint, words) for checkpoint in checkpoints]
+        # A checkpoint brings its plugins, which may register datasets and metrics, and its hub.
+        members = [CheckpointSettings(checkpoint, job.words) for checkpoint in checkpoints]
         _check_comparable(members)
-    elif model_flags:
-        raise SetupError(f"--predictions runs no model, so it does not take {' '.join(model_flags)}.")
-    embeds = any(member.args.task_type == "embedding" for member in members)
+        job = replace(job, settings=members[0].job.settings, variables=members[0].job.variables)
+    with job.settings.in_force():
+        return _score(job, members, options)
+
+
+def _score(job: Job, members: Sequence[CheckpointSettings], options: ScoreOptions) -> Results:
+    embeds = any(member.job.embeds for member in members)
     named = _named_metrics(options.metric, embeds)
-    rows = load_rows(options.dataset, row_flags)
+    rows = load_rows(job, options.dataset)
     splits = {column: split_rows(rows, column) for column in options.by}
     runs = _answer(members, rows, options, named) if members else _read(rows, options, named)
     chosen = named or _metrics_for(runs[0].answers)
@@ -49,8 +61,8 @@ def score(options: argparse.Namespace, words: Sequence[str]) -> Results:
     return Results(rows, runs, chosen, not options.metric, splits)
 
 
-def _check_comparable(members: Sequence[Opened]) -> None:
-    if len({member.args.task_type for member in members}) > 1:
+def _check_comparable(members: Sequence[CheckpointSettings]) -> None:
+    if len({member.job.task for member in members}) > 1:
         raise SetupError("Some of the checkpoints embed and some write replies. Score the two kinds apart.")
     *tuned, last = members
     if last.checkpoint.untuned:
@@ -111,7 +123,7 @@ def _tally(name: str, answers: Sequence[Answer]) -> list[Tally]:
     return metrics.get(name).tallies([each.reply for each in answers], [each.reference for each in answers])
 
 
-def _read(rows: Sequence[ScoredRow], options: argparse.Namespace, named: Sequence[str]) -> list[Run]:
+def _read(rows: Sequence[ScoredRow], options: ScoreOptions, named: Sequence[str]) -> list[Run]:
     files = [*options.predictions, *filter(None, [options.against])]
     runs = [Run(name, stored_answers(file, rows)) for name, file in zip(short_names(files), files, strict=True)]
     _check_references(runs[0].answers, named)
@@ -121,13 +133,13 @@ def _read(rows: Sequence[ScoredRow], options: argparse.Namespace, named: Sequenc
 
 
 def _answer(
-    members: Sequence[Opened], rows: Sequence[ScoredRow], options: argparse.Namespace, named: Sequence[str]
+    members: Sequence[CheckpointSettings], rows: Sequence[ScoredRow], options: ScoreOptions, named: Sequence[str]
 ) -> list[Run]:
     sharing = defaultdict(list)
     for member in members:
-        sharing[member.settings].append(member)
+        sharing[member.model_key].append(member)
     baseline = members[-1].checkpoint if options.against else None
-    runs: dict[Opened, Run] = {}
+    runs: dict[CheckpointSettings, Run] = {}
     for group in sharing.values():
         if runs:
             # This model needs the last one's memory.
@@ -140,10 +152,10 @@ def _answer(
 def _answer_together(
     shared: SharedModel,
     rows: Sequence[ScoredRow],
-    options: argparse.Namespace,
+    options: ScoreOptions,
     named: Sequence[str],
     baseline: Checkpoint | None,
-) -> dict[Opened, Run]:
+) -> dict[CheckpointSettings, Run]:
     task = searches.Searches(rows, shared.template) if shared.embeds else Questions(rows, shared.template)
     if not shared.embeds:
         _check_references(task.expected, named)

@@ -27,7 +27,7 @@ from transformers import Cache
 from transformers.cache_utils import DynamicLayer
 
 from swift_ext.bridge.serving.adapters import switched
-from swift_ext.bridge.serving.checkpoints import Opened, SharedModel
+from swift_ext.bridge.serving.checkpoints import CheckpointSettings, SharedModel
 from swift_ext.bridge.templates.encoded import row_plan
 from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.bridge.templates.sequences import PlannedInputs
@@ -152,7 +152,7 @@ class Answerer:
             return error
 
     @torch.inference_mode()
-    def answer(self, member: Opened, prompts: Sequence[Prompt]) -> dict[Prompt, Output | RowError]:
+    def answer(self, member: CheckpointSettings, prompts: Sequence[Prompt]) -> dict[Prompt, Output | RowError]:
         """What `member` gives for some prompts of the batch. Each fails alone."""
         results: dict[Prompt, Output | RowError] = {
             prompt: fault

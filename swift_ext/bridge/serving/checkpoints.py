@@ -9,10 +9,10 @@ from pathlib import Path
 
 from swift.arguments import InferArguments
 from swift.infer_engine import AdapterRequest, RequestConfig, TransformersEngine
-from swift.utils import parse_args, seed_everything
+from swift.utils import seed_everything
 
 from swift_ext import limits
-from swift_ext.bridge.job import read_job
+from swift_ext.bridge.job import parse_flags, read_job
 from swift_ext.bridge.models import open_model
 from swift_ext.bridge.patches import family_of
 from swift_ext.bridge.serving.adapters import load_adapter
@@ -33,7 +33,7 @@ class Checkpoint:
     """Stands for the weights that it was tuned from, under its own template and limits."""
 
 
-class Opened:
+class CheckpointSettings:
     """A checkpoint's settings, without its weights. `words` are further flags of `swift infer`."""
 
     def __init__(self, checkpoint: Checkpoint, words: Sequence[str]) -> None:
@@ -59,7 +59,7 @@ class Opened:
         )
 
     @property
-    def settings(self) -> str:
+    def model_key(self) -> str:
         """All that must be equal for two checkpoints to use one loaded model and one template."""
         model = {**self.args.get_model_kwargs(), "model_id_or_path": self.weights}
         alone = None if self.can_switch else self.adapter
@@ -72,7 +72,7 @@ class Opened:
             return True
         config = optional_json(Path(self.adapter, "adapter_config.json"))
         return (
-            self.args.tuner_type == "lora"
+            self.job.tuner == "lora"
             and (config.get("peft_type"), config.get("bias")) == ("LORA", "none")
             and config.get("init_lora_weights") in (True, False, "gaussian")
             and not any(map(config.get, ("swift_type", "layer_replication", "alora_invocation_tokens")))
@@ -85,7 +85,7 @@ def _parse(checkpoint: Checkpoint, words: Sequence[str]) -> InferArguments:
     # This restores the checkpoint's plugins and hub as `swift-ext infer` does.
     line = swift_command("infer", ["--stream", "false", "--temperature", "0", *flags, *words])
     try:
-        args, unknown = parse_args(InferArguments, line[line.index("infer") + 1 :])
+        args, unknown = parse_flags(InferArguments, line[line.index("infer") + 1 :])
     except (AssertionError, OSError, ValueError) as error:
         raise SetupError(f"{checkpoint.adapter or checkpoint.model} cannot be opened: {error}") from error
     if unknown:
@@ -99,9 +99,9 @@ def _parse(checkpoint: Checkpoint, words: Sequence[str]) -> InferArguments:
 
 
 class SharedModel:
-    """Checkpoints with equal `settings`: one template, and one model that is loaded when it is first needed."""
+    """Checkpoints with equal `model_key`s: one template, and one model that is loaded when it is first needed."""
 
-    def __init__(self, members: Sequence[Opened]) -> None:
+    def __init__(self, members: Sequence[CheckpointSettings]) -> None:
         self.members, self.args = members, members[0].args
         first = members[0]
         self._model = open_model(first.job, first.weights, with_adapters=not first.can_switch)
@@ -109,7 +109,7 @@ class SharedModel:
 
     @property
     def embeds(self) -> bool:
-        return self.template.family.task == "embedding"
+        return self._model.job.embeds
 
     def request(self, most_tokens: int) -> RequestConfig | None:
         """How to generate, with `most_tokens` unless the user gave a limit. None for an embedder."""
@@ -118,18 +118,18 @@ class SharedModel:
 
     @cached_property
     def engine(self) -> TransformersEngine:
-        seed_everything(self.args.seed)
+        seed_everything(self._model.job.seed)
         engine = self._model.engine
         for member in self.members:
             load_adapter(engine, self._adapter_request(member))
         engine.model.eval()
         return engine
 
-    def adapter_name(self, member: Opened) -> str | None:
+    def adapter_name(self, member: CheckpointSettings) -> str | None:
         """The name under which `adapters.switched` makes `member` the model."""
         return load_adapter(self.engine, self._adapter_request(member))
 
-    def _adapter_request(self, member: Opened) -> AdapterRequest | None:
+    def _adapter_request(self, member: CheckpointSettings) -> AdapterRequest | None:
         if member.adapter and member.can_switch:
             return AdapterRequest(f"scored_{self.members.index(member)}", member.adapter)
         return None

@@ -9,13 +9,15 @@ from dataclasses import dataclass, field
 from swift.arguments.base_args.data_args import DataArguments
 from swift.dataset import load_dataset
 from swift.dataset.dataset_syntax import DatasetSyntax
-from swift.utils import import_external_file, json_parse_to_dict, parse_args
+from swift.utils import import_external_file, json_parse_to_dict
 
 from swift_ext.bridge.datasets.skipping import FILTERED, reading
+from swift_ext.bridge.job import lent_variables, parse_flags, read_job
 from swift_ext.bridge.register import register_all
 from swift_ext.data import records
 from swift_ext.data.records import Record
 from swift_ext.errors import Origin, RowError, SetupError
+from swift_ext.job import Job
 
 
 @dataclass(frozen=True)
@@ -40,23 +42,32 @@ class RowArguments:
     download_mode: str = "reuse_dataset_if_exists"
     use_hf: bool = False
     hub_token: str | None = None
+    model_flags: list[str] = field(default_factory=list, init=False)
+    """The command's other words, which each checkpoint parses for itself."""
 
 
-def parse_row_flags(words: Sequence[str]) -> tuple[RowArguments, list[str]]:
-    """The flags about rows, and the other words. Plugins are imported, since they may register datasets and metrics."""
+def read_scoring_job(words: Sequence[str]) -> Job:
+    """The job that `words`, flags of `swift infer`, ask for. It has no model yet."""
     register_all()
-    args, others = parse_args(RowArguments, list(words))
+    return read_job(lambda: _parse(words), words)
+
+
+def _parse(words: Sequence[str]) -> RowArguments:
+    """Plugins are imported, since they may register datasets and metrics."""
+    args, others = parse_flags(RowArguments, words)
+    args.model_flags = others
     for plugin in args.external_plugins:
         if not os.path.isfile(plugin):
             raise SetupError(f"There is no plugin {os.path.abspath(plugin)}.")
         import_external_file(plugin)
     DataArguments._init_custom_dataset_info(args)
-    return args, others
+    return args
 
 
-def load_rows(datasets: Sequence[str], args: RowArguments) -> list[ScoredRow]:
+def load_rows(job: Job, datasets: Sequence[str]) -> list[ScoredRow]:
     """Read `datasets` as training does, but keep every column and the order."""
-    return [row for dataset in datasets for row in _load(dataset, args)]
+    with lent_variables(job.variables):
+        return [row for dataset in datasets for row in _load(dataset, job.args)]
 
 
 def _load(dataset: str, args: RowArguments) -> list[ScoredRow]:

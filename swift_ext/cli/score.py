@@ -1,10 +1,10 @@
-"""The command line. Nothing heavy is imported until the flags are known to be in order."""
+"""`swift-ext score`. Nothing heavy is imported until the flags are known to be in order."""
 
 from __future__ import annotations
 
 import argparse
-import os
 from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
 
 from swift_ext.data.inputs import files_of_rows, named_files
@@ -12,25 +12,13 @@ from swift_ext.errors import SetupError
 from swift_ext.outputs import add_overwrite_flag
 from swift_ext.report.files import ReportFiles
 from swift_ext.report.quiet import quieten
+from swift_ext.score.options import ScoreOptions, refuse_idle_flags
 
 EPILOG = """\
 Other flags are those of `swift infer`, such as --max_new_tokens, --system, --torch_dtype, --columns and
 --external_plugins. Decoding is greedy unless you give --temperature.
 
 exit status: 0 once scored, 1 if every row of a run failed, 2 for wrong usage"""
-
-_SAMPLE = "Write --dataset FILE#N to score N rows."
-_STORED = "Store its replies with `swift infer`, and score that file with --predictions."
-_ALL_ROWS = "Every row of --dataset is read in order, and one that fails counts as wrong."
-_REPLIES = "--json holds every reply."
-REFUSED = {
-    **dict.fromkeys(("val_dataset_sample", "split_dataset_ratio"), _SAMPLE),
-    **dict.fromkeys(("infer_backend", "vllm", "sglang", "lmdeploy", "merge_lora", "structured_outputs_regex"), _STORED),
-    **dict.fromkeys(("result_path", "write_batch_size", "stream", "logprobs", "top_logprobs"), _REPLIES),
-    **dict.fromkeys(("strict", "streaming", "load_data_args", "cached", "interleave_prob"), _ALL_ROWS),
-    **dict.fromkeys(("dataset_shuffle", "val_dataset_shuffle", "data_seed", "remove_unused_columns"), _ALL_ROWS),
-}
-"""Flags of `swift infer` that would do nothing here, by their name or its first word, each with what to do instead."""
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -49,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     several("--adapters", metavar="CHECKPOINT", text="checkpoints, or a run's output folder for all of its own")
     several("--model", metavar="MODEL", text="whole models or output folders; with --adapters, their base model")
     several("--predictions", metavar="FILE", text="stored replies: `response` on each line, in the rows' order")
-    several("--dataset", "--val_dataset", metavar="FILE", text="the rows, in any form that training reads")
+    several("--dataset", metavar="FILE", text="the rows, in any form that training reads")
     choices = "exact, anls, cer, wer, json, iou, retrieval or your own"
     several("--metric", metavar="NAME", text=f"{choices}; the first ranks (default: chosen from the rows)")
     parser.add_argument("--against", metavar="base", help="compare with the untuned model, or a given folder or file")
@@ -65,34 +53,24 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str]) -> int:
     parser = _parser()
-    options, words = parser.parse_known_args(argv)
-    if not options.dataset or not (options.adapters or options.model or options.predictions):
+    given, words = parser.parse_known_args(argv)
+    refuse_idle_flags(words)
+    if not given.dataset or not (given.adapters or given.model or given.predictions):
         raise SetupError(f"Give --dataset, and --adapters, --model or --predictions.\n\n{parser.format_help()}")
-    _check(options, words)
-    given = [*options.dataset, *options.predictions, *options.adapters, *options.model, options.against or ""]
-    files = ReportFiles.claim(options, list(named_files(["--dataset", *given, *words])))
+    options = ScoreOptions(**{field.name: getattr(given, field.name) for field in fields(ScoreOptions)})
+    inputs = [*options.dataset, *options.predictions, *options.adapters, *options.model, options.against or ""]
+    files = ReportFiles.claim(given, list(named_files(["--dataset", *inputs, *words])))
     quieten(keep_warnings=True)
 
+    from swift_ext.bridge.serving.scored_rows import read_scoring_job
     from swift_ext.score import page, runs, terminal
 
-    results = runs.score(options, words)
+    job = read_scoring_job(words)
+    results = runs.score(job, options)
     print(terminal.render(results), flush=True)
-    files.spare(files_of_rows((row.record for row in results.rows), os.environ.get("ROOT_IMAGE_DIR")))
+    files.spare(files_of_rows((row.record for row in results.rows), job.settings.media_root))
     if files.json:
         files.json.write_json_report(results.as_json())
     if files.page:
         files.page.write(page.render(results))
     return int(any(len(run.failures) == len(run.answers) for run in results.runs))
-
-
-def _check(options: argparse.Namespace, words: Sequence[str]) -> None:
-    if options.predictions and (options.adapters or options.model or options.control or options.against == "base"):
-        raise SetupError(
-            "--predictions runs no model, so it takes no --adapters, --model, --control or --against base."
-        )
-    if options.max_batch_size < 1:
-        raise SetupError("--max_batch_size must be 1 or more.")
-    for flag in (word.partition("=")[0] for word in words if word.startswith("--")):
-        name = flag[2:].replace("-", "_")
-        if remedy := REFUSED.get(name) or REFUSED.get(name.partition("_")[0]):
-            raise SetupError(f"`swift-ext score` does not take {flag}. {remedy}")

@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerBase
 
 from swift_ext import plugin_path
 from swift_ext.bridge.config import unset_blank_keys
+from swift_ext.bridge.datasets.defaults import set_row_defaults
 from swift_ext.bridge.job import job_of
 from swift_ext.bridge.models import build_template, remembered_checkpoint
 from swift_ext.bridge.patches import family_of
@@ -49,6 +50,7 @@ def start_up(original: Callable[..., Any], args: BaseArguments) -> None:
         if isinstance(args, SftArguments):
             set_up_task_metrics(args)
         _refuse_unsupported(args, family)
+        set_row_defaults(args)
         if getattr(args, "rlhf_type", None) == "grpo":
             check_grpo(args)
         if isinstance(args, SftArguments) and (not torch.accelerator.is_available() or args.use_cpu):

@@ -14,6 +14,7 @@ from swift_ext.check.plan import Plan, obstacle_to_plan, plan
 from swift_ext.check.problems import Problem, Severity
 from swift_ext.data.records import FileError
 from swift_ext.data.schedule import Schedule, schedule
+from swift_ext.data.shares import FileShare, shares_of
 from swift_ext.data.skipped import FILTERED
 from swift_ext.data.summary import sum_up
 from swift_ext.errors import RowError
@@ -57,6 +58,7 @@ class Findings:
 
     rows: int
     usable_rows: int
+    files: dict[str, list[FileShare]]
     problems: list[Problem]
     summaries: list[str]
     model_type: str
@@ -94,7 +96,8 @@ class Findings:
 
     def as_json(self) -> dict[str, object]:
         problems = [asdict(problem) for problem in self.problems]
-        return {**vars(self), "problems": problems, "plan": self.plan and asdict(self.plan)}
+        files = [{**asdict(each), "split": split} for split, shares in self.files.items() for each in shares]
+        return {**vars(self), "files": files, "problems": problems, "plan": self.plan and asdict(self.plan)}
 
 
 def gather(
@@ -114,6 +117,7 @@ def gather(
     return Findings(
         rows=len(rows) + len(dropped - files),
         usable_rows=len(usable),
+        files={split: shares_of(row.origin for row in usable if row.split == split) for split in job.splits},
         problems=sorted(problems),
         summaries=sum_up(problem.as_error() for problem in sorted(problems) if problem.severity == "error"),
         model_type=job.template.family.name,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from swift_ext.check.findings import Findings
+from swift_ext.data.shares import describe_shares
 
 SHOWN = {"error": 20, "warning": 5}
 
@@ -32,6 +33,9 @@ def facts(found: Findings) -> list[tuple[str, str]]:
         listed.append(("Tokens", tokens + " {supervised} take a loss." if found.tokens["supervised"] else tokens))
         listed.append(("Lengths", "From {min} to {max}; median {median}, 95th percentile {p95}."))
         listed[1:] = [(name, text.format(**counts)) for name, text in listed[1:]]
+    for split, shares in found.files.items():
+        if shares:
+            listed.append(("Files", f"For {split}, {describe_shares(shares)}."))
     listed += [
         (name, each["summary"]) for name, each in (("Packing", found.packing), ("Sharing", found.sharing)) if each
     ]

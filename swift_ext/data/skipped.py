@@ -8,19 +8,21 @@ import os
 from collections import Counter
 from pathlib import Path
 
-from swift_ext.data.summary import sum_up
-from swift_ext.errors import NOT_BROKEN, Origin, RowError
+from swift_ext.data.summary import likely_fix, sum_up
+from swift_ext.errors import NOT_BROKEN, Origin, RowError, SetupError
 
 FILE = "skipped_rows.jsonl"
 MOST_LOGGED = 200
 FILTERED = "filtered"
-"""The cause of a row that the user's own preprocessor leaves out. That is a choice, so it is never fatal."""
+"""The cause of a row that the user's own preprocessor or flag leaves out. That is a choice, so it is never fatal."""
+MOST_UNFIT_PERCENT = 5
+"""Under `--strict`, how much of a split may be too long or teach nothing."""
 
 logger = logging.getLogger("swift_ext")
 
 
 def is_fatal(error: RowError, strict: bool) -> bool:
-    """Whether the row stops the job. `--strict true` stops at a broken row, but not at one that merely does not fit."""
+    """Whether the row stops the job. `--strict` stops at a broken row. For those that do not fit, see `check_share`."""
     return strict and error.cause not in (*NOT_BROKEN, FILTERED)
 
 
@@ -28,11 +30,15 @@ class SkippedRows:
     """The rows that a job has left out. The record is a file in `folder`, so that workers and ranks all add to it.
 
     Without a folder, rows are named only in the log. Where every rank meets the same rows, all but one are `quiet`.
+    `split` is "training" or "validation", for the rows of one of them.
     """
 
-    def __init__(self, folder: str | os.PathLike[str] | None, strict: bool = False, quiet: bool = False) -> None:
+    def __init__(
+        self, folder: str | os.PathLike[str] | None, strict: bool = False, quiet: bool = False, split: str = ""
+    ) -> None:
         self.path = Path(folder, FILE) if folder else None
-        self.strict, self.quiet = strict, quiet
+        self.strict, self.quiet, self.split = strict, quiet, split
+        self._unfit: dict[object, RowError] = {}
         self._named: set[tuple[Origin | None, str]] = set()
         self._logged = self._bytes_read = 0
 
@@ -43,6 +49,7 @@ class SkippedRows:
         """
         if is_fatal(error, self.strict):
             raise error
+        self._count(error)
         if not self.record(error, action):
             return
         self._logged += 1
@@ -50,6 +57,21 @@ class SkippedRows:
             logger.warning("Row %s: %s", action, error)
         if self._logged == MOST_LOGGED and self.path:
             logger.warning("Further rows are named only in %s.", self.path)
+
+    def check_share(self, rows: int) -> None:
+        """Under `--strict`, stop the job if too many of the split's `rows` have been left out as unfit."""
+        if not self.strict or 100 * len(self._unfit) <= MOST_UNFIT_PERCENT * rows:
+            return
+        errors = list(self._unfit.values())
+        first = errors[0]
+        fix = likely_fix([error for error in errors if error.cause == first.cause])
+        share = f"{len(errors):,} of {rows:,} {self.split or 'dataset'} rows are too long or teach nothing"
+        sentences = [f"{share}, which is over {MOST_UNFIT_PERCENT}%.", f"The first is {first}", fix]
+        raise SetupError(" ".join(filter(None, [*sentences, "--strict false goes on without them."])))
+
+    def _count(self, error: RowError) -> None:
+        if self.strict and error.cause in NOT_BROKEN:
+            self._unfit.setdefault(error.origin or object(), error)
 
     def record(self, error: RowError, action: str = "skipped") -> bool:
         """Add the row to the file, without a word in the log. Returns whether it is new."""
@@ -59,7 +81,7 @@ class SkippedRows:
         self._named.add((origin, error.cause))
         if self.path:
             entry = {"file": origin and origin.file, "line": origin and origin.line, "cause": error.cause}
-            line = json.dumps({**entry, "message": error.message, "action": action}) + "\n"
+            line = json.dumps({**entry, "message": error.message, "action": action, "split": self.split}) + "\n"
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with open(self.path, "ab", buffering=0) as file:
                 file.write(line.encode())
@@ -69,6 +91,8 @@ class SkippedRows:
         """Whether this process or another has named the row for this cause."""
         for line in self._lines(self._bytes_read):
             known = _error(line)
+            if known.origin and json.loads(line).get("split") == self.split:
+                self._count(known)
             self._named.add((known.origin, known.cause))
             self._bytes_read += len(line)
         return error.origin is not None and (error.origin, error.cause) in self._named

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+import random
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -15,17 +17,21 @@ from swift.arguments import BaseArguments, SftArguments
 from swift.dataset import AutoPreprocessor, DatasetLoader, DatasetMeta, RowPreprocessor, SubsetDataset
 from swift.utils import JsonlWriter, safe_ddp_context
 
-from swift_ext.bridge.datasets.preprocessing import BATCH_ROWS, HIDDEN_SOLUTION, STOCK, Table
-from swift_ext.bridge.datasets.skipping import SKIP, Skip
+from swift_ext.bridge.datasets.joining import Joining, Table, mix_streams
+from swift_ext.bridge.datasets.preprocessing import BATCH_ROWS, HIDDEN_SOLUTION, STOCK
+from swift_ext.bridge.datasets.skipping import READING
 from swift_ext.bridge.patches import extend, family_of
 from swift_ext.data import arrow_column, entries, readers, records
 from swift_ext.data.records import KEPT_SOLUTION, FileError, Outcomes, Record
 from swift_ext.errors import ORIGIN_KEY, Origin, RowError
 
 Preprocess = Callable[..., Table]
+Read = Callable[[Sequence[str]], Outcomes]
 
-CACHE_FORMAT = 2
+CACHE_FORMAT = 3
 """Raise it when a file's stored rows would differ."""
+MOST_OPEN_FILES = 32
+"""How many of a folder's files a stream draws from at a time."""
 LEFT_TO_DATASETS = (".txt", ".text", ".arrow", ".xml", ".hdf5", ".lance", ".pandas")
 """The other endings for which ms-swift finds a loader in `datasets`."""
 
@@ -34,10 +40,10 @@ def extend_loader(
     original: Callable[..., Table], loader: DatasetLoader, *arguments: object, **keywords: object
 ) -> Table:
     """Give the loader our subclass while it loads for one of our models."""
-    return original(loader if SKIP.get() is None else extend(loader, Loader), *arguments, **keywords)
+    return original(loader if READING.get() is None else extend(loader, Loader), *arguments, **keywords)
 
 
-class Loader(DatasetLoader):
+class Loader(Joining):
     """Reads the files that `readers` takes itself, and numbers the rows of whatever `datasets` reads."""
 
     def _load_dataset_path(self, dataset_path: str, dataset_meta: DatasetMeta) -> Table:
@@ -63,11 +69,13 @@ class Loader(DatasetLoader):
         return self.concat_datasets(parts)
 
     def _load_files(self, name: str, paths: list[str], preprocess: Preprocess) -> Table:
-        source = partial(_read, tuple(paths), dict(self.columns or {}), _is_stock(preprocess))
+        read = partial(_read, dict(self.columns or {}), _is_stock(preprocess))
+        columns, file_rows = _look_through(read, paths)
+        self.file_rows = file_rows + (self.file_rows or Counter())
         dataset = _with_origins(
             preprocess,
             name,
-            _store(source, paths, self.streaming, SKIP.get()),
+            _stream(read, columns, file_rows) if self.streaming else _store(read, columns, paths),
             num_proc=self.num_proc,
             load_from_cache_file=self.load_from_cache_file,
             strict=self.strict,
@@ -101,7 +109,7 @@ def _files_of(folder: str, subset: str, split: str) -> list[str]:
     return [os.path.normpath(os.path.join(folder, os.path.relpath(path, os.path.realpath(folder)))) for path in found]
 
 
-def _read(paths: tuple[str, ...], columns: dict[str, str], stock: bool) -> Outcomes:
+def _read(columns: dict[str, str], stock: bool, paths: Sequence[str]) -> Outcomes:
     for outcome in chain.from_iterable(map(readers.read, paths)):
         if isinstance(outcome, dict):
             outcome = records.renamed(outcome, columns) if columns else outcome
@@ -110,25 +118,41 @@ def _read(paths: tuple[str, ...], columns: dict[str, str], stock: bool) -> Outco
         yield outcome
 
 
-def _store(source: Callable[[], Outcomes], paths: list[str], stream: bool, skip: Skip | None) -> Table:
-    """One pass finds the columns and the broken records, whether or not the rows are in the cache."""
+def _look_through(read: Read, paths: list[str]) -> tuple[Features, Counter[str]]:
+    """The files' columns, and the sound records in each. Broken ones are named, whether or not the rest are cached."""
     columns: Record = {}
-    for outcome in source():
-        if not isinstance(outcome, RowError):
-            columns.update(outcome)
-        elif skip:
-            skip(outcome)
+    file_rows, reading = Counter[str](), READING.get()
+    for path in paths:
+        for outcome in read([path]):
+            if not isinstance(outcome, RowError):
+                columns.update(outcome)
+                file_rows[path] += 1
+            elif reading:
+                reading.skip(outcome)
     if not columns:
         raise FileError(
             "no_rows", "The file holds no usable record.", "Add rows, or leave it out.", Origin(paths[0], 1)
         )
-    version = (CACHE_FORMAT, *map(_stamp, paths))
-    options = {"features": arrow_column.features(columns), "gen_kwargs": {"source": source, "version": version}}
-    if stream:
-        return IterableDataset.from_generator(_sound_records, **options)
+    return arrow_column.features(columns), file_rows
+
+
+def _store(read: Read, columns: Features, paths: list[str]) -> Dataset:
+    given = {"read": read, "paths": tuple(paths), "version": (CACHE_FORMAT, *map(_stamp, paths))}
     with safe_ddp_context(None, True):
         cache = os.path.join(get_cache_dir(), "datasets")
-        return Dataset.from_generator(_sound_records, cache_dir=cache, writer_batch_size=BATCH_ROWS, **options)
+        return Dataset.from_generator(_sound_records, columns, cache, gen_kwargs=given, writer_batch_size=BATCH_ROWS)
+
+
+def _stream(read: Read, columns: Features, file_rows: Counter[str]) -> IterableDataset:
+    """Where the job shuffles, the files are dealt into lanes, and rows are drawn from all lanes at once."""
+    reading, paths = READING.get(), list(file_rows)
+    if reading is None or reading.shuffle_seed is None or len(paths) == 1:
+        return IterableDataset.from_generator(_sound_records, columns, {"read": read, "paths": tuple(paths)})
+    random.Random(reading.shuffle_seed).shuffle(paths)
+    lanes = [tuple(paths[start::MOST_OPEN_FILES]) for start in range(min(MOST_OPEN_FILES, len(paths)))]
+    streams = [IterableDataset.from_generator(_sound_records, columns, {"read": read, "paths": each}) for each in lanes]
+    sizes = [sum(file_rows[path] for path in lane) for lane in lanes]
+    return mix_streams(streams, sizes, reading.shuffle_seed)
 
 
 def _stamp(path: str) -> tuple[object, ...]:
@@ -136,9 +160,9 @@ def _stamp(path: str) -> tuple[object, ...]:
     return os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _sound_records(source: Callable[[], Outcomes], version: tuple[object, ...]) -> Iterator[Record]:
+def _sound_records(read: Read, paths: tuple[str, ...], version: tuple[object, ...] = ()) -> Iterator[Record]:
     """`version` is only part of the cache's key."""
-    return (outcome for outcome in source() if not isinstance(outcome, RowError))
+    return (outcome for outcome in read(paths) if not isinstance(outcome, RowError))
 
 
 def _with_origins(preprocess: Preprocess, name: str, dataset: Table, **options: object) -> Table:

@@ -91,13 +91,14 @@ def plan_rows(
     args: SftArguments,
     signatures: SignatureFile | None = None,
     decode: bool = False,
+    split: str = "",
 ) -> list[Entry]:
     """The usable rows, from their headers or with `decode` from all their pixels. The others are skipped.
 
     On the first rank, `signatures` gets one for each entry.
     """
     entries, cut = [], 0
-    for index, pieces in survey(rows, partial(_examine, template, signatures is not None, decode), args):
+    for index, pieces in survey(rows, partial(_examine, template, signatures is not None, decode), args, split):
         for number, piece in enumerate(pieces):
             entries.append(_entry(piece.size, index, number))
             cut += piece.cut
@@ -196,6 +197,7 @@ class Rows(Dataset[object]):
                     self._join(self._plan(entry, row), families, group.prefix)
             except RowError as error:
                 self.skipped.skip(error, action)
+                self.skipped.check_share(len(self.rows))
         return [encoded for family in families for encoded in family]
 
     def _plan(self, entry: Entry, row: Record) -> Encoded:
@@ -280,7 +282,7 @@ def prepare(
     decode: bool = False,
 ) -> Rows:
     """The "training" or "validation" set, as `name` says. With `decode`, only rows that are known to load are kept."""
-    skipped, signatures = SkippedRows(args.output_dir, args.strict), SignatureFile()
+    skipped, signatures = SkippedRows(args.output_dir, args.strict, split=name), SignatureFile()
     lazy = args.lazy_tokenize and args.truncation_strategy != "split" and not decode
     if lazy and options.ranks > 1 and args.train_dataloader_shuffle and args.task_type != "embedding":
         logger.info("Rows are measured first, to give the ranks equal work. --train_dataloader_shuffle false skips it.")
@@ -288,7 +290,7 @@ def prepare(
     elif lazy:
         entries = [Entry(index=index) for index in range(len(rows))]
     else:
-        entries = plan_rows(template, rows, args, signatures if options.sharing > 1 else None, decode)
+        entries = plan_rows(template, rows, args, signatures if options.sharing > 1 else None, decode, name)
     if not entries:
         raise SetupError(f"No {name} row can be trained on. {skipped.path} says why.")
     if len(entries) < options.ranks:

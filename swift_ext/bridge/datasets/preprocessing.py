@@ -13,19 +13,19 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
-from typing import Any, TypeAlias
+from typing import Any
 
 from datasets import Dataset, IterableDataset
 from swift.dataset import AlpacaPreprocessor, MessagesPreprocessor, ResponsePreprocessor, RowPreprocessor
 from swift.utils import get_logger, is_master, safe_ddp_context
 
-from swift_ext.bridge.datasets.skipping import FILTERED, SKIP, Skip
+from swift_ext.bridge.datasets.joining import Table
+from swift_ext.bridge.datasets.skipping import FILTERED, READING, Skip
 from swift_ext.data import arrow_column, layouts, parts, records, rules, unused
 from swift_ext.data.records import KEPT_SOLUTION, NOTES_KEY, FileError, Record
 from swift_ext.errors import ORIGIN_KEY, Origin, RowError, SetupError
 
 Batch = dict[str, list[Any]]
-Table: TypeAlias = Dataset | IterableDataset
 
 ROW, COLUMNS, FAULT = "swift_ext_row", "swift_ext_columns", "swift_ext_fault"
 BOXES = "swift_ext_boxes"
@@ -42,9 +42,10 @@ _MESSAGES = MessagesPreprocessor()
 
 def unseal_rows(original: Callable[..., Table], self: RowPreprocessor, dataset: Table, **options: Any) -> Table:
     """Run a preprocessor over a dataset whose rows have origins."""
-    skip = SKIP.get()
-    if skip is None or ORIGIN_KEY not in (dataset.features or ()):
+    reading = READING.get()
+    if reading is None or ORIGIN_KEY not in (dataset.features or ()):
         return original(self, dataset, **options)
+    skip = reading.skip
     if options.get("num_proc", 1) == 1:
         # For 1, `datasets` starts a pool of one process, and replaces `os.environ` with a copy.
         options["num_proc"] = None

@@ -12,10 +12,12 @@ from swift.arguments import SftArguments
 from swift.metrics import eval_metrics_map
 from torch.utils.data import Dataset, IterableDataset
 
-from swift_ext.bridge.datasets.skipping import Skip, skipped_on_all_ranks
+from swift_ext.bridge.datasets.skipping import skipped_on_all_ranks
+from swift_ext.bridge.datasets.streaming import check_stream
 from swift_ext.bridge.datasets.survey import survey
 from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.data.records import Record
+from swift_ext.data.skipped import SkippedRows
 from swift_ext.errors import RowError, SetupError
 
 _TAG = re.compile("<bbox>|<ref-object>")
@@ -91,25 +93,28 @@ class _Questions(Dataset[Record]):
 class _QuestionStream(IterableDataset[Record]):
     rows: datasets.IterableDataset
     answerable: Callable[[Record], object]
-    skip: Skip
+    skipped: SkippedRows
 
     def __iter__(self) -> Iterator[Record]:
+        read = 0
         for row in self.rows:
+            read += 1
             try:
                 yield _with_reply(row, self.answerable(row))
             except RowError as error:
-                self.skip(error)
+                self.skipped.skip(error)
+        check_stream(self.skipped, self.rows, read, ended=True)
 
 
 def for_generation(
     template: MediaTemplate, rows: datasets.Dataset | datasets.IterableDataset, args: SftArguments
 ) -> Dataset[Record]:
     """The validation rows that `--predict_with_generate` can answer. The others are skipped."""
-    skipped = skipped_on_all_ranks(args)
+    skipped = skipped_on_all_ranks(args, "validation")
     answerable = partial(_answerable, template, not args.eval_metric or args.eval_metric in eval_metrics_map)
     if isinstance(rows, datasets.IterableDataset):
-        return _QuestionStream(rows, answerable, skipped.skip)
-    replies = list(survey(rows, answerable, args))
+        return _QuestionStream(rows, answerable, skipped)
+    replies = list(survey(rows, answerable, args, "validation"))
     if not replies:
         raise SetupError(f"No validation row can be answered. {skipped.path} says why.")
     return _Questions(rows, replies)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 
 from swift.arguments import BaseArguments
 from swift.utils import is_master
@@ -12,24 +13,34 @@ from swift.utils import is_master
 from swift_ext.data.skipped import FILTERED, SkippedRows
 from swift_ext.errors import RowError
 
-__all__ = ["FILTERED", "SKIP", "Skip", "reading", "skipped_on_all_ranks"]
+__all__ = ["FILTERED", "READING", "Skip", "reading", "skipped_on_all_ranks"]
 
 Skip = Callable[[RowError], None]
 
-SKIP: ContextVar[Skip | None] = ContextVar("swift_ext_skip", default=None)
-"""Set while ms-swift loads datasets for one of our models. Its loaders are not told which model they serve."""
+
+@dataclass(frozen=True)
+class Reading:
+    """What our loaders need of the job. ms-swift tells them neither this nor which model they serve."""
+
+    skip: Skip
+    shuffle_seed: int | None
+    """None where the files are to be read one after another."""
 
 
-def skipped_on_all_ranks(args: BaseArguments) -> SkippedRows:
+READING: ContextVar[Reading | None] = ContextVar("swift_ext_reading", default=None)
+"""Set while ms-swift loads datasets for one of our models."""
+
+
+def skipped_on_all_ranks(args: BaseArguments, split: str = "") -> SkippedRows:
     """The record for rows that every rank meets, or that only the first does. The first names them."""
-    return SkippedRows(getattr(args, "output_dir", None), args.strict, quiet=not is_master())
+    return SkippedRows(getattr(args, "output_dir", None), args.strict, quiet=not is_master(), split=split)
 
 
 @contextmanager
-def reading(skip: Skip) -> Iterator[None]:
+def reading(skip: Skip, shuffle_seed: int | None = None) -> Iterator[None]:
     """Within the block, datasets load with their rows' origins, and `skip` gets each row that does not."""
-    token = SKIP.set(skip)
+    token = READING.set(Reading(skip, shuffle_seed))
     try:
         yield
     finally:
-        SKIP.reset(token)
+        READING.reset(token)

@@ -47,7 +47,9 @@ class _Chunks(Dataset[list[tuple[int, T | RowError]]], Generic[T]):
             return error
 
 
-def survey(rows: datasets.Dataset, examine: Callable[[Record], T], args: SftArguments) -> Iterator[tuple[int, T]]:
+def survey(
+    rows: datasets.Dataset, examine: Callable[[Record], T], args: SftArguments, split: str = ""
+) -> Iterator[tuple[int, T]]:
     """The index of each usable row, in order, and what `examine` makes of it. A row for which it raises is skipped.
 
     Each rank examines a share and learns the whole, so all drop the same rows or stop at the same one.
@@ -59,12 +61,13 @@ def survey(rows: datasets.Dataset, examine: Callable[[Record], T], args: SftArgu
     starts = range(rank * size, len(rows) + rank * size, ranks * size)
     chunks = DataLoader(_Chunks(rows, examine, starts, size), None, num_workers=workers, collate_fn=list)
     shown = tqdm(chunks, desc="Planning rows", unit="chunk", delay=2, disable=not is_local_master())
-    skipped = skipped_on_all_ranks(args)
+    skipped = skipped_on_all_ranks(args, split)
     for index, outcome in chain.from_iterable(map(from_all_ranks, shown)):
         if isinstance(outcome, RowError):
             skipped.skip(outcome)
         else:
             yield index, outcome
+    skipped.check_share(len(rows))
 
 
 def from_all_ranks(own: list[T]) -> list[T]:

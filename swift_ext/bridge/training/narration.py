@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -17,9 +18,11 @@ from swift.utils import is_local_master
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from swift_ext import settings
+from swift_ext.bridge.datasets.joining import file_shares
 from swift_ext.bridge.patches import extend, family_of
 from swift_ext.bridge.terminal import say
 from swift_ext.bridge.training.costs import describe_step
+from swift_ext.data.shares import FileShare, describe_shares
 from swift_ext.families.registry import FAMILIES
 from swift_ext.json_files import optional_json
 from swift_ext.launch import Event, Mode
@@ -59,11 +62,16 @@ class NarratedTraining(SwiftSft):
     """Speaks before the first step, when their number is known, and after the last."""
 
     rows_read: int | None = None
+    shares: Sequence[FileShare] = ()
 
     def _get_dataset(self) -> tuple[Dataset | IterableDataset | None, ...]:
         training, validation = super()._get_dataset()
-        if isinstance(training, Dataset) and not self.args.cached_dataset:
-            self.rows_read = len(training)
+        if not self.args.cached_dataset:
+            self.shares = file_shares(training)
+            if self.shares:
+                self.rows_read = sum(each.rows for each in self.shares)
+            elif isinstance(training, Dataset):
+                self.rows_read = len(training)
         return training, validation
 
     def train(self, trainer: Trainer) -> dict[str, object]:
@@ -106,10 +114,11 @@ class _Opening(TrainerCallback):
             "Model": f"{job.model} ({job.model_type}, {str(job.torch_dtype).removeprefix('torch.')})",
             "Tuning": f"{getattr(job, 'rlhf_type', 'supervised')}, {job.tuner_type}, {weights:,} weights learn",
             "Data": data if rows is None else f"{data}, {rows:,} rows read",
+            "Files": describe_shares(self.pipeline.shares) if len(self.pipeline.shares) > 1 else "",
             "Steps": f"{state.max_steps:,}, each of up to {describe_step(batch, job.packing)}{resumed}",
             "Device": f"{args.world_size} x {args.device.type}",
         }
-        return "\n".join(f"{name:<8}{text}" for name, text in lines.items())
+        return "\n".join(f"{name:<8}{text}" for name, text in lines.items() if text)
 
 
 def few_steps_warning(args: TrainingArguments, packing: bool, steps: int) -> str:

@@ -34,9 +34,9 @@ class TrainingPipeline(SwiftSft):
     def _prepare_dataset(self) -> list[object]:
         if isinstance(self.args, SftArguments) and is_local_master():
             SkippedRows(self.args.output_dir).clear()
-        skipped = skipped_on_all_ranks(self.args)
+        skipped = self._skipped = skipped_on_all_ranks(self.args)
         try:
-            with reading(skipped.skip):
+            with reading(skipped.skip, self.args.data_seed if self.args.dataset_shuffle else None):
                 return super()._prepare_dataset()
         finally:
             if not skipped.quiet:
@@ -48,7 +48,11 @@ class TrainingPipeline(SwiftSft):
         return tuple(map(preprocessing.with_kto_labels, splits)) if is_kto else splits
 
     def _encode_dataset(self, train_dataset: Split, val_dataset: Split, pre_process: bool = True) -> list[Split]:
-        return super()._encode_dataset(train_dataset, val_dataset, pre_process=pre_process and not self._plans_rows)
+        splits = super()._encode_dataset(train_dataset, val_dataset, pre_process=pre_process and not self._plans_rows)
+        if not isinstance(self.args, SftArguments):
+            # An export has just left out the rows that do not fit.
+            self._skipped.check_share(sum(len(rows) for rows in (train_dataset, val_dataset) if rows is not None))
+        return splits
 
     def _post_process_datasets(self, datasets: list[Split]) -> list[object]:
         args = self.args
@@ -58,7 +62,7 @@ class TrainingPipeline(SwiftSft):
         train, validation = datasets
         validation = None if validation is None else self._validation(validation, options)
         if args.streaming:
-            return [encoded_stream(self.template, train, args), validation]
+            return [encoded_stream(self.template, train, args, "training"), validation]
         return [planned.prepare(self.template, train, args, options, "training"), validation]
 
     def _validation(self, rows: Dataset | IterableDataset, options: Options) -> object:
@@ -68,7 +72,7 @@ class TrainingPipeline(SwiftSft):
         if args.predict_with_generate:
             return questions.for_generation(self.template, rows, args)
         if args.streaming:
-            return encoded_stream(self.template, rows, args)
+            return encoded_stream(self.template, rows, args, "validation")
         # Metrics over full logits need every row's own tokens, so validation never shares.
         alone = replace(options, share=1, ranks=1)
         # Where transformers' own loader validates, it must get a row for each that it asks for.

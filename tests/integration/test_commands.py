@@ -195,6 +195,7 @@ def weighted(tmp_path_factory):
         {"padding_free": True},
         {"padding_side": "left", "attn_impl": "eager"},
         {"streaming": True, "max_steps": 2, "save_strategy": "steps"},
+        {"lazy_tokenize": True},
         {"lazy_tokenize": False, "dataset_num_proc": 2},
         {"enable_channel_loss": True, "padding_free": True},
         {"loss_type": "cross_entropy"},
@@ -306,7 +307,7 @@ def test_rows_left_out_are_named_and_counted(tmp_path, mode):
     for named in ("rows.jsonl:2: [too_long]", "rows.jsonl:3: [no_supervised_tokens]", "rows.jsonl:5: [missing_file]"):
         assert named in run.log
     assert "Rows not trained on: 3 (missing_file: 1, no_supervised_tokens: 1, too_long: 1)" in run.log
-    strict = train(tmp_path / "strict", "keye_vl", with_faults(), check=False, **options)
+    strict = train(tmp_path / "strict", "keye_vl", with_faults(), strict=None, check=False, **options)
     assert not strict.result.ok
     assert "rows.jsonl:5: [missing_file]" in strict.log.rpartition("Traceback")[2]
 

@@ -103,6 +103,7 @@ def test_every_example_dataset_trains(name, tmp_path):
 def test_a_users_own_dataset_drops_a_long_row_and_stops_at_a_broken_one(tmp_path):
     Image.open(WIDE).save(tmp_path / "mine.png")
     rows = [chat("<image>What?", "This.", images=["mine.png"]), chat("<image>And?", "x" * 5000, images=["mine.png"])]
+    rows += [chat("What?", "That.")] * 18
     write_rows(tmp_path / "mine.jsonl", rows)
     run = run_recipe("keye_vl_lora_image", tmp_path, cwd=tmp_path, dataset="mine.jsonl", num_train_epochs=1)
     assert SkippedRows(run.output).counts() == {"too_long": 1}

@@ -84,7 +84,7 @@ def test_rows_that_ranks_cannot_split_evenly_or_that_fail_count_once_or_not_at_a
 
 def test_a_step_or_a_validation_batch_without_rows_changes_nothing(tmp_path):
     long, rows = chat("Long " * 400, "Yes."), numbered(3)
-    options = {"optim": "adamw_torch", "learning_rate": 1e-2, "max_length": 300, "num_train_epochs": 2}
+    options = {"optim": "adamw_torch", "learning_rate": 1e-2, "max_length": 300, "num_train_epochs": 2, "strict": False}
     faulty = write_rows(tmp_path / "faulty.jsonl", [rows[0], long, *rows[1:]])
     run = train(tmp_path / "faulty", "keye_vl", faulty, val_dataset=faulty, **options)
     sound = write_rows(tmp_path / "sound.jsonl", rows)

@@ -48,6 +48,7 @@ def test_a_stream_names_each_row_once_over_several_epochs(tmp_path, packing):
 
 def test_a_strict_stream_drops_a_long_row_and_stops_at_a_broken_one(tmp_path):
     rows = [chat("Long " * 400, "Yes."), chat("A?", "a"), chat("<image>", "Gone.", images=["gone.png"])]
+    rows += [chat("B?", "b")] * 17
     run = train(tmp_path, "keye_vl", rows, streaming=True, max_length=300, max_steps=3, check=False)
     assert skipped(run) == [(1, "too_long")]
     assert not run.result.ok and "rows.jsonl:3: [missing_file]" in run.log
@@ -55,7 +56,7 @@ def test_a_strict_stream_drops_a_long_row_and_stops_at_a_broken_one(tmp_path):
 
 def test_a_cached_dataset_keeps_mixed_rows_and_their_origins(tmp_path):
     rows = [chat("<video>", "a", videos=[CLIP]), chat("<video>", "b", videos=[FRAMES]), chat("<image>", "c")]
-    options = {"dataset": write_rows(tmp_path / "rows.jsonl", rows), "output_dir": tmp_path / "cached"}
+    options = {"dataset": write_rows(tmp_path / "rows.jsonl", rows), "output_dir": tmp_path / "cached", "strict": False}
     jobs.job("export", folder=tmp_path, env=SMALL_VIDEO, model=checkpoint("keye_vl"), to_cached_dataset=True, **options)
     stored = list(load_from_disk(tmp_path / "cached" / "train"))
     assert {Origin.of(row).line: row["videos"] for row in stored} == {1: [CLIP], 2: [FRAMES]}
@@ -97,6 +98,7 @@ def test_generation_in_validation_leaves_out_a_long_row(tmp_path, streaming):
     box = chat("<image>Where?", "<bbox>", images=[WIDE], objects={"bbox": [[0, 0, 0.5, 1]], "bbox_type": "norm1"})
     validation = [case / "val.jsonl", write_rows(tmp_path / "box.jsonl", [box])]
     options = {"max_length": 128, "predict_with_generate": True, "max_new_tokens": 2, "eval_metric": "nlg"}
+    options["strict"] = False
     options.update(val_dataset=validation, streaming=streaming, max_steps=1, norm_bbox="norm1000", cwd=case)
     run = train(tmp_path, "keye_vl", case / "rows.jsonl", **options)
     assert skipped(run) == [(2, "too_long")]

@@ -41,7 +41,7 @@ class Load:
     tokens: int = 0
     """What the decoder computes, with padding and with a shared prefix once."""
     repeated: int = 0
-    """The tokens of shared prefixes, once for each continuation that attends to them."""
+    """The tokens of shared prefixes, once for each segment that continues them."""
     pairs: int = 0
     """Of a query and a key that it sees."""
     supervised: int = 0
@@ -51,9 +51,13 @@ class Load:
     @classmethod
     def of(cls, segments: Sequence[Segment]) -> Load:
         """The decoder's part alone."""
-        earlier = [0 if each.parent is None else segments[each.parent].length for each in segments]
-        pairs = (each.length * (2 * more + each.length + 1) // 2 for each, more in zip(segments, earlier, strict=True))
-        return cls(sum(each.length for each in segments), sum(earlier), sum(pairs))
+        earlier: list[int] = []
+        pairs = 0
+        for segment in segments:
+            parent = segment.parent
+            earlier.append(0 if parent is None else earlier[parent] + segments[parent].length)
+            pairs += segment.length * (2 * earlier[-1] + segment.length + 1) // 2
+        return cls(sum(segment.length for segment in segments), sum(earlier), pairs)
 
     def at_worst(self, patches_per_token: int) -> Load:
         """As if every token came from an image, and took a loss too."""

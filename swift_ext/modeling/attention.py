@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, groupby
+from itertools import accumulate
 from typing import Any, cast
 
 import torch
@@ -19,15 +19,18 @@ from transformers import AttentionInterface, PreTrainedConfig, modeling_flash_at
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 from transformers.models.llama.modeling_llama import eager_attention_forward
 
-from swift_ext.geometry.segments import Segment, separate
+from swift_ext.errors import SetupError
+from swift_ext.geometry.segments import Segment, ancestry, separate
 from swift_ext.modeling import devices
 from swift_ext.modeling.precision import computed_in
 
 ROUTE = "swift_ext_segments"
+PASSING_KEYWORDS = ("position_ids", "cache_position", "use_cache", "output_hidden_states", "return_dict")
+"""transformers hands these down to attention, whose result they do not change."""
 
 
 @dataclass(frozen=True)
-class Borders:
+class VarlenArguments:
     """Where each segment's queries and keys begin, for a kernel that takes all segments at once."""
 
     queries: Tensor
@@ -35,7 +38,7 @@ class Borders:
     most_queries: int
     most_keys: int
     key_index: Tensor | None
-    """Puts each parent's keys before its child's. Such kernels align a causal mask with the last key."""
+    """Puts its ancestors' keys before each segment's. Such kernels align a causal mask with the last key."""
 
     def gather(self, states: Tensor) -> Tensor:
         return states if self.key_index is None else states.index_select(0, self.key_index)
@@ -50,29 +53,41 @@ class CuSeqLens:
     def __init__(self, segments: Sequence[Segment], causal: bool) -> None:
         self.segments = segments
         self.causal = causal
-        self._borders: dict[torch.device, Borders] = {}
+        self._varlen: dict[torch.device, VarlenArguments] = {}
+
+    @cached_property
+    def parents(self) -> frozenset[int]:
+        """The indices of the segments that others continue."""
+        return frozenset(segment.parent for segment in self.segments if segment.parent is not None)
 
     @cached_property
     def runs(self) -> list[tuple[Segment, int, int]]:
-        """Neighbours that are alike run as one batch: the segment, the first one's index, and how many."""
-        parents = {segment.parent for segment in self.segments}
-        alike = groupby(enumerate(self.segments), key=lambda item: (item[1], item[0] if item[0] in parents else None))
-        return [(run[0][1], run[0][0], len(run)) for run in (list(members) for _, members in alike)]
+        """Neighbours that are alike run as one batch, and a parent alone: the segment, its index, and how many."""
+        runs: list[tuple[Segment, int, int]] = []
+        for index, segment in enumerate(self.segments):
+            if runs and runs[-1][0] == segment and self.parents.isdisjoint((index - 1, index)):
+                runs[-1] = segment, runs[-1][1], runs[-1][2] + 1
+            else:
+                runs.append((segment, index, 1))
+        return runs
 
-    def borders(self, device: torch.device) -> Borders:
-        """The borders on `device`. A model's layers may lie on several."""
-        if device not in self._borders:
+    def varlen(self, device: torch.device) -> VarlenArguments:
+        """The arguments of a kernel that takes all segments at once, on `device`. A model may lie on several."""
+        if device not in self._varlen:
             queries = [segment.length for segment in self.segments]
-            seen = [[i] if each.parent is None else [each.parent, i] for i, each in enumerate(self.segments)]
-            keys = [sum(queries[i] for i in chain) for chain in seen]
-            on_host = (torch.tensor([0, *accumulate(each)], dtype=torch.int32) for each in (queries, keys))
-            query_starts, key_starts = (devices.send(each, device) for each in on_host)
-            index = None
+            chains = [ancestry(self.segments, index) for index in range(len(queries))]
+            keys = [sum(queries[index] for index in chain) for chain in chains]
+            key_index = None
             if keys != queries:
                 places = torch.arange(sum(queries)).split(queries)
-                index = devices.send(torch.cat([places[i] for chain in seen for i in chain]), device)
-            self._borders[device] = Borders(query_starts, key_starts, max(queries), max(keys), index)
-        return self._borders[device]
+                key_index = devices.send(torch.cat([places[index] for chain in chains for index in chain]), device)
+            starts = _starts(queries, device), _starts(keys, device)
+            self._varlen[device] = VarlenArguments(*starts, max(queries), max(keys), key_index)
+        return self._varlen[device]
+
+
+def _starts(lengths: Sequence[int], device: torch.device) -> Tensor:
+    return devices.send(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), device)
 
 
 def tower_segments(lengths: Tensor) -> CuSeqLens | Tensor:
@@ -117,11 +132,11 @@ def _by_segment(
     outputs = []
     for (segment, index, count), *own in parts:
         q, k, v = (each.unflatten(0, (count, segment.length)).transpose(1, 2) for each in own)
-        if segment.parent is None:
-            parents[index] = k, v
-        else:
+        if segment.parent is not None:
             pairs = zip(parents[segment.parent], (k, v), strict=True)
             k, v = (torch.cat([parent.expand(count, -1, -1, -1), child], dim=2) for parent, child in pairs)
+        if index in cu_seqlens.parents:
+            parents[index] = k, v
         outputs.append(_dense(q, k, v, cu_seqlens.causal, kernel, scale, dropout).transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
@@ -147,20 +162,20 @@ def _dense(query: Tensor, key: Tensor, value: Tensor, causal: bool, kernel: str,
 def _flash(
     query: Tensor, key: Tensor, value: Tensor, cu_seqlens: CuSeqLens, kernel: str, scale: float, dropout: float
 ) -> Tensor:
-    borders = cu_seqlens.borders(query.device)
+    varlen = cu_seqlens.varlen(query.device)
     return _call_flash(
         query[None],
-        borders.gather(key)[None],
-        borders.gather(value)[None],
+        varlen.gather(key)[None],
+        varlen.gather(value)[None],
         None,
         cu_seqlens.causal,
         kernel,
         scale,
         dropout,
-        cu_seq_lens_q=borders.queries,
-        cu_seq_lens_k=borders.keys,
-        max_length_q=borders.most_queries,
-        max_length_k=borders.most_keys,
+        cu_seq_lens_q=varlen.queries,
+        cu_seq_lens_k=varlen.keys,
+        max_length_q=varlen.most_queries,
+        max_length_k=varlen.most_keys,
     )
 
 
@@ -168,17 +183,17 @@ def _torch_flash(
     query: Tensor, key: Tensor, value: Tensor, cu_seqlens: CuSeqLens, kernel: str, scale: float, dropout: float
 ) -> Tensor:
     """One launch of the kernel that torch ships. Its public `varlen_attn` would hand a tower's calls to cuDNN."""
-    borders, dtype = cu_seqlens.borders(query.device), computed_in(value)
+    varlen, dtype = cu_seqlens.varlen(query.device), computed_in(value)
     # Autocast does not cast for this operator.
     query, key, value = (each.to(dtype).contiguous() for each in (query, key, value))
     return torch.ops.aten._flash_attention_forward(
         query,
-        borders.gather(key),
-        borders.gather(value),
-        borders.queries,
-        borders.keys,
-        borders.most_queries,
-        borders.most_keys,
+        varlen.gather(key),
+        varlen.gather(value),
+        varlen.queries,
+        varlen.keys,
+        varlen.most_queries,
+        varlen.most_keys,
         dropout,
         cu_seqlens.causal,
         False,
@@ -266,6 +281,12 @@ class _Routed:
     def __init__(self, config: PreTrainedConfig) -> None:
         self.real = config
 
+    def __getattr__(self, name: str) -> object:
+        """Some modules read their window from the configuration as they run."""
+        if name == "real" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.real, name)
+
 
 def route_attention(decoder: nn.Module) -> None:
     """Let a transformers decoder take `cu_seqlens=`. Without them it attends as it always does."""
@@ -284,9 +305,10 @@ def _decoder_attention(
     scaling: float,
     dropout: float = 0.0,
     cu_seqlens: CuSeqLens | None = None,
-    **_: object,
+    **others: object,
 ) -> tuple[Tensor, Tensor | None]:
     kernel = cast(_Routed, module.config).real._attn_implementation
+    _refuse_unread(module, others, has_mask=cu_seqlens is None and "flash" not in kernel)
     if cu_seqlens is not None:
         return attend(query, key, value, cu_seqlens, kernel, scaling, dropout), None
     if "flash" in kernel:
@@ -294,6 +316,19 @@ def _decoder_attention(
         return _call_flash(query, key, value, mask, True, kernel, scaling, dropout), None
     plain = eager_attention_forward if kernel == "eager" else sdpa_attention_forward
     return plain(module, query, key, value, mask, scaling=scaling, dropout=dropout)
+
+
+def _refuse_unread(module: nn.Module, keywords: dict[str, object], has_mask: bool) -> None:
+    """Stop at a keyword that would change attention's result, such as `softcap`, and that we do not apply."""
+    # transformers writes a window into the mask, and its own kernels return the weights.
+    honoured = (*PASSING_KEYWORDS, "sliding_window", "output_attentions") if has_mask else PASSING_KEYWORDS
+    for name, value in keywords.items():
+        is_off = value is None or (name == "output_attentions" and not value)
+        if name not in honoured and not is_off:
+            raise SetupError(
+                f"{type(module).__name__} asks for attention with `{name}`, which swift_ext's attention does not "
+                "apply. Remove that setting, or use ms-swift's own model type for this checkpoint."
+            )
 
 
 AttentionInterface.register(ROUTE, _decoder_attention)

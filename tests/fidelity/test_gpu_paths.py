@@ -90,11 +90,11 @@ def test_no_attention_reaches_cudnn_once_a_model_is_loaded():
 
 def test_each_device_gets_borders_of_its_own():
     cu_seqlens = CuSeqLens([Segment(3), Segment(2, parent=0), Segment(1, parent=0)], causal=True)
-    here, there = (cu_seqlens.borders(torch.device(name)) for name in ("cpu", "meta"))
+    here, there = (cu_seqlens.varlen(torch.device(name)) for name in ("cpu", "meta"))
     assert (here.queries.tolist(), here.keys.tolist()) == ([0, 3, 5, 6], [0, 3, 8, 12])
     assert here.key_index.tolist() == [0, 1, 2, 0, 1, 2, 3, 4, 0, 1, 2, 5]
     assert there.queries.is_meta and there.keys.is_meta and there.key_index.is_meta
-    assert cu_seqlens.borders(torch.device("cpu")) is here
+    assert cu_seqlens.varlen(torch.device("cpu")) is here
 
 
 def test_only_a_copy_to_cuda_does_not_wait():

@@ -6,8 +6,9 @@ keep rows apart. Here each segment starts from nothing, and a continuation from 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import lru_cache
-from itertools import accumulate, groupby
+from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.activations import ACT2FN
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet, torch_chunk_gated_delta_rule
 
+from swift_ext.geometry.segments import Segment
 from swift_ext.modeling.attention import CuSeqLens
 from swift_ext.modeling.devices import send
 
@@ -55,10 +57,12 @@ def _past_index(cu_seqlens: CuSeqLens, reach: int, device: torch.device) -> tupl
     segments = cu_seqlens.segments
     starts = [0, *accumulate(segment.length for segment in segments)]
     with_past, own = [], []
+    tails: list[list[int]] = []
     for index, segment in enumerate(segments):
-        prefix = () if segment.parent is None else range(starts[segment.parent], starts[segment.parent + 1])
+        past = [starts[-1]] * reach if segment.parent is None else tails[segment.parent]
         tokens = torch.arange(starts[index], starts[index + 1])
-        with_past += [torch.tensor([*[starts[-1]] * reach, *prefix[-reach:]][-reach:]), tokens]
+        tails.append([*past, *tokens[-reach:].tolist()][-reach:])
+        with_past += [torch.tensor(past), tokens]
         own.append(tokens + reach * (index + 1))
     return send(torch.cat(with_past), device), send(torch.cat(own), device)
 
@@ -66,16 +70,14 @@ def _past_index(cu_seqlens: CuSeqLens, reach: int, device: torch.device) -> tupl
 def _scan(inputs: list[Tensor], cu_seqlens: CuSeqLens) -> Tensor:
     """The recurrence over query, key, value, decay and beta, each `[tokens, heads, ...]`.
 
-    The continuations of one prefix run as one batch, padded at their ends.
+    Neighbours that continue one prefix, and that nothing continues, run as one batch, padded at their ends.
     """
     segments = cu_seqlens.segments
     parts = [each.split([segment.length for segment in segments]) for each in inputs]
-    parents = {segment.parent for segment in segments}
     states: dict[int, Tensor] = {}
     outputs = []
-    runs = groupby(range(len(segments)), lambda i: (None, i) if segments[i].parent is None else (segments[i].parent, 0))
-    for (parent, _), run in runs:
-        members = list(run)
+    for members in _scan_batches(segments, cu_seqlens.parents):
+        parent = segments[members[0]].parent
         query, key, value, decay, beta = (pad_sequence([part[i] for i in members], batch_first=True) for part in parts)
         output, states[members[0]] = torch_chunk_gated_delta_rule(
             query,
@@ -84,8 +86,20 @@ def _scan(inputs: list[Tensor], cu_seqlens: CuSeqLens) -> Tensor:
             g=decay,
             beta=beta,
             initial_state=None if parent is None else states[parent].repeat(len(members), 1, 1, 1),
-            output_final_state=members[0] in parents,
+            output_final_state=members[0] in cu_seqlens.parents,
             use_qk_l2norm_in_kernel=True,
         )
         outputs += [row[: segments[i].length] for i, row in zip(members, output, strict=True)]
     return torch.cat(outputs)
+
+
+def _scan_batches(segments: Sequence[Segment], parents: frozenset[int]) -> list[list[int]]:
+    """The segments' indices in batches. Padding would spoil a parent's last state, so it runs alone."""
+    batches: list[list[int]] = []
+    for index, segment in enumerate(segments):
+        follows_sibling = segment.parent is not None and segment.parent == segments[index - 1].parent
+        if follows_sibling and parents.isdisjoint((index - 1, index)):
+            batches[-1].append(index)
+        else:
+            batches.append([index])
+    return batches

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Sequence
 
 from swift.arguments import BaseArguments
-from swift.utils import parse_args
+from transformers import HfArgumentParser
 
 
 def was_given(args: BaseArguments, name: str) -> bool:
@@ -14,7 +15,7 @@ def was_given(args: BaseArguments, name: str) -> bool:
 
     Arguments that are built in Python count as given in full.
     """
-    words = _words_being_parsed()
+    words = given_words()
     if words is None:
         return True
     flags = [word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")]
@@ -22,9 +23,15 @@ def was_given(args: BaseArguments, name: str) -> bool:
     return any(flag == name or (flag and name.startswith(flag) and not hasattr(args, flag)) for flag in flags)
 
 
-def _words_being_parsed() -> Sequence[str] | None:
-    """ms-swift imports the plugin only once parsing is under way, and keeps the words nowhere but in that call."""
+def given_words() -> Sequence[str] | None:
+    """The command line that is being parsed, with its config expanded. None for arguments that are built in Python.
+
+    ms-swift imports the plugin only once parsing is under way, and keeps the words nowhere but in that call.
+    """
     frame = inspect.currentframe()
-    while frame and frame.f_code is not parse_args.__code__:
+    while frame and frame.f_code is not HfArgumentParser.parse_args_into_dataclasses.__code__:
         frame = frame.f_back
-    return list(map(str, frame.f_locals["argv"])) if frame else None
+    if frame is None:
+        return None
+    words = frame.f_locals["args"]
+    return sys.argv[1:] if words is None else list(map(str, words))

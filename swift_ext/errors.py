@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from swift_ext.redaction import redact
+
 ORIGIN_KEY = "swift_ext_origin"
 """The dataset column that holds each row's `Origin`, as text."""
 SOURCE_KEY = "swift_ext_source"
@@ -41,15 +43,15 @@ class RowError(ValueError):
         self, cause: str = "", detail: str = "", remedy: str = "", origin: Origin | None = None, *, message: str = ""
     ) -> None:
         """`message` is an error's whole text. torch's DataLoader rebuilds a worker's error from that alone."""
-        super().__init__(cause, detail or message, remedy, origin)
+        self.detail = redact(detail or message)
+        super().__init__(cause, self.detail, remedy, origin)
         self.cause = cause
-        self.detail = detail or message
         self.remedy = remedy
         self.origin = origin
 
     @property
     def message(self) -> str:
-        return f"{self.detail} {self.remedy}".strip()
+        return redact(f"{self.detail} {self.remedy}".strip())
 
     def __str__(self) -> str:
         if not self.cause:
@@ -63,3 +65,6 @@ class RowError(ValueError):
 
 class SetupError(ValueError):
     """A flag, environment variable or checkpoint that the job cannot run with."""
+
+    def __str__(self) -> str:
+        return redact(super().__str__())

@@ -7,19 +7,19 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 from typing import Literal
 
 import yaml
 
-from swift_ext import SetupError, plugin_path
+from swift_ext import SetupError, plugin_path, redaction
 from swift_ext.json_files import read_json
 
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 RESTORING_COMMANDS = ("infer", "deploy", "export")
-"""These take the plugins in a checkpoint's args.json when none are given."""
+"""These take the flags in a checkpoint's args.json by default."""
 FLAGS_READ = ("external_plugins", "load_args", "adapters", "model", "use_hf", "dataset", "val_dataset")
 CACHE_REMEDY = (
     "If your home folder is read-only, set HOME to a folder that you can write, "
@@ -49,7 +49,8 @@ class Event:
     text: str
 
     def send(self) -> None:
-        os.write(2, f"{EVENT_MARK}{json.dumps(asdict(self))}\n".encode())
+        text = self.text if self.kind == "output_dir" else redaction.redact(self.text)
+        os.write(2, f"{EVENT_MARK}{json.dumps({'kind': self.kind, 'text': text})}\n".encode())
 
     @classmethod
     def split(cls, line: str) -> tuple[str, Event | None]:
@@ -73,16 +74,22 @@ def refuse_windows() -> None:
 def swift_command(command: str, arguments: Sequence[str]) -> list[str]:
     """The `swift` command line for `swift-ext COMMAND ARGUMENTS`.
 
-    The last `--external_plugins` wins, so ours repeats the user's.
+    The last `--external_plugins` wins, so ours repeats the user's. A checkpoint's own plugins are never added.
     """
     options = read_options(arguments)
-    plugins = options["external_plugins"]
     restoring = (options["load_args"] or [str(command in RESTORING_COMMANDS)])[0].lower() in ("true", "1")
-    if not plugins and restoring:
-        plugins = _saved_plugins([*options["adapters"], *options["model"]])
-    theirs = [plugin for plugin in plugins if not is_our_plugin(plugin)]
+    theirs = [plugin for plugin in options["external_plugins"] if not is_our_plugin(plugin)]
     words = [*arguments, *hub_flags(arguments)] if restoring else arguments
-    return [sys.executable, "-m", "swift.cli.main", command, *words, "--external_plugins", plugin_path(), *theirs]
+    # With -P, Python imports nothing from the working directory, which may be a downloaded checkpoint.
+    python = [sys.executable, "-Pm" if sys.version_info >= (3, 11) else "-m"]
+    return [*python, "swift_ext.bridge.launcher", command, *words, "--external_plugins", plugin_path(), *theirs]
+
+
+def remember_secrets(arguments: Sequence[str]) -> None:
+    """Note the secrets in a command's flags, its config and the environment, so that no output shows them."""
+    redaction.remember(os.environ)
+    redaction.remember_words(arguments)
+    redaction.remember(read_config(arguments))
 
 
 def is_our_plugin(path: str) -> bool:
@@ -132,16 +139,3 @@ def _saved_arguments(checkpoints: Sequence[str]) -> Path | None:
     """The args.json of the first checkpoint that has one. `swift deploy` also takes an adapter as NAME=PATH."""
     folders = (folder for each in checkpoints for folder in (each, each.partition("=")[2] or each))
     return next((path for folder in folders if (path := Path(folder, "args.json")).is_file()), None)
-
-
-def _saved_plugins(checkpoints: Sequence[str]) -> list[str]:
-    if not (path := _saved_arguments(checkpoints)):
-        return []
-    saved = [each for each in read_json(path).get("external_plugins") or [] if not is_our_plugin(each)]
-    if gone := [each for each in saved if not Path(each).expanduser().is_file()]:
-        print(
-            f"swift-ext: {path} names plugins that are not here, so they are not loaded: "
-            f"{', '.join(gone)}. Give their new paths with --external_plugins.",
-            file=sys.stderr,
-        )
-    return [each for each in saved if each not in gone]

@@ -45,6 +45,7 @@ VARIABLES = (
     "SWIFT_EXT_MAX_REQUEST_MB",
     "SWIFT_EXT_MAX_REQUEST_PIXELS",
     "SWIFT_EXT_MAX_TEXT_MB",
+    "SWIFT_EXT_NO_API_KEY",
     "SWIFT_EXT_SHARE_PREFIX",
     "SWIFT_EXT_VISION_BUCKETS",
     "SWIFT_MEDIA_ALLOWED_DIRS",
@@ -166,6 +167,11 @@ class Settings:
     def max_request_pixels(self) -> int:
         """The most pixels that `deploy` decodes for all the images of one conversation."""
         return self._count("SWIFT_EXT_MAX_REQUEST_PIXELS", 1_000_000_000)
+
+    @property
+    def serves_without_key(self) -> bool:
+        """Whether the operator lets a server listen beyond loopback with no `--api_key`."""
+        return bool(self.text("SWIFT_EXT_NO_API_KEY")) and self._is_on("SWIFT_EXT_NO_API_KEY")
 
     @property
     def cache_home(self) -> Path:

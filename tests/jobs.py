@@ -131,6 +131,7 @@ def _run(command, line, env, cwd, log):
 
     try:
         parse_yaml_args(line)
+        sys.argv = [command, *line]
         getattr(swift.pipelines, f"{'pretrain' if command == 'pt' else command}_main")(line)
     except BaseException:
         traceback.print_exc()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import logging
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,7 +17,8 @@ from swift_ext.families.registry import FAMILIES
 from swift_ext.families.spec import Family, Keys
 from swift_ext.json_files import optional_json
 
-logger = logging.getLogger("swift_ext")
+_family_folders: set[str] = set()
+"""The checkpoints that have been recognised as a family's."""
 
 
 class FamilyLoader(ModelLoader):
@@ -94,7 +95,18 @@ def recognise_first(
         )
     if family and family.beside:
         _refuse_quantised(model_dir, config, family)
+    if family:
+        _family_folders.add(os.path.abspath(model_dir))
     return original(model_dir, model_type, *arguments, **keywords)
+
+
+def read_config_without_code(
+    original: Callable[..., PreTrainedConfig], kind: type, *arguments: object, **keywords: object
+) -> PreTrainedConfig:
+    """Read a family's configuration with its own class. ms-swift would prefer one that the checkpoint brings."""
+    if arguments and os.path.abspath(str(arguments[0])) in _family_folders:
+        keywords["trust_remote_code"] = False
+    return original(kind, *arguments, **keywords)
 
 
 def _refuse_quantised(model_dir: str, config: Keys, family: Family) -> None:
@@ -113,9 +125,9 @@ def _recognised(model_dir: str, config: Keys, asked: str | None) -> str | None:
     if asked in FAMILIES and FAMILIES[asked].recognises and asked not in known:
         raise SetupError(f"{model_dir} is not a {asked} model. Leave out --model_type, or check --model.")
     if asked and known and asked not in known:
-        logger.warning(
-            "%s is a %s model, whose images ms-swift's %s encodes wrongly. Give --model_type %s --template %s.",
-            *(model_dir, known[0], asked, known[0], known[0]),
+        raise SetupError(
+            f"{model_dir} is a {known[0]} model, whose images ms-swift's {asked} encodes wrongly. "
+            f"Give --model_type {known[0]} --template {known[0]}."
         )
     return asked or next(iter(known), None)
 

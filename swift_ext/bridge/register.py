@@ -6,6 +6,7 @@ import copy
 import logging
 from functools import cache
 
+import datasets
 from swift.model import Model, ModelGroup, ModelMeta, register_model
 from swift.model.model_arch import MultiModelKeys, register_model_arch
 from swift.template import TemplateMeta, register_template
@@ -19,12 +20,16 @@ from swift_ext.bridge.wrappers import PATCHES
 from swift_ext.families.registry import FAMILIES
 from swift_ext.families.spec import Family
 from swift_ext.modeling.own_models import OwnModel
+from swift_ext.redaction import redact_logs
 
 
 @cache
 def register_all() -> None:
     """Register every family and apply the wrappers, once in a process."""
     _log_like_swift()
+    redact_logs()
+    # datasets would tell Hugging Face of every local file that it reads.
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     for family in FAMILIES.values():
         _register(family)
     for patch in PATCHES:

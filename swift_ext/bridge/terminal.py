@@ -14,6 +14,7 @@ from types import TracebackType
 from swift_ext import settings
 from swift_ext.errors import RowError, SetupError
 from swift_ext.launch import CACHE_REMEDY, Event, Mode
+from swift_ext.redaction import redact
 
 LONGEST_INFO = 400
 """ms-swift's longer messages are its dumps of the arguments, the configuration and the model."""
@@ -66,7 +67,7 @@ def _report_failure(
 ) -> None:
     plain = explain(error)
     if relayed or not plain or settings.verbose():
-        traceback.print_exception(kind, error, trace)
+        print(redact("".join(traceback.format_exception(kind, error, trace))), end="", file=sys.stderr)
     if relayed:
         (Event("error", plain) if plain else Event("crash", f"{kind.__name__}: {error}")).send()
     elif plain:

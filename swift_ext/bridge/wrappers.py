@@ -1,4 +1,4 @@
-"""Every function of ms-swift that `register()` wraps. Each wrapper leaves other models as they are.
+"""Every function of ms-swift that `register()` wraps. All but `safety`'s leave other models as they are.
 
 A wrapper is the last resort, for a function that no subclass can reach. tests/contracts pins each original.
 """
@@ -19,10 +19,12 @@ from swift.dataset import (
 from swift.infer_engine import InferEngine, TransformersEngine
 from swift.infer_engine.utils import StreamerMixin
 from swift.pipelines.base import SwiftPipeline
+from swift.pipelines.infer.deploy import SwiftDeploy
 from swift.trainers import TrainerFactory
 from swift.utils import JsonlWriter
+from transformers import AutoConfig
 
-from swift_ext.bridge import arguments, loader, saving
+from swift_ext.bridge import arguments, loader, safety, saving
 from swift_ext.bridge.datasets import joining, loading, planned, preprocessing
 from swift_ext.bridge.job import job_of
 from swift_ext.bridge.patches import Patch, extend, family_of
@@ -53,6 +55,12 @@ PATCHES = (
     Patch(InferArguments, "get_vllm_engine_kwargs", vllm_backend.check_adapters),
     Patch(StreamerMixin, "__next__", engine.raise_to_reader),
     Patch(BaseArguments, "_import_external_plugins", arguments.follow_moved_plugin),
+    Patch(BaseArguments, "load_args_from_ckpt", safety.restore_without_plugins),
+    Patch(BaseArguments, "_init_model_kwargs", safety.make_safe),
+    Patch(BaseArguments, "save_args", safety.save_without_secrets),
+    Patch(InferArguments, "_get_result_path", safety.results_outside_model),
+    Patch(SwiftDeploy, "run", safety.serve_no_files_unasked),
+    Patch(AutoConfig, "from_pretrained", loader.read_config_without_code),
     Patch(TemplateArguments, "__post_init__", arguments.start_up),
     Patch(ModelArguments, "_init_mixed_precision", arguments.float32_on_cpu),
     Patch(SftArguments, "_check_padding_free", arguments.pack_on_any_kernel),

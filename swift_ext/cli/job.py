@@ -12,7 +12,7 @@ from swift_ext import settings
 from swift_ext.cli import machine, process, recipes, usage
 from swift_ext.cli.relay import Relay
 from swift_ext.errors import SetupError
-from swift_ext.launch import CONFIG_SUFFIXES, Mode, read_config, swift_command
+from swift_ext.launch import CONFIG_SUFFIXES, Mode, read_config, remember_secrets, swift_command
 
 TRAINING_COMMANDS = ("sft", "pt", "rlhf")
 
@@ -24,6 +24,7 @@ def run(command: str, words: Sequence[str]) -> int:
     asked, words = _take_verbose(words) if training else (None, words)
     verbose = settings.verbose() if asked is None else asked
     with recipes.resolved(words) as arguments:
+        remember_secrets(arguments)
         _refuse_wrong_usage(command, arguments)
         machine.require_cache(arguments)
         variables = machine.job_environment(arguments)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, TextIO
 
 from swift_ext.launch import Event
+from swift_ext.redaction import redact
 
 PIECE = re.compile(rb"[^\r\n]+\n?|\n")
 """A line, or one drawing of a progress bar."""
@@ -78,6 +79,7 @@ class Relay:
 
     def _take(self, piece: str) -> None:
         text, event = Event.split(piece)
+        text = redact(text)
         if bar := BAR.match(text):
             self._take_bar(bar[0].replace("\x1b[A", ""))
             text = text[bar.end() :]

@@ -137,14 +137,14 @@ PAGES = {
         "Serve a checkpoint behind an OpenAI-compatible API.",
         {
             **CHECKPOINT,
-            "--host ADDRESS": "127.0.0.1 for this machine alone; the default is every address",
+            "--host ADDRESS": "default 127.0.0.1; any that other machines reach needs --api_key",
             "--port N": "8000 by default",
             "--api_key KEY": "what clients must send",
             "--served_model_name NAME": "the model's name in requests",
             **GENERATION,
         },
         {**SERVING_VARIABLES, "SWIFT_MEDIA_ALLOWED_DIRS=DIRS": "the only folders whose files a request may name"},
-        "--adapters CHECKPOINT --host 127.0.0.1",
+        "--adapters CHECKPOINT --port 8000",
     ),
     "export": Page(
         "Merge an adapter into its model, so that any server can load it.",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import re
 import socket
 import time
 from contextlib import ExitStack
@@ -18,6 +17,7 @@ from swift_ext.errors import RowError
 from swift_ext.media import limits
 from swift_ext.media.guard import in_force
 from swift_ext.media.source import Source
+from swift_ext.redaction import redact
 from swift_ext.settings import Settings
 
 # The same retries as ms-swift.
@@ -73,8 +73,8 @@ class _Adapter(HTTPAdapter):
 
 def download(url: str) -> Source:
     """Fetch `url`. Under a guard, it and every URL that it redirects to must be allowed."""
-    # Names reach logs and reports, and passwords must not.
-    name = re.sub(r"//[^/?#]*@", "//", url, count=1)
+    # Names reach logs and reports, and passwords and signatures must not.
+    name = redact(url)
     name = name if len(name) <= 300 else name[:297] + "..."
     timeout = Settings.read().network_timeout
     try:

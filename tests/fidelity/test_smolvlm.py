@@ -118,10 +118,10 @@ def test_it_can_still_be_called_as_transformers_model():
         assert torch.equal(model.generate(**inputs, **options), plain.generate(**inputs, **options))
 
 
-def test_it_is_recognised_and_idefics3_8b_is_left_to_ms_swift(tmp_path, caplog):
+def test_it_is_recognised_and_idefics3_8b_is_left_to_ms_swift(tmp_path):
     assert get_model_info_meta(checkpoint(SMOL))[1].model_type == SMOL
-    assert get_model_info_meta(checkpoint(SMOL), model_type="idefics3")[1].model_type == "idefics3"
-    assert "encodes wrongly. Give --model_type smolvlm" in caplog.text
+    with pytest.raises(SetupError, match="encodes wrongly. Give --model_type smolvlm"):
+        get_model_info_meta(checkpoint(SMOL), model_type="idefics3")
     large = shutil.copytree(checkpoint(SMOL), tmp_path / "large")
     config = json.loads((large / "config.json").read_text())
     (large / "config.json").write_text(json.dumps({**config, "image_token_id": 128257}))

@@ -41,8 +41,8 @@ def test_the_plugin_is_added_to_the_users_own(tmp_path):
     assert plugins("sft", tmp_path / "job.yaml", "--external-plugins=a.py") == [ours, "a.py"]
     assert plugins("sft", "--system", "--model is a flag", "--external_plugin", "a.py", "--seed", -1) == [ours, "a.py"]
     assert plugins("infer", "--adapters", tmp_path, "--load_args", "false") == [ours]
-    assert plugins("infer", "--adapters", tmp_path) == [ours, str(mine)]
-    assert plugins("deploy", "--adapters", f"name={tmp_path}") == [ours, str(mine)]
+    assert plugins("infer", "--adapters", tmp_path) == [ours]
+    assert plugins("deploy", "--adapters", f"name={tmp_path}") == [ours]
     with pytest.raises(SetupError, match="missing.yaml"):
         plugins("sft", tmp_path / "missing.yaml")
 

@@ -18,9 +18,11 @@ from swift_ext.settings import Settings
 
 
 class ServerGuard(Guard):
-    """`SWIFT_MEDIA_ALLOWED_DIRS` and the guard on URLs, as ms-swift reads and applies them."""
+    """`SWIFT_MEDIA_ALLOWED_DIRS` and the guard on URLs, as ms-swift applies them. No folders allow no file."""
 
     def allows_path(self, path: str) -> bool:
+        if not Settings.read().text("SWIFT_MEDIA_ALLOWED_DIRS"):
+            return False
         try:
             SafeMediaPath.check(path)
         except ValueError:

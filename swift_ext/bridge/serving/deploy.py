@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ipaddress
 import json
 import logging
 from collections.abc import AsyncIterable, AsyncIterator
@@ -18,8 +17,10 @@ from swift.pipelines.infer.deploy import SwiftDeploy
 from swift_ext.bridge.serving.admission import Admission
 from swift_ext.bridge.serving.middleware import BoundedRequests
 from swift_ext.bridge.serving.protocol import ChatRequest, CompletionRequest, EmbeddingRequest
+from swift_ext.data.records import Record
 from swift_ext.errors import RowError
 from swift_ext.media.errors import without_content
+from swift_ext.redaction import redact_urls
 
 logger = logging.getLogger("swift_ext")
 
@@ -36,16 +37,10 @@ class DeployPipeline(SwiftDeploy):
         self.app.add_middleware(BoundedRequests, settings.max_request_bytes, settings.max_text_bytes)
         super()._register_app()
 
-    def run(self) -> None:
-        """Warn if other machines could have the server's files described to them, and serve."""
-        if not _is_loopback(self.args.host) and not self.template.settings.text("SWIFT_MEDIA_ALLOWED_DIRS"):
-            logger.warning(
-                "The server listens on %s, and SWIFT_MEDIA_ALLOWED_DIRS is not set, so a client can have the model "
-                "describe any image or video on this machine. Set it to the folders that clients may name, or to an "
-                "empty folder to allow none, or pass `--host 127.0.0.1`.",
-                self.args.host,
-            )
-        super().run()
+    def _post_process(self, request_info: Record, response: object, return_cmpl_response: bool = False) -> object:
+        """Keep the credentials in a request's URLs out of `--result_path`."""
+        request_info["infer_request"] = redact_urls(request_info["infer_request"])
+        return super()._post_process(request_info, response, return_cmpl_response)
 
     @staticmethod
     def _prepare_request_media(infer_request: InferRequest) -> AbstractContextManager[InferRequest]:
@@ -86,13 +81,6 @@ class DeployPipeline(SwiftDeploy):
         except (AssertionError, AttributeError, TypeError, ValueError) as error:
             logger.info("A batch was refused.", exc_info=True)
             return self.create_error_response(HTTPStatus.BAD_REQUEST, str(error))
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 async def _ending_with_error(

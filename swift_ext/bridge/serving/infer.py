@@ -7,6 +7,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import cast
 
 from datasets import Dataset
 from swift.dataset import RowPreprocessor
@@ -23,6 +24,7 @@ from swift_ext.data.records import Record, own_columns
 from swift_ext.data.skipped import FILTERED
 from swift_ext.data.summary import sum_up
 from swift_ext.errors import Origin, RowError
+from swift_ext.redaction import redact_urls
 
 logger = logging.getLogger("swift_ext")
 
@@ -47,7 +49,7 @@ class Outcome:
         result["file"], result["line"] = (self.origin.file, self.origin.line) if self.origin else (None, None)
         if self.error:
             result["error"] = f"[{self.error.cause}] {self.error.message}"
-        row = self.row
+        row = cast(Record, redact_urls(self.row))
         if generative and row.get("messages"):
             reply = [] if self.error else [{"role": "assistant", "content": self.response}]
             row = {**row, "messages": [*question(row)["messages"], *reply]}

@@ -1,17 +1,13 @@
 """The server's guard on media, where a real server cannot show it. tests/integration/test_deploy.py has the rest."""
 
 import ipaddress
-from types import SimpleNamespace
 
 import pytest
 from swift.infer_engine import InferRequest
-from swift.pipelines.infer.deploy import SwiftDeploy
 from swift.utils import SafeUrlFetcher
 
 from swift_ext import media
-from swift_ext.bridge.patches import extend
 from swift_ext.bridge.serving.admission import Admission, ServerGuard
-from swift_ext.bridge.serving.deploy import DeployPipeline
 from swift_ext.media import download
 from swift_ext.media.errors import without_content
 from swift_ext.settings import Settings
@@ -93,16 +89,6 @@ def test_every_backend_is_guarded_but_only_in_a_server(tmp_path, monkeypatch, fa
         template.encode(request, True)
 
 
-@pytest.mark.parametrize(
-    ("address", "folders", "warns"),
-    [("0.0.0.0", "", True), ("::", "", True), ("0.0.0.0", "/srv", False), ("127.0.0.2", "", False), ("::1", "", False)],
-)
-def test_a_server_that_listens_beyond_loopback_warns_without_allowed_folders(
-    monkeypatch, caplog, address, folders, warns
-):
-    monkeypatch.setattr(SwiftDeploy, "run", lambda self: None)
-    pipeline = extend(object.__new__(SwiftDeploy), DeployPipeline)
-    pipeline.args = SimpleNamespace(host=address)
-    pipeline.template = SimpleNamespace(settings=Settings((("SWIFT_MEDIA_ALLOWED_DIRS", folders),)))
-    pipeline.run()
-    assert ("SWIFT_MEDIA_ALLOWED_DIRS is not set" in caplog.text) == warns
+def test_no_file_is_opened_unless_the_operator_lists_folders():
+    with guarded(), refused("forbidden_path", "SWIFT_MEDIA_ALLOWED_DIRS"):
+        media.resolve(str(WIDE))

@@ -25,9 +25,11 @@ from transformers import PreTrainedModel
 from benchmarks import models, prediction, qwen
 from benchmarks.training import DEVICE, shared_pack, template_of
 from benchmarks.workloads import Maker, Row
-from swift_ext.modeling.speedups.fused import fuse_layers
-from swift_ext.modeling.speedups.layers import speed_up_layers
-from swift_ext.modeling.speedups.recompute import keep_activations
+from swift_ext.modeling.speedups.fused_layers import FusedLayers
+from swift_ext.modeling.speedups.fused_lora import FusedLora
+from swift_ext.modeling.speedups.saved_activations import SavedActivations
+from swift_ext.modeling.speedups.selective_recompute import SelectiveRecompute
+from swift_ext.modeling.speedups.speedup import Speedup
 
 TINY = models.Sizes(128, 2, 2, 1, 256, 512, 144, 2, 288)
 """Its heads have the 8B's sizes: 128 in the decoder and 72 in the tower."""
@@ -37,21 +39,20 @@ MOST_MISPREDICTION = 0.15
 LEAST_CARD_BYTES = 22 * 2**30
 
 
-def _fuse(decoder: PreTrainedModel) -> None:
-    if not fuse_layers(decoder):
-        raise SystemExit("The fused layers cannot be checked, since they do not compile here.")
-
-
-def _keep(decoder: PreTrainedModel) -> None:
-    speed_up_layers(decoder)
-    keep_activations(decoder, lambda _: ["products", "everything"])
+def _switch_on(decoder: PreTrainedModel, count: int) -> None:
+    """Switch on the first `count` of the decoder's speed-ups."""
+    saved = SavedActivations(decoder, lambda _: ["matmuls", "everything"])
+    speedups: list[Speedup] = [FusedLora(decoder), SelectiveRecompute(decoder), saved, FusedLayers(decoder)]
+    for speedup in speedups[:count]:
+        if obstacle := speedup.switch_on():
+            raise SystemExit(f"{speedup.name} cannot be checked: {obstacle}.")
 
 
 FAST_PATHS: dict[str, Callable[[PreTrainedModel], object]] = {
     "a shared pack, with the chunked loss": lambda _: None,
-    "and lean layers": speed_up_layers,
-    "and kept activations": _keep,
-    "and fused layers": lambda decoder: (_keep(decoder), _fuse(decoder)),
+    "and lean layers": lambda decoder: _switch_on(decoder, 2),
+    "and saved activations": lambda decoder: _switch_on(decoder, 3),
+    "and fused layers": lambda decoder: _switch_on(decoder, 4),
 }
 
 

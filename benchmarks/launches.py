@@ -15,7 +15,8 @@ from torch.utils._pytree import tree_leaves
 from benchmarks import models
 from benchmarks.training import shared_pack, template_of
 from benchmarks.workloads import Maker
-from swift_ext.modeling.speedups.layers import speed_up_layers
+from swift_ext.modeling.speedups.fused_lora import FusedLora
+from swift_ext.modeling.speedups.selective_recompute import SelectiveRecompute
 
 
 class Launches(TorchDispatchMode):
@@ -59,7 +60,8 @@ def launches(sizes: models.Sizes, folder: Path, photos: int, questions: int) -> 
         model = get_model_processor(str(checkpoint), return_dummy_model=True, torch_dtype=torch.bfloat16)[0].train()
         model.gradient_checkpointing_enable({"use_reentrant": True})
         get_peft_model(model, LoraConfig(r=16, target_modules=r"model\.layers\..*_proj"), autocast_adapter_dtype=False)
-    speed_up_layers(model.get_decoder())
+    FusedLora(model.get_decoder()).switch_on()
+    SelectiveRecompute(model.get_decoder()).switch_on()
     batch = {name: each.to("meta") if isinstance(each, torch.Tensor) else each for name, each in batch.items()}
     batch["targets"] = {name: each.to("meta") for name, each in batch["targets"].items()}
 

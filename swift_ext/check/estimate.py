@@ -15,10 +15,10 @@ from swift_ext.data.epochs import Dealing
 from swift_ext.data.schedule import schedule
 from swift_ext.geometry.load import Load, RowSize, batch_load, largest_batch
 from swift_ext.geometry.packing import Pack, Signature
-from swift_ext.modeling.costs.memory import Budget, Memory
-from swift_ext.modeling.costs.shape import Shape
-from swift_ext.modeling.speedups import fused
-from swift_ext.modeling.speedups.recompute import Keep
+from swift_ext.modeling.costs.memory import Memory, MemoryModel
+from swift_ext.modeling.costs.sizes import ModelSizes
+from swift_ext.modeling.speedups import fused_layers
+from swift_ext.modeling.speedups.saved_activations import CheckpointPolicy
 
 RESERVED_SHARE, RESERVED_BYTES = 0.05, 1e9
 """What a card needs beyond the tensors, for the allocator's gaps and for CUDA's and NCCL's own buffers."""
@@ -36,7 +36,7 @@ class Estimate:
     activation_bytes: int | None = None
     on_cpu: bool = False
     _packs: dict[tuple[int, int], list[Pack]] = field(default_factory=dict)
-    _shapes: dict[tuple[str, bool], Shape] = field(default_factory=dict)
+    _model_sizes: dict[tuple[str, bool], ModelSizes] = field(default_factory=dict)
     """Changed copies share these two, which are slow to compute."""
 
     @classmethod
@@ -62,10 +62,10 @@ class Estimate:
         return self._packs[key]
 
     @property
-    def shape(self) -> Shape:
-        if (key := (self.args.tuner_type, self.args.freeze_vit)) not in self._shapes:
-            self._shapes[key] = costs.outline(self.args, self.job.template.preparer.patches_per_token)
-        return self._shapes[key]
+    def model_sizes(self) -> ModelSizes:
+        if (key := (self.args.tuner_type, self.args.freeze_vit)) not in self._model_sizes:
+            self._model_sizes[key] = costs.meta_model_sizes(self.args, self.job.template.preparer.patches_per_token)
+        return self._model_sizes[key]
 
     @property
     def padded(self) -> bool:
@@ -74,7 +74,7 @@ class Estimate:
     @cached_property
     def largest(self) -> Load:
         size = self.args.per_device_train_batch_size
-        return largest_batch(self.packs, self.sizes, size, self.padded, self.shape.patches_per_token)
+        return largest_batch(self.packs, self.sizes, size, self.padded, self.model_sizes.patches_per_token)
 
     @cached_property
     def epoch_steps(self) -> int:
@@ -93,34 +93,36 @@ class Estimate:
         """One epoch's, in one random order."""
         size, order = self.args.per_device_train_batch_size, random.Random(0).sample(self.packs, len(self.packs))
         groups = ([group for pack in order[at : at + size] for group in pack] for at in range(0, len(order), size))
-        return [batch_load(each, self.sizes, self.padded, self.shape.patches_per_token) for each in groups]
+        return [batch_load(each, self.sizes, self.padded, self.model_sizes.patches_per_token) for each in groups]
 
     @cached_property
     def flops(self) -> float:
         """Of the whole run, without validation or recomputation."""
-        shape, method = self.shape, getattr(self.args, "rlhf_type", None)
-        epoch = sum(map(shape.flops, self.batches))
+        model, method = self.model_sizes, getattr(self.args, "rlhf_type", None)
+        epoch = sum(map(model.flops, self.batches))
         # The reference model's pass. KTO also runs both models on mismatched replies.
-        epoch += {"dpo": 1, "kto": 3}.get(method or "", 0) * sum(map(shape.forward_flops, self.batches))
+        epoch += {"dpo": 1, "kto": 3}.get(method or "", 0) * sum(map(model.forward_flops, self.batches))
         return epoch * self.steps / self.epoch_steps
 
     @cached_property
-    def budget(self) -> Budget:
-        settings, layers = self.job.template.settings, self.shape.layers
+    def memory_model(self) -> MemoryModel:
+        settings, layers = self.job.template.settings, self.model_sizes.layers
         epoch = sum(sum(size.lengths) for size in self.sizes) - sum(each.saved for pack in self.packs for each in pack)
         tokens = epoch * self.steps / self.epoch_steps / self.ranks
-        pays = fused.pays(tokens, len(layers), layers[0].inner, "cpu" if self.on_cpu else "cuda")
+        pays = fused_layers.pays(tokens, len(layers), layers[0].inner, "cpu" if self.on_cpu else "cuda")
         wanted = pays if settings.fused_layers is None else settings.fused_layers
         is_fused = wanted and costs.has_known_layers(self.args)
-        return Budget(self.shape, costs.setup_of(self.args, settings, self.ranks, fused=is_fused, on_cpu=self.on_cpu))
+        return MemoryModel(
+            self.model_sizes, costs.memory_settings(self.args, settings, self.ranks, fused=is_fused, on_cpu=self.on_cpu)
+        )
 
     @cached_property
     def memory(self) -> Memory:
         """The peak on one device. Under `auto` it is the least that the job can run in."""
-        keeps: Sequence[Keep] = ()
+        policies: Sequence[CheckpointPolicy] = ()
         if self.activation_bytes and costs.has_known_layers(self.args):
-            keeps = self.budget.choose(self.largest, self.activation_bytes)
-        return self.budget.peak(self.largest, keeps)
+            policies = self.memory_model.choose(self.largest, self.activation_bytes)
+        return self.memory_model.peak(self.largest, policies)
 
     @property
     def card_bytes(self) -> float:

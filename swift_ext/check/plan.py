@@ -119,7 +119,7 @@ def _changed(estimate: Estimate, changes: list[_Change]) -> Estimate:
 
 def _kinds_of_change(estimate: Estimate) -> Iterator[list[_Change]]:
     """First what costs only time, then what changes the training, then more hardware. Each kind is mildest first."""
-    args, ranks, setup = estimate.args, estimate.ranks, estimate.budget.setup
+    args, ranks, setup = estimate.args, estimate.ranks, estimate.memory_model.settings
     yield [_Change({}, recompute=True)] if estimate.activation_bytes else []
     yield [] if setup.checkpointing else [_Change({"gradient_checkpointing": True})]
     yield [_Change({"attn_impl": "sdpa"})] if setup.eager else []

@@ -60,7 +60,6 @@ def collate(
     packed: bool = False,
     pad_left: bool = False,
     pad_to: int = 0,
-    buckets: tuple[int, ...] = (),
 ) -> dict[str, Any]:
     """The model's keyword arguments. Every row has the positions it would have alone."""
     width = sum(len(row.plan) - row.shared for row in rows) if packed else max(pad_to, *(len(r.plan) for r in rows))
@@ -92,7 +91,7 @@ def collate(
         batch["targets"] = _targets(placed)
         if any(plan.weights is not None for plan in plans):
             batch["loss_scale"] = fill([_weights(plan) for plan in plans], 0, np.float32)
-    return {**batch, **_media(placed, preparer, height, width, buckets)}
+    return {**batch, **_media(placed, preparer, height, width)}
 
 
 def _pad(
@@ -147,9 +146,7 @@ def _targets(placed: Sequence[_Placed]) -> dict[str, Tensor]:
     return dict(zip(("index", "ids", "weights", "rows"), joined, strict=True))
 
 
-def _media(
-    placed: Sequence[_Placed], preparer: Preparer, height: int, width: int, buckets: tuple[int, ...]
-) -> dict[str, Any]:
+def _media(placed: Sequence[_Placed], preparer: Preparer, height: int, width: int) -> dict[str, Any]:
     items = []
     tensors: dict[str, list[Tensor]] = {}
     for place in placed:
@@ -160,5 +157,5 @@ def _media(
                 if loaded.data is not None:
                     name = "pixel_values" if items[-1].payload == "pixels" else "tower_features"
                     tensors.setdefault(name, []).append(loaded.data)
-    media = MediaBatch(tuple(items), height, preparer.pad_ids, preparer.dummy(), buckets)
+    media = MediaBatch(tuple(items), height, preparer.pad_ids, preparer.dummy())
     return {"media": media, **{name: torch.cat(parts) for name, parts in tensors.items()}}

@@ -32,7 +32,6 @@ class MediaBatch:
     pad_ids: tuple[int, ...]
     dummy: MediaPlan
     """The image that a rank without media runs instead, to keep its module calls equal to the others'."""
-    buckets: tuple[int, ...] = ()
     sampled: bool = False
     """Whether the rows end in text that the model wrote, where a pad token is ordinary text."""
 

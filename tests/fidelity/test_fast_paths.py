@@ -24,7 +24,10 @@ from swift_ext.bridge.templates.encoded import row_plan
 from swift_ext.families.spec import media_key
 from swift_ext.geometry.packing import Signature, find_groups
 from swift_ext.modeling import loss as chunked
-from swift_ext.modeling.speedups.layers import speed_up_layers
+from swift_ext.modeling.speedups.fused_lora import FusedLora
+from swift_ext.modeling.speedups.selective_recompute import SelectiveRecompute
+from swift_ext.modeling.speedups.tower import Buckets, CompiledTower
+from swift_ext.settings import Settings
 from tests.support import (
     ANSWERING,
     CLIP,
@@ -33,7 +36,6 @@ from tests.support import (
     FAMILIES,
     NO_VIDEO,
     QWEN,
-    SMALL_VIDEO,
     SMOL,
     TALL,
     WIDE,
@@ -205,6 +207,17 @@ def test_no_tensor_spans_the_pack_twice_or_the_vocabulary_and_the_length(monkeyp
     assert wasteful()
 
 
+def lean_layers(decoder):
+    speedups = [FusedLora(decoder), SelectiveRecompute(decoder)]
+    assert [speedup.switch_on() for speedup in speedups] == ["", ""]
+    return speedups
+
+
+def rewritten(model):
+    """Each module that has a `forward` of its own, with it."""
+    return {module: module.forward for module in model.modules() if "forward" in vars(module)}
+
+
 @pytest.mark.parametrize("reentrant", [True, False])
 @pytest.mark.parametrize("tuning", ["full", "lora", "dora"])
 @pytest.mark.parametrize("family", ["keye_vl", "nemotron_nano_vl", *QWEN])
@@ -225,7 +238,8 @@ def test_lean_layers_give_the_same_gradients_with_less_work(family, tuning, reen
             return loss, gradients(model, loss), counter.get_total_flops()
 
     *expected, plain_flops = step()
-    speed_up_layers(decoder)
+    own_forwards = rewritten(decoder)
+    speedups = lean_layers(decoder)
     *found, lean_flops = step()
     assert_same(found, expected)
     skipped = 2 * batch["input_ids"].numel() * decoder.config.intermediate_size * 64 * len(decoder.layers)
@@ -234,6 +248,11 @@ def test_lean_layers_give_the_same_gradients_with_less_work(family, tuning, reen
     if tuning == "lora":
         with model.disable_adapter():
             assert_same(forward(model, template, batch).loss, forward(load(family)[0], template, batch).loss)
+    for speedup in speedups:
+        speedup.switch_off()
+    *found, flops = step()
+    assert_same(found, expected, 0)
+    assert flops == plain_flops and rewritten(decoder) == own_forwards
 
 
 def test_lean_layers_leave_an_untested_class_alone():
@@ -246,7 +265,7 @@ def test_lean_layers_leave_an_untested_class_alone():
         return gradients(decoder, decoder(torch.tensor([[3, 4, 5]]), use_cache=False)[0].sin().sum())
 
     expected = step()
-    speed_up_layers(decoder)
+    assert "not tested" in SelectiveRecompute(decoder).switch_on()
     assert_same(step(), expected, 0)
 
 
@@ -304,14 +323,13 @@ def embeds(model, template, rows):
 @pytest.mark.parametrize("family", [*EVERY, *QWEN])
 def test_buckets_change_no_feature_or_gradient(family):
     model, processor = loaded(family)
-    plain = template_for(processor)
-    bucketed = template_for(
-        processor,
-        {**SMALL_VIDEO, "SWIFT_EXT_VISION_BUCKETS": "50,1001" if "keye" in family or family in QWEN else "11,64"},
-    )
-    before = model.vision_stage.padding
-    found, expected = (embeds(model, template, some_rows(family)) for template in (bucketed, plain))
-    assert model.vision_stage.padding > before
+    template, stage = template_for(processor), model.vision_stage
+    buckets, before = Buckets(stage, (50, 1001) if "keye" in family or family in QWEN else (11, 64)), stage.padding
+    buckets.switch_on()
+    found, padding = embeds(model, template, some_rows(family)), stage.padding
+    buckets.switch_off()
+    expected = embeds(model, template, some_rows(family))
+    assert stage.padding == padding > before
     assert_same(found, expected)
     assert_same(gradients(model, found.sin().mean()), gradients(model, expected.sin().mean()))
 
@@ -331,23 +349,30 @@ def test_a_compiled_tower_makes_one_graph_for_each_bucket(family, buckets):
     torch.compiler.reset()
     (model, processor), reference = load(family), loaded(family)[0]
     graphs = []
-    model.vision_stage.compile(backend=lambda graph, _: graphs.append(graph) or graph.forward, fullgraph=True)
-    template = template_for(processor, {"SWIFT_EXT_VISION_BUCKETS": buckets}, "transformers")
-    plain = template_for(processor, {}, "transformers")
+    template, stage = template_for(processor, {}, "transformers"), model.vision_stage
+    compiled = CompiledTower(stage, backend=lambda graph, _: graphs.append(graph) or graph.forward, fullgraph=True)
+    assert "without buckets" in compiled.switch_on() and not compiled.is_on
+    sizes = Settings((("SWIFT_EXT_VISION_BUCKETS", buckets),)).vision_buckets(template.preparer.auto_buckets)
+    assert Buckets(stage, sizes).switch_on() == compiled.switch_on() == ""
     rng, patches = np.random.default_rng(0), []
     for seed in range(100):
         images = [noise(seed, *rng.integers(20, 190, 2)) for _ in range(rng.integers(1, 3))]
-        batches = [collate(each, [chat("Hi", images=images)]) for each in (template, plain)]
-        patches.append(len(batches[0]["pixel_values"]))
+        batch = collate(template, [chat("Hi", images=images)])
+        patches.append(len(batch["pixel_values"]))
         with torch.no_grad():
-            assert_same(model(**batches[0])[0], reference(**batches[1])[0], 2e-5)
-    assert 1 < len(graphs) <= len(template.buckets) < len(set(patches))
-    assert max(patches) > max(template.buckets)
+            assert_same(model(**batch)[0], reference(**batch)[0], 2e-5)
+    assert 1 < len(graphs) <= len(sizes) < len(set(patches))
+    assert max(patches) > max(sizes)
+    compiled.switch_off()
+    torch.compiler.reset()
+    graphs.clear()
+    model(**collate(template, [chat("Hi", images=[noise(0, 30, 30)])]))
+    assert not graphs
 
 
 def test_bucket_settings():
     def buckets(**env):
-        return template_for("nemotron_nano_vl", env).buckets
+        return Settings(tuple(env.items())).vision_buckets((1, 2, 4, 8))
 
     assert buckets() == buckets(SWIFT_EXT_VISION_BUCKETS="None", VLLM_MULTIMODAL_BUCKETS="3") == ()
     assert buckets(SWIFT_EXT_VISION_BUCKETS="auto") == (1, 2, 4, 8)

@@ -1,6 +1,5 @@
-"""Kept activations and fused layers give the plain path's gradients, and the model of memory counts what they hold."""
+"""Saved activations and fused layers give the plain path's gradients, and the model of memory counts what they hold."""
 
-import logging
 from dataclasses import replace
 
 import pytest
@@ -9,16 +8,16 @@ from peft import LoraConfig, get_peft_model
 from torch.utils.flop_counter import FlopCounterMode
 
 from swift_ext.geometry.load import Load
-from swift_ext.modeling.costs.memory import Budget, Setup
-from swift_ext.modeling.costs.shape import Shape
-from swift_ext.modeling.speedups import fused
-from swift_ext.modeling.speedups.layers import speed_up_layers
-from swift_ext.modeling.speedups.recompute import KEEPS, keep_activations
-from tests.fidelity.test_fast_paths import fast_loss, shared_batch
+from swift_ext.modeling.costs.memory import MemoryModel, MemorySettings
+from swift_ext.modeling.costs.sizes import ModelSizes
+from swift_ext.modeling.speedups import fused_layers
+from swift_ext.modeling.speedups.fused_layers import FusedLayers
+from swift_ext.modeling.speedups.saved_activations import POLICIES, SavedActivations
+from tests.fidelity.test_fast_paths import fast_loss, lean_layers, rewritten, shared_batch
 from tests.support import QWEN, SMOL, assert_same, chat, collate, gradients, load, mixed_rows, template_for
 
 DECODERS = ["keye_vl", SMOL, *QWEN]
-FLOAT32 = Setup(weight_bytes=4, compute_bytes=4, learning_bytes=4, optimiser_bytes=8, on_cpu=True)
+FLOAT32 = MemorySettings(weight_bytes=4, compute_bytes=4, learning_bytes=4, optimiser_bytes=8, on_cpu=True)
 
 
 class Job:
@@ -49,16 +48,21 @@ class Job:
 def test_whatever_is_kept_the_gradients_are_the_same_and_each_level_saves_work(family, tuning, reentrant):
     job, chosen, flops = Job(family, tuning, reentrant, dropout=0.2), [], []
     expected, layers = job.step(), len(job.decoder.layers)
-    speed_up_layers(job.decoder)
-    keep_activations(job.decoder, lambda _: chosen[-1])
-    for keeps in (*([keep] * layers for keep in KEEPS), list(KEEPS[-layers:])):
+    lean_layers(job.decoder)
+    saved = SavedActivations(job.decoder, lambda _: chosen[-1])
+    saved.switch_on()
+    for keeps in (*([keep] * layers for keep in POLICIES), list(POLICIES[-layers:])):
         chosen.append(keeps)
         with FlopCounterMode(display=False) as counter:
             assert_same(job.step(), expected)
         flops.append(counter.get_total_flops())
-    products = sum(layer.products for layer in Shape.of(job.base, 4).layers)
+    products = sum(layer.matmuls for layer in ModelSizes.of(job.base, 4).layers)
     assert flops[0] - flops[1] == 2 * 64 * products * job.batch["input_ids"].numel()
     assert flops[0] > flops[3] >= flops[2] and flops[1] >= flops[2]
+    saved.switch_off()
+    with FlopCounterMode(display=False) as counter:
+        assert_same(job.step(), expected)
+    assert counter.get_total_flops() == flops[0]
 
 
 def test_two_passes_before_one_backward_each_get_their_own_products():
@@ -69,8 +73,8 @@ def test_two_passes_before_one_backward_each_get_their_own_products():
         return gradients(job.model, sum(fast_loss(job.model, job.template, batch)[0] for batch in batches))
 
     expected = step()
-    speed_up_layers(job.decoder)
-    keep_activations(job.decoder, lambda _: ["products"] * 2)
+    lean_layers(job.decoder)
+    SavedActivations(job.decoder, lambda _: ["matmuls"] * 2).switch_on()
     assert_same(step(), expected)
     # As a trainer does around generation.
     job.base.gradient_checkpointing_disable()
@@ -87,10 +91,10 @@ def traced(monkeypatch):
     def compile_once(function):
         return compiled.setdefault(function, torch.compile(function, dynamic=True, backend="aot_eager"))
 
-    monkeypatch.setattr(fused, "_compiled", compile_once)
-    fused._with_fused_rotation.cache_clear()
+    monkeypatch.setattr(fused_layers, "_compiled", compile_once)
+    fused_layers._with_fused_rotation.cache_clear()
     yield compiled
-    fused._with_fused_rotation.cache_clear()
+    fused_layers._with_fused_rotation.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -99,10 +103,11 @@ def traced(monkeypatch):
 def test_fused_layers_give_the_same_gradients_and_touch_no_other_model(traced, family, tuning):
     job, other = Job(family, tuning, reentrant=False), Job(family)
     expected = job.step()
-    assert fused.fuse_layers(job.decoder)
+    fused, own_forwards = FusedLayers(job.decoder), rewritten(job.model)
+    assert fused.switch_on() == ""
     assert_same(job.step(), expected)
     norm = "_norm_around_one" if family == QWEN[2] else "_norm"
-    assert {each.__name__ for each in traced} == {norm, "_swiglu", fused.ROTATION}
+    assert {each.__name__ for each in traced} == {norm, "_swiglu", fused_layers.ROTATION}
     with torch.compiler.set_stance("fail_on_recompile"):
         job.batch = collate(job.template, mixed_rows(family))
         job.step()
@@ -110,19 +115,20 @@ def test_fused_layers_give_the_same_gradients_and_touch_no_other_model(traced, f
         other.step()
         job.model.eval()
         job.loss()
+        fused.switch_off()
+        job.model.train()
+        job.step()
+    assert rewritten(job.model) == own_forwards
 
 
-def test_without_a_compiler_one_line_says_so_and_the_layers_stay_plain(caplog, monkeypatch):
+def test_without_a_compiler_one_line_says_so_and_the_layers_stay_plain(monkeypatch):
     torch.compiler.reset()
     monkeypatch.setattr("torch._inductor.config.cpp.cxx", ("/nowhere/c++",))
     monkeypatch.setattr("torch._inductor.config.force_disable_caches", True)
     job = Job("keye_vl")
     expected = job.step()
-    caplog.clear()
-    with caplog.at_level(logging.INFO, "swift_ext"):
-        assert not fused.fuse_layers(job.decoder)
-    (message,) = {each.message for each in caplog.records if each.name == "swift_ext"}
-    assert "run unfused" in message and "\n" not in message
+    obstacle = FusedLayers(job.decoder).switch_on()
+    assert "Install a C++ compiler" in obstacle and "\n" not in obstacle
     assert_same(job.step(), expected, 0)
 
 
@@ -148,9 +154,9 @@ def saved_bytes(job):
 def test_the_model_counts_what_a_whole_layer_keeps(family, tuning, dropout):
     job = Job(family, tuning, dropout=dropout, rows=[chat("Say it.", "A long reply. " * count) for count in (20, 9)])
     job.base.gradient_checkpointing_disable()
-    speed_up_layers(job.decoder)
-    budget, keeps = Budget(Shape.of(job.base, 4), FLOAT32), ["everything"] * len(job.decoder.layers)
-    assert budget.kept(Load.of(job.batch["layout"].segments), keeps) == pytest.approx(saved_bytes(job), rel=0.15)
+    lean_layers(job.decoder)
+    budget, keeps = MemoryModel(ModelSizes.of(job.base, 4), FLOAT32), ["everything"] * len(job.decoder.layers)
+    assert budget.saved(Load.of(job.batch["layout"].segments), keeps) == pytest.approx(saved_bytes(job), rel=0.15)
 
 
 def test_the_model_counts_the_flops_of_a_step():
@@ -162,4 +168,4 @@ def test_the_model_counts_the_flops_of_a_step():
     with FlopCounterMode(display=False) as counter:
         job.step()
     products = sum(count for name, count in counter.get_flop_counts()["Global"].items() if "attention" not in str(name))
-    assert Shape.of(job.base, 4).flops(load) == pytest.approx(products, rel=0.02)
+    assert ModelSizes.of(job.base, 4).flops(load) == pytest.approx(products, rel=0.02)

@@ -248,7 +248,7 @@ def test_the_feature_cache_gives_the_same_weights(tmp_path, family):
         half = train(tmp_path / "half", family, some_rows(family, 4), env=env, torch_dtype="bfloat16", **options)
         assert half.logged("feature_cache_hit_share") == [0, 1]
         off = train(tmp_path / "off", family, some_rows(family, 4), env=env, freeze_vit=False, **options)
-        assert "the feature cache is off: the tower is trainable" in off.log
+        assert "SWIFT_EXT_FEATURE_CACHE does not apply: the tower is trainable" in off.log
         assert not off.logged("feature_cache_hit_share")
 
 

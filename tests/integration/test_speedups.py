@@ -36,8 +36,8 @@ def test_fused_layers_and_a_mixed_choice_train_the_plain_weights(tmp_path, tunin
     for stage in (3, None):
         run = train(tmp_path / f"{stage}", FAMILY, rows, env=env, ranks=2, deepspeed=zero(stage), **options)
         assert "are fused" in run.log and "recompile_limit" not in run.log
-        assert keeps(run, 0) == keeps(run, 1) == [["products", "products", "everything"]] * 4
-        assert "of 3 layers, 1 keep everything, 2 their products and 0 only their input" in run.log
+        assert keeps(run, 0) == keeps(run, 1) == [["matmuls", "matmuls", "everything"]] * 4
+        assert "of 3 layers, 1 save everything, 2 their matrix multiplications and 0 only their input" in run.log
         assert tuning or (lean_lora(run), lean_lora(plain)) == ({True}, {False})
         assert_same_weights(run, plain, FAMILY if tuning else None)
 

@@ -8,8 +8,7 @@ import threading
 from pathlib import Path
 
 from swift_ext.bridge.loader import FamilyLoader
-from swift_ext.bridge.training import decoder as decoder_module
-from swift_ext.bridge.training.speed import Speed
+from swift_ext.bridge.training import speedups
 from swift_ext.modeling.vision.stage import VisionStage
 
 RANK = int(os.environ.get("RANK", 0))
@@ -20,8 +19,8 @@ def write(**event):
         file.write(json.dumps(event) + "\n")
 
 
-def start_tower(trainer, original=Speed.start_tower):
-    model = trainer._base
+def on_train_begin(callback, *arguments, original=speedups.Speedups.on_train_begin, **keywords):
+    trainer, model = callback.trainer, callback.model
     engine = trainer.model_wrapped
     write(
         event="start",
@@ -31,11 +30,13 @@ def start_tower(trainer, original=Speed.start_tower):
         frequencies=str(model.get_decoder().rotary_emb.inv_freq.dtype),
         checkpointing=[model.tower._layers()[0].gradient_checkpointing, model.get_decoder().gradient_checkpointing],
     )
-    original(trainer)
+    original(callback, *arguments, **keywords)
     decoder = model.get_decoder()
 
     def note_keeps(*_):
-        keeps = [getattr(getattr(each, "_gradient_checkpointing_func", 0), "keep", "input") for each in decoder.layers]
+        keeps = [
+            getattr(getattr(each, "_gradient_checkpointing_func", 0), "policy", "input") for each in decoder.layers
+        ]
         write(event="decoder", step=trainer.state.global_step, keeps=keeps)
 
     def note_update(_module, _arguments, keywords):
@@ -84,10 +85,10 @@ def get_model(*arguments, original=FamilyLoader.get_model):
     return model
 
 
-Speed.start_tower = start_tower
+speedups.Speedups.on_train_begin = on_train_begin
 if os.environ.get("PROBE_MEMORY"):
     FamilyLoader.get_model = get_model
 if free := os.environ.get("PROBE_FREE_BYTES"):
-    decoder_module.free_memory = lambda *_: int(free.split()[RANK])
+    speedups.free_memory = lambda *_: int(free.split()[RANK])
 if os.environ.get("PROBE_NO_DUMMY"):
     VisionStage.needs_dummy = lambda *_: False

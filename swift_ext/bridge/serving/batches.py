@@ -190,7 +190,7 @@ class Answerer:
         if unseen:
             pixels = torch.cat([each for key in unseen if isinstance(each := self._pixels[key], Tensor)])
             grids = [grid for plan in unseen.values() for grid in plan.grids]
-            calls = encoder.calls(pixels.to(next(encoder.tower.parameters()).device), grids, self.template.buckets)
+            calls = encoder.calls(pixels.to(next(encoder.tower.parameters()).device), grids, buckets=())
             output = torch.cat([encoder.run_tower(*call.arguments)[: call.patches] for call in calls])
             parts = output.split([plan.patches for plan in unseen.values()])
             self._features.update({(tower, key): part for key, part in zip(unseen, parts, strict=True)})

@@ -71,7 +71,6 @@ class FamilyTemplate(Template):
         self.preparer = family.preparer(Path(self.model_info.model_dir), self.config, self.tokenizer)
         self.placeholder_tokens += self.preparer.pad_ids
         self.box_format = family.box_format(self.settings)
-        self.buckets = self.settings.vision_buckets(self.preparer.auto_buckets)
         self._follow_training(self.checkpoint or self.model_info.model_dir)
 
     def for_checkpoint(self: T, folder: str | os.PathLike[str]) -> T:
@@ -110,7 +109,6 @@ class FamilyTemplate(Template):
             packed=bool(self.padding_free) and self.is_training,
             pad_left=self.padding_side == "left" or not self.is_training,
             pad_to=padding_to or 0,
-            buckets=self.buckets,
         )
         channels = [each.get("channel") for each in batch]
         return {**collated, "channel": channels} if any(channels) else collated

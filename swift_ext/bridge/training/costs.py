@@ -17,8 +17,8 @@ from swift.utils import json_parse_to_dict
 
 from swift_ext.bridge.training.loss import needs_full_logits
 from swift_ext.errors import SetupError
-from swift_ext.modeling.costs.memory import FLOAT, Setup
-from swift_ext.modeling.costs.shape import Shape
+from swift_ext.modeling.costs.memory import FLOAT, MemorySettings
+from swift_ext.modeling.costs.sizes import ModelSizes
 from swift_ext.settings import Settings
 
 Arguments = SftArguments
@@ -45,8 +45,8 @@ def with_flags(args: SftArguments, flags: Mapping[str, object]) -> SftArguments:
     return args
 
 
-def outline(args: SftArguments, patches_per_token: int) -> Shape:
-    """The shape of the model that the checker's `args` would train, with a new adapter. No weight is read or made."""
+def meta_model_sizes(args: SftArguments, patches_per_token: int) -> ModelSizes:
+    """The sizes of the model that the checker's `args` would train, with a new adapter. No weight is read or made."""
     args = copy.copy(args)
     args.adapters, args.resume_from_checkpoint, args.quant_method = [], None, None
     args.freeze_parameters, args.trainable_parameters = [*args.freeze_parameters], [*args.trainable_parameters]
@@ -61,7 +61,7 @@ def outline(args: SftArguments, patches_per_token: int) -> Shape:
         except ValueError as error:
             raise SetupError(f"Training could not set up --tuner_type {args.tuner_type}: {error}") from error
     model.freeze_unused()
-    return Shape.of(model, patches_per_token)
+    return ModelSizes.of(model, patches_per_token)
 
 
 def describe_step(size: int, packing: bool) -> str:
@@ -83,7 +83,7 @@ def has_known_layers(args: SftArguments) -> bool:
     return args.tuner_type in ("lora", "full") and not args.fsdp and not compiled
 
 
-def setup_of(args: SftArguments, settings: Settings, ranks: int, *, fused: bool, on_cpu: bool) -> Setup:
+def memory_settings(args: SftArguments, settings: Settings, ranks: int, *, fused: bool, on_cpu: bool) -> MemorySettings:
     """`args.deepspeed` is the configuration itself by now, not its name."""
     weight = (args.torch_dtype or torch.float32).itemsize
     compute = 2 if args.bf16 or args.fp16 else weight
@@ -95,8 +95,9 @@ def setup_of(args: SftArguments, settings: Settings, ranks: int, *, fused: bool,
         # ms-swift trains no weight in float16.
         learning = FLOAT if args.is_adapter or args.torch_dtype == torch.float16 else weight
     name, method = str(args.optim).lower(), getattr(args, "rlhf_type", None)
+    lean_layers = settings.lean_layers and has_known_layers(args)
     moments = 0 if "sgd" in name or "adafactor" in name else 2
-    return Setup(
+    return MemorySettings(
         weight_bytes=weight,
         compute_bytes=compute,
         learning_bytes=learning,
@@ -113,8 +114,9 @@ def setup_of(args: SftArguments, settings: Settings, ranks: int, *, fused: bool,
         ),
         reference_model=method in ("dpo", "kto", "grpo") and args.tuner_type == "full",
         full_logits=settings.share_prefix == 1 if method else needs_full_logits(args),
-        lean=settings.lean_layers and has_known_layers(args),
-        fused=fused,
+        fused_lora=lean_layers,
+        selective_recompute=lean_layers,
+        fused_layers=fused,
         eager=args.attn_impl == "eager",
         on_cpu=on_cpu,
     )

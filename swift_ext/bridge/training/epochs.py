@@ -20,7 +20,7 @@ from swift_ext.bridge.datasets.planned import MOST_FAILING_IN_A_ROW, Rows
 from swift_ext.bridge.training.batches import NOTE, Batch, EpochSampler, loader
 from swift_ext.bridge.training.fillers import Fillers
 from swift_ext.data.epochs import Dealing, Progress
-from swift_ext.modeling.costs.shape import Shape
+from swift_ext.modeling.costs.sizes import ModelSizes
 
 logger = logging.getLogger("swift_ext")
 
@@ -52,7 +52,7 @@ class Epochs(Fillers):
         """Each item's FLOPs, if there are ranks to balance. An embedder's batch is its negatives, and stays random."""
         if self.args.world_size == 1 or not rows.is_measured or self.template.family.task == "embedding":
             return []
-        shape = Shape.of(self.template.get_base_model(self.model), self.template.preparer.patches_per_token)
+        shape = ModelSizes.of(self.template.get_base_model(self.model), self.template.preparer.patches_per_token)
         return [shape.flops(load) for load in rows.loads()]
 
     def _resume(self, checkpoint: str, rows: Rows) -> None:
@@ -61,7 +61,7 @@ class Epochs(Fillers):
             self._sampler = None
             logger.info(
                 "%s does not record which rows it has trained, so this run goes on by its count of steps. "
-                "Keep the data, the packing and the number of ranks as they were.",
+                "CheckpointPolicy the data, the packing and the number of ranks as they were.",
                 checkpoint,
             )
             return

@@ -19,7 +19,6 @@ from swift_ext.bridge.templates.chat import ChatTemplate
 from swift_ext.data.collate import Loaded
 from swift_ext.families.spec import media_key
 from swift_ext.geometry.plan import MediaPlan, RowPlan
-from swift_ext.modeling.caches.features import tower_fingerprint
 from swift_ext.modeling.caches.prefix import MediaSpan, Tokens
 from swift_ext.modeling.inputs import MediaItem
 from swift_ext.modeling.loss import Scoring
@@ -160,15 +159,8 @@ class Sharing(TrainerMixin):
     @cached_property
     def _tower_is_fixed(self) -> bool:
         """Whether the tower gives the same output in every pass, the reference's included."""
-        encoder = self.base_of(self.model).vision_encoder()
-        tuned = any(".base_layer." in name or ".original_module." in name for name, _ in encoder.tower_tensors())
-        dropout = getattr(encoder.tower.config, "attention_dropout", 0)
-        if encoder.tower_is_trainable() or tuned or dropout or self.is_fsdp_enabled:
-            return False
-        if self.ref_model is None:
-            return True
-        reference = self.base_of(self.ref_model).vision_encoder()
-        return tower_fingerprint(encoder.tower_tensors(), "") == tower_fingerprint(reference.tower_tensors(), "")
+        others = [] if self.ref_model is None else [self.base_of(self.ref_model).vision_encoder()]
+        return not self.base_of(self.model).vision_encoder().why_not_frozen(others)
 
     def score_rows(self, model: nn.Module, batch: Batch, tower: TowerOutputs, scoring: Scoring) -> RowScores:
         """The supervised tokens' log-probabilities under `model`, from one call of it and with no full logits."""

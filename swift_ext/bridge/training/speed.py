@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.utils.checkpoint
 from transformers import TrainerCallback, TrainingArguments
 
+from swift_ext.bridge.job import job_of
+from swift_ext.bridge.patches import TrainerMixin
 from swift_ext.bridge.templates.rows import MediaTemplate
-from swift_ext.bridge.training.decoder import DecoderSpeed
-from swift_ext.modeling.caches.features import FeatureCache, tower_fingerprint
+from swift_ext.bridge.training.speedups import Speedups
 from swift_ext.modeling.inputs import BatchLayout, MediaBatch
 
 logger = logging.getLogger("swift_ext")
@@ -26,63 +26,25 @@ class _Events(TrainerCallback):
     def __init__(self, trainer: Speed) -> None:
         self.trainer = trainer
 
-    def on_train_begin(self, *arguments: object, **keywords: object) -> None:
-        """By now a resumed run has its weights, and no loader worker has started."""
-        self.trainer.start_decoder()
-        self.trainer.start_tower()
-
     def on_step_end(self, *arguments: object, **keywords: object) -> None:
         self.trainer.end_step()
 
-    def on_train_end(self, *arguments: object, **keywords: object) -> None:
-        if self.trainer.template.feature_cache is not None:
-            self.trainer.template.feature_cache.flush()
 
-
-class Speed(DecoderSpeed):
+class Speed(TrainerMixin):
     """Switches the speed-ups on, and adds throughput figures to the log."""
 
     def __init__(
         self, *arguments: object, args: TrainingArguments, template: MediaTemplate, **keywords: object
     ) -> None:
-        self.compile_tower: dict[str, str | None] | None = None
-        if args.torch_compile and template.buckets:
-            # With buckets the tower's shapes are static. The decoder's never are, so the trainer compiles nothing.
-            self.compile_tower = {"backend": args.torch_compile_backend, "mode": args.torch_compile_mode}
-            args.torch_compile, args.torch_compile_backend, args.torch_compile_mode = False, None, None
+        buckets = template.settings.vision_buckets(template.preparer.auto_buckets)
+        speedups = Speedups(self, job_of(self.job), args, buckets)
         super().__init__(*arguments, args=args, template=template, **keywords)
         self._base = self.template.get_base_model(self.model)
         self._tally: Counter[str] = Counter()
         self._step_began = 0.0
         self._stage_counts = (0, 0)
+        self.add_callback(speedups)
         self.add_callback(_Events(self))
-
-    def start_tower(self) -> None:
-        tower, encoder = self._base.tower, self._base.vision_encoder()
-        logger.info("Media limits in force: %s", self.template.preparer.limits)
-        if self.template.buckets:
-            # ms-swift makes torch's own function reentrant, and the compiler calls it expecting the other kind.
-            torch.utils.checkpoint.checkpoint = torch.utils.checkpoint._old_checkpoint  # type: ignore[attr-defined]
-        if self.compile_tower:
-            self._base.vision_stage.compile(**self.compile_tower)
-            logger.info("The tower is compiled, once for each bucket: %s.", list(self.template.buckets))
-        folder = self.template.settings.feature_cache
-        if not folder:
-            return
-        obstacles = {
-            "the tower is trainable (set --freeze_vit true to use it)": encoder.tower_is_trainable(),
-            "the tower has dropout": getattr(tower.config, "attention_dropout", 0),
-            "the reference model has a tower of its own": getattr(self, "ref_model", None) is not None,
-            "FSDP shards the tower": self.is_fsdp_enabled,
-        }
-        if reason := next((reason for reason, holds in obstacles.items() if holds), None):
-            logger.warning("SWIFT_EXT_FEATURE_CACHE is set, but the feature cache is off: %s.", reason)
-            return
-        cap = self.template.settings.feature_cache_bytes
-        described = f"{type(tower).__name__} {tower.config.to_json_string(use_diff=False)}"
-        cache = FeatureCache(folder, tower_fingerprint(encoder.tower_tensors(), described), cap)
-        self.template.feature_cache = self._base.vision_stage.store = cache
-        logger.info("The tower's outputs are kept in %s, up to %g GB.", cache.folder, cap / 1e9)
 
     def get_batch_samples(self, *arguments: object) -> tuple[list[object], torch.Tensor | int | None]:
         self._step_began = time.perf_counter()
@@ -122,7 +84,7 @@ class Speed(DecoderSpeed):
             logs["tokens_per_second"] = total["tokens"] / total["seconds"] * ranks
             logs["padding_share"] = total["padding"] / max(total["slots"], 1)
             logs["data_wait_seconds"] = total["waited"] / ranks
-            if self.template.buckets:
+            if self._base.vision_stage.buckets:
                 logs["bucket_padding_share"] = total["bucket_padding"] / max(
                     total["bucket_padding"] + total["patches"], 1
                 )

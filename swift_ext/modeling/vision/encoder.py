@@ -15,9 +15,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.integrations.fsdp import is_fsdp_managed_module
 
 from swift_ext.geometry.buckets import cover, smallest_fit
 from swift_ext.geometry.plan import Grid, MediaPlan
+from swift_ext.modeling.caches.features import tower_fingerprint
 from swift_ext.modeling.devices import send
 
 
@@ -78,6 +80,23 @@ class VisionEncoder(ABC):
     def tower_is_trainable(self) -> bool:
         projecting = {id(parameter) for module in self.projectors for parameter in module.parameters()}
         return any(each.requires_grad and id(each) not in projecting for each in self.tower.parameters())
+
+    def why_not_frozen(self, others: Sequence[VisionEncoder] = ()) -> str:
+        """Why the tower's output cannot be computed once and reused, or "" if it can. All ranks must ask together.
+
+        `others` are the encoders of models that would get that output too, such as a reference model.
+        """
+        if self.tower_is_trainable():
+            return "the tower is trainable (set --freeze_vit true to use it)"
+        if any(".base_layer." in name or ".original_module." in name for name, _ in self.tower_tensors()):
+            return "the tower has an adapter, which may be switched off"
+        if getattr(self.tower.config, "attention_dropout", 0):
+            return "the tower has dropout"
+        if any(map(is_fsdp_managed_module, self.tower.modules())):
+            return "FSDP shards the tower"
+        if others and len({tower_fingerprint(each.tower_tensors(), "") for each in (self, *others)}) > 1:
+            return "the reference model or the teacher has another tower"
+        return ""
 
     def trainable_parameters(self) -> Iterator[nn.Parameter]:
         """Of the tower and the projectors."""

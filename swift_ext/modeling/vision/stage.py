@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
@@ -38,13 +38,11 @@ class VisionStage:
         """Real patches through the tower so far."""
         self.padding = 0
         """Patches added to fill buckets so far."""
-        self._call_tower: Callable[..., Tensor] = _call_tower
+        self.buckets: tuple[int, ...] = ()
+        """The sizes that the tower's input is padded to, if any."""
+        self.call_tower: Callable[..., Tensor] = _call_tower
         self._dummy_in_graph = False
         self._guarded: set[int] = set()
-
-    def compile(self, **options: Any) -> None:
-        """Compile the tower, once for each bucket. `options` are those of `torch.compile`."""
-        self._call_tower = torch.compile(_call_tower, dynamic=False, **options)
 
     def embed(
         self,
@@ -111,14 +109,14 @@ class VisionStage:
         found = [self._payload(item, data) for item, data in wanted]
         if fresh := [index for index, (item, _) in enumerate(wanted) if item.payload == "pixels"]:
             pixels, unseen = torch.cat([found[index] for index in fresh]), [plans[index] for index in fresh]
-            output = self._run_tower(encoder, pixels, unseen, media.buckets, all_ranks_calling)
+            output = self._run_tower(encoder, pixels, unseen, all_ranks_calling)
             for index, features in zip(fresh, output.split([plan.patches for plan in unseen]), strict=True):
                 found[index] = features
             if self.store is not None:
                 self.store.put({key: found[index] for index in fresh if (key := wanted[index][0].key)})
         elif not wanted or self.needs_dummy(encoder, all_ranks_calling):
             blank = send(encoder.blank(media.dummy), device)
-            output = self._run_tower(encoder, blank, [media.dummy], media.buckets, all_ranks_calling)
+            output = self._run_tower(encoder, blank, [media.dummy], all_ranks_calling)
             found = found or [output]
         self._guard_gradients(encoder, dummy=not wanted)
         features = torch.cat([send(each, device) for each in found])
@@ -141,10 +139,9 @@ class VisionStage:
         encoder: VisionEncoder,
         pixels: Tensor,
         plans: Sequence[MediaPlan],
-        buckets: Sequence[int],
         all_ranks_calling: bool,
     ) -> Tensor:
-        grids = [grid for plan in plans for grid in plan.grids]
+        grids, buckets = [grid for plan in plans for grid in plan.grids], self.buckets
         calls = encoder.calls(pixels, grids, buckets)
         if all_ranks_calling and _ranks() > 1 and buckets and not encoder.one_call:
             count = torch.tensor(len(calls), device=pixels.device)
@@ -155,7 +152,7 @@ class VisionStage:
             for call in calls:
                 too_large = buckets and not call.static and not torch.compiler.is_compiling()
                 with torch.compiler.set_stance("force_eager") if too_large else nullcontext():
-                    outputs.append(self._call_tower(encoder, *call.arguments)[: call.patches])
+                    outputs.append(self.call_tower(encoder, *call.arguments)[: call.patches])
                 self.patches += call.patches
                 self.padding += call.padding
         # On CUDA, autocast makes a closing norm return float32, which would double what the caches hold.

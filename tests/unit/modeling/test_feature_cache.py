@@ -11,6 +11,7 @@ import torch
 
 from swift_ext import media
 from swift_ext.modeling.caches.features import FeatureCache, tower_fingerprint
+from swift_ext.modeling.speedups.tower import CachedFeatures
 from tests.support import TALL, WIDE, assert_same, chat, collate, forward, load, mixed_rows, template_for
 
 ENTRY = torch.arange(1000.0).view(250, 4)
@@ -43,6 +44,29 @@ def test_a_hit_skips_decoding_and_the_tower(tmp_path, monkeypatch):
         monkeypatch.delattr(media, reader)
     monkeypatch.setattr(model.tower, "forward", None)
     assert_same(forward(model, template, collate(template, mixed_rows())).logits, expected, 0)
+
+
+def test_the_cache_needs_a_frozen_tower_and_can_be_switched_off(tmp_path):
+    (model, processor), other = load("keye_vl"), load("keye_vl")[0]
+    template = template_for(processor)
+    cache = CachedFeatures(model, template, tmp_path, 10**9, [other])
+    assert "the tower is trainable" in cache.switch_on()
+    model.tower.requires_grad_(False)
+    next(other.tower.parameters()).data += 1
+    assert "has another tower" in cache.switch_on()
+    other.load_state_dict(model.state_dict())
+    assert cache.switch_on() == ""
+
+    def patches_computed():
+        before = model.vision_stage.patches
+        forward(model.eval(), template, collate(template, [chat("<image>", "A", images=[WIDE])]))
+        return model.vision_stage.patches - before
+
+    plain = patches_computed()
+    model.vision_stage.store.flush()
+    assert patches_computed() < plain
+    cache.switch_off()
+    assert patches_computed() == plain and model.vision_stage.store is None
 
 
 def test_the_key_covers_content_preprocessing_weights_and_dtype(tmp_path):

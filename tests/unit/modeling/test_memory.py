@@ -10,28 +10,33 @@ from hypothesis import strategies as st
 from swift_ext.geometry.load import Load
 from swift_ext.geometry.segments import separate
 from swift_ext.modeling import devices
-from swift_ext.modeling.costs.memory import Budget, Setup
-from swift_ext.modeling.costs.shape import Layer, Shape, Tower, Weights
+from swift_ext.modeling.costs.memory import MemoryModel, MemorySettings
+from swift_ext.modeling.costs.sizes import Layer, ModelSizes, Tower, Weights
 
 LAYER = Layer(193 * 10**6, 12 * 10**5, 12288, 32, 4096, 1024, 5120, 0, 34816, 36864, 0)
 TOWER = Tower(Weights(411 * 10**6, 0), 27, 27, 1152, 4304, 16, 588)
 LORA, HEAD = 44 * 10**6, Weights(622 * 10**6, 0)
-SHAPE = Shape(Weights(87 * 10**8, LORA), 4096, (LAYER,) * 36, Weights(7 * 10**9, LORA), 151936, HEAD, TOWER, HEAD, 4)
+SHAPE = ModelSizes(
+    Weights(87 * 10**8, LORA), 4096, (LAYER,) * 36, Weights(7 * 10**9, LORA), 151936, HEAD, TOWER, HEAD, 4
+)
 CPU = torch.device("cpu")
 
 
 @given(st.integers(1, 20000), st.integers(0, 80), st.booleans())
 def test_a_choice_stays_in_its_budget_and_takes_products_first(tokens, gigabytes, fused):
-    budget, load = Budget(SHAPE, Setup(2, 2, 4, 8, fused=fused)), Load.of(separate([tokens]))
+    budget, load = MemoryModel(SHAPE, MemorySettings(2, 2, 4, 8, fused_layers=fused)), Load.of(separate([tokens]))
     keeps = budget.choose(load, gigabytes * 1e9)
-    assert budget.kept(load, keeps) <= gigabytes * 1e9
+    assert budget.saved(load, keeps) <= gigabytes * 1e9
     assert not {"input", "everything"} <= set(keeps)
-    assert "input" not in keeps or budget.kept(load, ["products"] * 36) > gigabytes * 1e9
+    assert "input" not in keeps or budget.saved(load, ["matmuls"] * 36) > gigabytes * 1e9
 
 
 @given(st.integers(1, 40000), st.integers(1, 70), st.booleans())
 def test_auto_overfills_no_device_that_holds_the_job_at_zero(tokens, free_gigabytes, fused):
-    budget, load = Budget(SHAPE, Setup(2, 2, 4, 8, fused=fused)), Load.of(separate([tokens])).at_worst(4)
+    budget, load = (
+        MemoryModel(SHAPE, MemorySettings(2, 2, 4, 8, fused_layers=fused)),
+        Load.of(separate([tokens])).at_worst(4),
+    )
     at_zero, free = budget.peak(load), free_gigabytes * 1e9
     chosen = budget.peak(load, budget.choose(load, budget.room(load, free)))
     assert chosen.total - chosen.weights <= max(0.85 * free, at_zero.total - at_zero.weights)

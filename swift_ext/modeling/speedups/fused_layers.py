@@ -6,7 +6,6 @@ compiled for any length, and for one model only: no class or function of transfo
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable
 from functools import cache, partial
 from types import FunctionType
@@ -14,13 +13,10 @@ from types import FunctionType
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 from transformers.models.llama.modeling_llama import LlamaMLP
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNorm
 
-from swift_ext.modeling.speedups.layers import TESTED_LAYERS
-
-logger = logging.getLogger("swift_ext")
+from swift_ext.modeling.speedups.speedup import LayerSpeedup
 
 ROTATION = "apply_rotary_pos_emb"
 """The function of its module through which each attention class rotates queries and keys."""
@@ -33,44 +29,42 @@ def pays(tokens: float, layers: int, inner: int, device_type: str) -> bool:
     return tokens * layers * inner >= LEAST_ELEMENTS.get(device_type, torch.inf)
 
 
-def fuse_layers(decoder: PreTrainedModel) -> bool:
-    """Fuse the decoder's layers, and return whether it did. If it cannot, it says why in one line."""
-    if obstacle := _obstacle(decoder):
-        logger.warning("Norms, SwiGLU and rotations run unfused: %s.", obstacle)
-        return False
-    for layer in decoder.layers:
-        for name, module in layer.named_modules():
-            if name.endswith(("layernorm", "q_norm", "k_norm")) and type(module).__name__.endswith("RMSNorm"):
-                _while_training(module, _fused_norm)
-        if decoder.config.hidden_act == "silu":
-            _while_training(layer.mlp, _fused_mlp)
-        if hasattr(layer, "self_attn"):
-            _while_training(layer.self_attn, _with_fused_rotation(type(layer.self_attn).forward))
-    return True
+class FusedLayers(LayerSpeedup):
+    """Fuses the norms, SwiGLU and rotations of each decoder layer."""
 
+    name = "Fusing layers"
 
-def _obstacle(decoder: PreTrainedModel) -> str:
-    if any(type(layer) not in TESTED_LAYERS for layer in decoder.layers):
-        return "they were not tested on this decoder's layers"
-    if any(hasattr(layer, "_hf_hook") for layer in decoder.layers):
-        return "the model is spread over devices"
-    trial = torch.ones(2, 3, device=decoder.norm.weight.device, requires_grad=True)
-    try:
-        with torch.enable_grad():
-            _compiled(_swiglu)(trial, trial + 1).sum().backward()
-    except (RuntimeError, OSError) as error:
-        cause = str(error).strip().partition("\n")[0][:200]
-        return f"torch.compile does not work here ({cause}). Install a C++ compiler, or set SWIFT_EXT_FUSED_LAYERS=0"
-    return ""
+    def obstacle(self) -> str:
+        if obstacle := super().obstacle():
+            return obstacle
+        if any(hasattr(layer, "_hf_hook") for layer in self.decoder.layers):
+            return "the model is spread over devices"
+        trial = torch.ones(2, 3, device=self.decoder.norm.weight.device, requires_grad=True)
+        try:
+            with torch.enable_grad():
+                _compiled(_swiglu)(trial, trial + 1).sum().backward()
+        except (RuntimeError, OSError) as error:
+            cause = str(error).strip().partition("\n")[0][:200]
+            return f"torch.compile does not work here ({cause}). Install a C++ compiler"
+        return ""
+
+    def _apply(self) -> None:
+        for layer in self.decoder.layers:
+            for name, module in layer.named_modules():
+                if name.endswith(("layernorm", "q_norm", "k_norm")) and type(module).__name__.endswith("RMSNorm"):
+                    self._while_training(module, _fused_norm)
+            if self.decoder.config.hidden_act == "silu":
+                self._while_training(layer.mlp, _fused_mlp)
+            if hasattr(layer, "self_attn"):
+                self._while_training(layer.self_attn, _with_fused_rotation(type(layer.self_attn).forward))
+
+    def _while_training(self, module: nn.Module, fused: Callable[..., object]) -> None:
+        self._set(module, "forward", partial(_choose, module, fused))
 
 
 @cache
 def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return torch.compile(function, dynamic=True)
-
-
-def _while_training(module: nn.Module, fused: Callable[..., object]) -> None:
-    module.forward = partial(_choose, module, fused)
 
 
 def _choose(module: nn.Module, fused: Callable[..., object], *arguments: object, **keywords: object) -> object:

@@ -13,7 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from swift_ext.geometry.load import Load
 from swift_ext.modeling.model import VisionLanguageModel
-from swift_ext.modeling.speedups.layers import keepable_products
+from swift_ext.modeling.speedups.selective_recompute import saveable_linears
 
 HEADS = ("num_heads", "heads")
 """The names under which the towers' attention modules hold their number of heads."""
@@ -47,8 +47,8 @@ class Layer:
     """Of the query and key, if they have norms of their own."""
     recurrent: int
     """The values of a linear-attention layer, which has no `query` or `key`."""
-    products: int
-    """The outputs that a checkpoint can keep."""
+    matmuls: int
+    """The outputs of linear modules that a checkpoint can save."""
     adapted: int
     """The inputs of the modules that have an adapter."""
     dropped: int
@@ -70,7 +70,7 @@ class Layer:
             key=key,
             normed=query + key if hasattr(attention, "q_norm") else 0,
             recurrent=0 if attention else layer.linear_attn.value_dim,
-            products=sum(each.out_features for each in keepable_products(layer)),
+            matmuls=sum(each.out_features for each in saveable_linears(layer)),
             adapted=sum(each.in_features for each in adapted),
             dropped=sum(each.in_features for each in dropped),
         )
@@ -107,7 +107,7 @@ class Tower:
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelSizes:
     weights: Weights
     width: int
     layers: tuple[Layer, ...]
@@ -121,7 +121,7 @@ class Shape:
     patches_per_token: int
 
     @classmethod
-    def of(cls, model: VisionLanguageModel, patches_per_token: int) -> Shape:
+    def of(cls, model: VisionLanguageModel, patches_per_token: int) -> ModelSizes:
         decoder, head = model.get_decoder(), model.get_output_embeddings()
         return cls(
             weights=Weights.of(model.parameters()),
@@ -147,7 +147,7 @@ class Shape:
     def flops(self, load: Load) -> float:
         """Of one batch's forward and backward pass, with nothing recomputed.
 
-        A product takes 2 FLOPs for each weight and row: once forward, once to its input, and once to a learning weight.
+        A linear module takes 2 FLOPs for each weight and row: forward, to its input, and to a weight that learns.
         """
         tower, media_tokens = self.tower, load.patches / self.patches_per_token
         attention = 4 * load.pairs * self._summed[1]

@@ -1,0 +1,225 @@
+"""Chooses a training job's speed-ups, and keeps them on while it trains."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+import torch.distributed as dist
+import torch.utils.checkpoint
+from peft.tuners import lora
+from swift.tuners.peft import keep_device_forward
+from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainingArguments
+
+from swift_ext.bridge.datasets.planned import Rows
+from swift_ext.bridge.training.costs import has_known_layers, memory_settings
+from swift_ext.geometry.load import Load
+from swift_ext.geometry.segments import separate
+from swift_ext.job import Job
+from swift_ext.modeling.costs.memory import MemoryModel
+from swift_ext.modeling.costs.sizes import ModelSizes
+from swift_ext.modeling.devices import free_memory
+from swift_ext.modeling.speedups import fused_layers, saved_activations
+from swift_ext.modeling.speedups.allocator import keep_freed_memory
+from swift_ext.modeling.speedups.fused_layers import FusedLayers
+from swift_ext.modeling.speedups.fused_lora import FusedLora
+from swift_ext.modeling.speedups.saved_activations import POLICIES, CheckpointPolicy, SavedActivations
+from swift_ext.modeling.speedups.selective_recompute import SelectiveRecompute
+from swift_ext.modeling.speedups.speedup import Speedup
+from swift_ext.modeling.speedups.tower import Buckets, CachedFeatures, CompiledTower
+
+logger = logging.getLogger("swift_ext")
+
+UNPLANNED_TOKENS = 512
+"""A guess at a row's length, where none is planned. It decides only whether fusing pays."""
+
+
+class Speedups(TrainerCallback):
+    """Switches on what the job asks for, once a resumed run has its weights and before any loader worker starts."""
+
+    def __init__(self, trainer: Trainer, job: Job, args: TrainingArguments, buckets: Sequence[int]) -> None:
+        """Call this before the trainer reads `args`. With buckets the tower is compiled in place of the whole model."""
+        self.trainer, self.job, self.buckets = trainer, job, buckets
+        self.active: list[Speedup] = []
+        self._compile_options: dict[str, str | None] = {}
+        if args.torch_compile and buckets:
+            self._compile_options = {"backend": args.torch_compile_backend, "mode": args.torch_compile_mode}
+            args.torch_compile, args.torch_compile_backend, args.torch_compile_mode = False, None, None
+
+    @cached_property
+    def model(self) -> PreTrainedModel:
+        return self.trainer.template.get_base_model(self.trainer.model)
+
+    def on_train_begin(self, *arguments: object, **keywords: object) -> None:
+        # ZeRO is there to save memory, and its gathering would fragment a heap that never shrinks.
+        if self.trainer.args.device.type == "cpu" and not self.trainer.is_deepspeed_enabled:
+            keep_freed_memory()
+        self._lean_layers()
+        is_fused = self._fused_layers()
+        self._saved_activations(is_fused)
+        self._tower()
+
+    def on_train_end(self, *arguments: object, **keywords: object) -> None:
+        while self.active:
+            self.active.pop().switch_off()
+
+    def _switch_on(self, speedup: Speedup, flag: str, asked: bool, job_obstacle: str = "") -> bool:
+        """Returns whether it is on. If not, says why: as a warning where the user `asked` for it with `flag`."""
+        if obstacle := job_obstacle or speedup.switch_on():
+            level = logging.WARNING if asked else logging.INFO
+            logger.log(level, "%s is off, so %s does not apply: %s.", speedup.name, flag, obstacle)
+            return False
+        self.active.append(speedup)
+        return True
+
+    @property
+    def _layers_obstacle(self) -> str:
+        return "" if has_known_layers(self.job.args) else "it needs LoRA or full tuning, without FSDP or compiling"
+
+    def _lean_layers(self) -> None:
+        if not self.job.settings.lean_layers:
+            return
+        flag, decoder = "SWIFT_EXT_LEAN_LAYERS", self.model.get_decoder()
+        asked = bool(self.job.settings.text(flag))
+        for speedup in (_FusedSwiftLora(decoder), SelectiveRecompute(decoder)):
+            self._switch_on(speedup, flag, asked, self._layers_obstacle)
+
+    def _fused_layers(self) -> bool:
+        decoder, asked = self.model.get_decoder(), self.job.settings.fused_layers
+        sizes = len(decoder.layers), decoder.config.intermediate_size
+        pays = fused_layers.pays(self._tokens_to_come(), *sizes, self.trainer.args.device.type)
+        if asked is False or not (asked or pays):
+            return False
+        if not self._switch_on(FusedLayers(decoder), "SWIFT_EXT_FUSED_LAYERS", bool(asked), self._layers_obstacle):
+            return False
+        logger.info("Norms, SwiGLU and rotations are fused. The first steps compile them.")
+        return True
+
+    def _saved_activations(self, is_fused: bool) -> None:
+        flag, given = "SWIFT_EXT_ACTIVATION_GB", self.job.settings.activation_bytes
+        if given == 0:
+            logger.info("%s is 0, so every decoder layer is recomputed.", flag)
+            return
+        obstacle = self._layers_obstacle
+        if self.job.ranks > 1 and self.job.embeds and self._measured_rows is None:
+            obstacle = "the ranks cannot foresee their largest batch (set --lazy_tokenize false)"
+        policies = _Policies(self.trainer, self.job, self.model, is_fused)
+        if self._switch_on(SavedActivations(self.model.get_decoder(), policies.choose), flag, bool(given), obstacle):
+            policies.agree(self._largest_batch())
+
+    def _tower(self) -> None:
+        template, settings, stage = self.trainer.template, self.job.settings, self.model.vision_stage
+        logger.info("Media limits in force: %s", template.preparer.limits)
+        if self.buckets:
+            self._switch_on(_SwiftBuckets(stage, self.buckets), "SWIFT_EXT_VISION_BUCKETS", asked=True)
+        if self._compile_options:
+            self._switch_on(CompiledTower(stage, **self._compile_options), "--torch_compile", asked=True)
+            logger.info("The tower is compiled, once for each bucket: %s.", list(self.buckets))
+        if settings.feature_cache:
+            cap = settings.feature_cache_bytes
+            cache = CachedFeatures(self.model, template, settings.feature_cache, cap, self._other_models())
+            if self._switch_on(cache, "SWIFT_EXT_FEATURE_CACHE", asked=True):
+                logger.info("The tower's outputs are kept in %s, up to %g GB.", stage.store.folder, cap / 1e9)
+
+    def _other_models(self) -> list[PreTrainedModel]:
+        """The reference model and the teacher, which get the same batches."""
+        trainer, others = self.trainer, []
+        for name in ("ref_model", "teacher_model"):
+            if (model := getattr(trainer, name, None)) is not None:
+                others.append(trainer.template.get_base_model(trainer.accelerator.unwrap_model(model)))
+        return others
+
+    @property
+    def _measured_rows(self) -> Rows | None:
+        rows = self.trainer.train_dataset
+        return rows if isinstance(rows, Rows) and rows.is_measured else None
+
+    def _tokens_to_come(self) -> float:
+        args, state, rows = self.trainer.args, self.trainer.state, self._measured_rows
+        length = sum(rows.packed_length) / len(rows) if rows else UNPLANNED_TOKENS
+        steps = state.max_steps - state.global_step
+        return length * args.per_device_train_batch_size * args.gradient_accumulation_steps * steps
+
+    def _largest_batch(self) -> Load:
+        sequences = self.trainer.args.per_device_train_batch_size
+        if rows := self._measured_rows:
+            return rows.largest_batch(sequences)
+        length = max(self.trainer.template.max_length, self.job.pack_length or 0)
+        if self.job.method == "grpo":
+            length += self.job.args.max_completion_length
+        elif self.job.is_rlhf:
+            sequences *= 2
+        return Load.of(separate([length] * sequences))
+
+
+class _Policies:
+    """What each layer saves. One process chooses for each batch. Ranks choose once, as ZeRO-3 needs them to agree."""
+
+    def __init__(self, trainer: Trainer, job: Job, model: PreTrainedModel, is_fused: bool) -> None:
+        self.trainer, self.job, self.model, self.is_fused = trainer, job, model, is_fused
+
+    def agree(self, largest: Load) -> None:
+        """Read the free memory, choose for the `largest` batch with all ranks, and log the choice."""
+        job, device = self.job, self.trainer.args.device
+        sizes = ModelSizes.of(self.model, self.trainer.template.preparer.patches_per_token)
+        settings = memory_settings(job.args, job.settings, job.ranks, fused=self.is_fused, on_cpu=device.type == "cpu")
+        self.memory = MemoryModel(sizes, settings)
+        self.free = min(free_memory(each, job.args.local_world_size) for each in self._devices())
+        self.agreed = _least_of_all_ranks(self._affordable(largest), device)
+        logger.info(
+            "Activations (SWIFT_EXT_ACTIVATION_GB=%s): at %s tokens, the most in a batch, %s. That is about %.3g GB.%s",
+            job.settings.text("SWIFT_EXT_ACTIVATION_GB") or "auto",
+            f"{largest.tokens:,}",
+            saved_activations.describe(self.agreed),
+            self.memory.saved(largest, self.agreed) / 1e9,
+            " A smaller batch saves more." if job.ranks == 1 and self.agreed[0] != "everything" else "",
+        )
+
+    def choose(self, load: Load) -> list[CheckpointPolicy]:
+        return self.agreed if self.job.ranks > 1 else self._affordable(load)
+
+    def _affordable(self, load: Load) -> list[CheckpointPolicy]:
+        allowed: float | None = self.job.settings.activation_bytes
+        if allowed is None:
+            allowed = self.memory.room(load.at_worst(self.memory.sizes.patches_per_token), self.free)
+        return self.memory.choose(load, allowed)
+
+    def _devices(self) -> set[torch.device]:
+        """The weights show the devices that `device_map` has used, unless DeepSpeed has offloaded them."""
+        if self.trainer.is_deepspeed_enabled:
+            return {self.trainer.args.device}
+        return {weight.device for weight in self.model.get_decoder().layers.parameters()}
+
+
+def _least_of_all_ranks(policies: list[CheckpointPolicy], device: torch.device) -> list[CheckpointPolicy]:
+    if not dist.is_initialized():
+        return policies
+    levels = torch.tensor([POLICIES.index(policy) for policy in policies], device=device)
+    dist.all_reduce(levels, dist.ReduceOp.MIN)
+    return [POLICIES[level] for level in levels.tolist()]
+
+
+class _FusedSwiftLora(FusedLora):
+    """ms-swift wraps each `lora_B` to move its input to its device, and a wrapped module would be left unfused."""
+
+    def _apply(self) -> None:
+        for module in self.decoder.layers.modules():
+            if type(module) is not lora.Linear or hasattr(module.base_layer, "_hf_hook"):
+                continue
+            for second in module.lora_B.values():
+                is_wrapped = getattr(second.forward, "__func__", None) is keep_device_forward
+                if is_wrapped and not hasattr(second, "_hf_hook") and second.weight.device == module.weight.device:
+                    self._undo.callback(setattr, second, "forward", second.forward)
+                    del second.forward
+        super()._apply()
+
+
+class _SwiftBuckets(Buckets):
+    """ms-swift makes torch's `checkpoint` reentrant, and the compiler calls it expecting the other kind."""
+
+    def _apply(self) -> None:
+        super()._apply()
+        module = torch.utils.checkpoint
+        self._set(module, "checkpoint", getattr(module, "_old_checkpoint", module.checkpoint))

@@ -1,0 +1,81 @@
+"""The tower's speed-ups: static shapes, compiling, and running it only once for each image."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+
+from swift_ext.modeling.caches.features import FeatureCache, tower_fingerprint
+from swift_ext.modeling.model import VisionLanguageModel
+from swift_ext.modeling.speedups.speedup import Speedup
+from swift_ext.modeling.vision.stage import VisionStage
+
+
+class Buckets(Speedup):
+    """Pads the tower's input to one of a few `sizes`."""
+
+    name = "Padding to buckets"
+
+    def __init__(self, stage: VisionStage, sizes: Sequence[int]) -> None:
+        super().__init__()
+        self.stage, self.sizes = stage, tuple(sizes)
+
+    def obstacle(self) -> str:
+        return "" if self.sizes else "no sizes are given"
+
+    def _apply(self) -> None:
+        self._set(self.stage, "buckets", self.sizes)
+
+
+class CompiledTower(Speedup):
+    """Compiles the tower, once for each bucket. `options` are those of `torch.compile`."""
+
+    name = "Compiling the tower"
+
+    def __init__(self, stage: VisionStage, **options: object) -> None:
+        super().__init__()
+        self.stage, self.options = stage, options
+
+    def obstacle(self) -> str:
+        return "" if self.stage.buckets else "without buckets it would be compiled again for each shape"
+
+    def _apply(self) -> None:
+        compiled = torch.compile(self.stage.call_tower, dynamic=False, **self.options)  # type: ignore[call-overload]
+        self._set(self.stage, "call_tower", compiled)
+
+
+class FeatureReader(Protocol):
+    """What loads a row's media, and takes a tower's stored output in place of pixels if it has a cache."""
+
+    feature_cache: FeatureCache | None
+
+
+class CachedFeatures(Speedup):
+    """Keeps a frozen tower's outputs in `folder`. `others` are models that are run on the same batches."""
+
+    name = "The feature cache"
+
+    def __init__(
+        self,
+        model: VisionLanguageModel,
+        reader: FeatureReader,
+        folder: str,
+        cap_bytes: int,
+        others: Sequence[VisionLanguageModel] = (),
+    ) -> None:
+        super().__init__()
+        self.model, self.reader, self.others = model, reader, others
+        self.folder, self.cap_bytes = folder, cap_bytes
+
+    def obstacle(self) -> str:
+        return self.model.vision_encoder().why_not_frozen([other.vision_encoder() for other in self.others])
+
+    def _apply(self) -> None:
+        encoder = self.model.vision_encoder()
+        described = f"{type(encoder.tower).__name__} {encoder.tower.config.to_json_string(use_diff=False)}"
+        cache = FeatureCache(self.folder, tower_fingerprint(encoder.tower_tensors(), described), self.cap_bytes)
+        self._undo.callback(cache.flush)
+        self._set(self.model.vision_stage, "store", cache)
+        self._set(self.reader, "feature_cache", cache)

@@ -13,7 +13,23 @@ KINDS = ("image", "video", "audio")
 COLUMNS = tuple(f"{side}{kind}s" for side in ("", "rejected_", "positive_", "negative_") for kind in KINDS)
 
 EXTENSIONS = {
-    "image": ("jpg", "jpeg", "jfif", "png", "gif", "webp", "tif", "tiff", "bmp", "avif", "heic", "heif", "ppm", "jp2"),
+    "image": (
+        "jpg",
+        "jpeg",
+        "jfif",
+        "png",
+        "gif",
+        "webp",
+        "tif",
+        "tiff",
+        "bmp",
+        "avif",
+        "heic",
+        "heif",
+        "ppm",
+        "jp2",
+        "pdf",
+    ),
     "video": ("mp4", "m4v", "mov", "mkv", "webm", "avi", "flv", "wmv", "ogv", "mpg", "mpeg"),
     "audio": ("wav", "mp3", "flac", "m4a", "ogg"),
 }
@@ -56,12 +72,16 @@ class Entry:
         options = {name: each for name, each in given.items() if name != key and name not in _LABELS}
         if options.get("detail") == "auto":
             del options["detail"]
-        return cls(inner.file, {**options, **inner.options})
+        file = inner.file
+        if "page" in options and file is not None and not isinstance(file, list | tuple):
+            # A page is not an option for a model: it says which image is meant.
+            file = {**(file if isinstance(file, dict) else {"path": file}), "page": options.pop("page")}
+        return cls(file, {**options, **inner.options})
 
     @property
     def name(self) -> object:
         """The file's path, even where its bytes came along."""
-        return (self.file["path"] or self.file["bytes"]) if isinstance(self.file, dict) else self.file
+        return (self.file["path"] or self.file.get("bytes")) if isinstance(self.file, dict) else self.file
 
     def stored(self) -> object:
         """The entry as a column holds it."""

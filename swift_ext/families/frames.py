@@ -30,8 +30,13 @@ def evenly(total: int, count: int, header: media.VideoHeader | None = None) -> t
 
 
 def read(plan: MediaPlan) -> Iterator[Image.Image | np.ndarray]:
-    """The plan's frames at their stored size, one at a time: pictures, or arrays from a video file."""
-    if plan.kind == "video" and not plan.listed:
+    """The plan's frames at their stored size, one at a time: pictures, or arrays from a video file.
+
+    A PDF's page has no stored size, so it is drawn at the one that it is planned to take.
+    """
+    if plan.kind == "image":
+        yield media.read_image(plan.sources[0], plan.first_size or plan.sizes[0])
+    elif not plan.listed:
         yield from media.read_frames(plan.sources[0], plan.frames)
     else:
         for index in plan.frames:

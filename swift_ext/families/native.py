@@ -68,7 +68,7 @@ class NativePreparer(Preparer):
     def plan_image(self, source: media.Source) -> MediaPlan:
         header = media.image_header(source)
         original = header.width, header.height
-        size = sizes.fit(original, self.unit, self.limits.min_pixels, self.limits.max_pixels)
+        size = sizes.fit(header.full_size, self.unit, self.limits.min_pixels, self.limits.max_pixels)
         return MediaPlan("image", (source,), original, (size,), (self.grid(size),), self.merge)
 
     def frame_count(self, header: media.VideoHeader) -> int:

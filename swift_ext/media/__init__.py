@@ -4,7 +4,7 @@ Nothing here knows a model. Every fault in a file is a `RowError` that names it.
 """
 
 from swift_ext.media.files import change_stamp, digest
-from swift_ext.media.image.read import ImageHeader, image_header, read_image
+from swift_ext.media.image.read import ImageHeader, image_header, page_count, read_image
 from swift_ext.media.limits import MAX_LISTED_FRAMES, MAX_MEDIA_PER_ROW
 from swift_ext.media.locate import ambiguity, resolve
 from swift_ext.media.source import Source
@@ -21,6 +21,7 @@ __all__ = [
     "collect_warnings",
     "digest",
     "image_header",
+    "page_count",
     "read_frames",
     "read_image",
     "resolve",

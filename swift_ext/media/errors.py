@@ -58,6 +58,14 @@ def too_many_pixels(name: str, size: tuple[int, int] | None, limit: int) -> RowE
     )
 
 
+def too_many_pages(name: str, limit: int) -> RowError:
+    return RowError("too_large", f"The file {name} has over the limit of {limit:,} pages.", "Split it.")
+
+
+def bad_page(detail: str, remedy: str) -> RowError:
+    return RowError("bad_page", detail, remedy)
+
+
 def bad_time_span(name: str, fault: str) -> RowError:
     return RowError(
         "bad_time_span",

@@ -68,8 +68,10 @@ def change_stamp(source: Source) -> int:
 
 
 def digest(source: Source) -> str:
-    """The SHA-256 of the content, in hex, or of that and the time span. A file is read again only after it changes."""
+    """The SHA-256 of the content, in hex, or of that and its span or page. A file is read again only if it changes."""
     content = source.data_digest if source.path is None else _file_digest(source)
+    if source.page:
+        return hashlib.sha256(f"{content} page {source.page}".encode()).hexdigest()
     if source.is_whole:
         return content
     return hashlib.sha256(f"{content} from {source.start} to {source.end}".encode()).hexdigest()

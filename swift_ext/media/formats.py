@@ -6,7 +6,7 @@ import re
 
 HEAD_BYTES = 256
 
-IMAGE_FORMATS = frozenset({"JPEG", "PNG", "GIF", "WEBP", "TIFF", "BMP", "AVIF", "HEIC", "PPM", "JPEG2000"})
+IMAGE_FORMATS = frozenset({"JPEG", "PNG", "GIF", "WEBP", "TIFF", "BMP", "AVIF", "HEIC", "PPM", "JPEG2000", "PDF"})
 
 # Each with FFmpeg's name for its demuxer. None of these is a playlist.
 VIDEO_FORMATS = {
@@ -38,6 +38,8 @@ _SIGNATURES = {
     "OGG": rb"OggS",
     "MPEG-PS": rb"\x00\x00\x01\xba",
     "MPEG-TS": rb"G[\x00\x40\x60].{186}G|....G[\x00\x40\x60].{190}G",
+    # Mail and web servers leave a few bytes before it, which viewers pass over.
+    "PDF": rb".{0,200}?%PDF-\d",
 }
 _PATTERNS = {name: re.compile(signature, re.DOTALL) for name, signature in _SIGNATURES.items()}
 

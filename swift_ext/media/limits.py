@@ -3,6 +3,9 @@
 # A 200-megapixel phone photo is 16,320 x 12,240. Pillow holds 4 bytes a pixel.
 MAX_IMAGE_PIXELS = 300_000_000
 
+# In a PDF or TIFF.
+MAX_PAGES = 10_000
+
 # 8K is 33 million pixels, and the 12K cinema formats are up to 99 million.
 MAX_FRAME_PIXELS = 100_000_000
 

@@ -24,7 +24,7 @@ _FILE_URL = re.compile(r"file://(?:localhost(?=/))?", re.IGNORECASE)
 
 
 def resolve(value: object, root: str | None = None, *, beside: str | None = None) -> Source:
-    """Find a path, fetch a URL, or take bytes, base64, a PIL image or a `datasets` dict.
+    """Find a path, fetch a URL, or take bytes, base64, a PIL image or a `datasets` dict, which may name a page.
 
     A relative path is tried in the working directory, then under `root`, which is `ROOT_IMAGE_DIR`, and then under
     `beside`, the folder of the dataset file that names it.
@@ -42,6 +42,8 @@ def resolve(value: object, root: str | None = None, *, beside: str | None = None
     if isinstance(value, Image.Image):
         name = os.fsdecode(getattr(value, "filename", "")) or f"<{value.width} x {value.height} image>"
         return Source(_printable(name), data=snapshot(value, name))
+    if isinstance(value, Mapping) and value.get("page") is not None:
+        return resolve({**value, "page": None}, root, beside=beside).at_page(value["page"])
     if isinstance(value, Mapping):
         data, path = value.get("bytes"), value.get("path")
         if isinstance(data, bytes) and (data or not path):

@@ -44,7 +44,7 @@ class TilePreparer(Preparer):
     def plan_image(self, source: media.Source) -> MediaPlan:
         header = media.image_header(source)
         original = header.width, header.height
-        columns, rows = tile_grid(original, self.tile, self.limits.min_num, self.limits.max_num)
+        columns, rows = tile_grid(header.full_size, self.tile, self.limits.min_num, self.limits.max_num)
         tiles = columns * rows + (self.thumbnail and columns * rows > 1)
         size = columns * self.tile, rows * self.tile
         return MediaPlan("image", (source,), original, (size,), (self.grid,) * tiles, self.merge)

@@ -11,12 +11,18 @@ from contextlib import suppress
 
 from swift_ext.errors import RowError
 from swift_ext.media import errors
+from swift_ext.media.image import pdf
 from swift_ext.media.source import Source
 from swift_ext.media.video import wire
 from swift_ext.media.video.sample import sample
 from swift_ext.media.video.scan import scan
 
-_JOBS: dict[str, Callable[..., Iterator[object]]] = {"scan": scan, "sample": sample}
+_JOBS: dict[str, Callable[..., Iterator[object]]] = {
+    "scan": scan,
+    "sample": sample,
+    "pdf_sizes": pdf.sizes_job,
+    "pdf_page": pdf.page_job,
+}
 
 
 def main(descriptor: int, parent: int) -> None:

@@ -1,4 +1,4 @@
-"""Run video jobs in child processes, where a deadline can stop native code and a crash costs only one row.
+"""Run video and PDF jobs in child processes, where a deadline can stop native code and a crash costs one row.
 
 `subprocess` starts them, as `multiprocessing` refuses to inside a loader's daemonic worker.
 """
@@ -51,7 +51,7 @@ class _Child:
         except (EOFError, OSError) as error:
             self.stop()
             raise SetupError(
-                f"The video decoding process did not start. Check that `{sys.executable} -c 'import av'` works."
+                f"The decoding process did not start. Check that `{sys.executable} -c 'import av'` works."
             ) from error
 
     def stop(self) -> None:
@@ -131,7 +131,7 @@ def _give_back(child: _Child) -> None:
 def _timed_out(name: str, limit: float | None) -> RowError:
     return RowError(
         "decode_timeout",
-        f"Reading the video {name} took over {limit:g} seconds, and was stopped.",
+        f"Reading {name} took over {limit:g} seconds, and was stopped.",
         "Re-encode or shorten it, or raise SWIFT_EXT_DECODE_TIMEOUT.",
     )
 
@@ -139,8 +139,8 @@ def _timed_out(name: str, limit: float | None) -> RowError:
 def _crashed(name: str) -> RowError:
     return RowError(
         "decode_crashed",
-        f"The decoder crashed, or was killed, while it read the video {name}.",
-        "Re-encode the video, and check that the machine has memory to spare.",
+        f"The decoder crashed, or was killed, while it read {name}.",
+        "Re-encode the file, and check that the machine has memory to spare.",
     )
 
 

@@ -45,6 +45,10 @@ def collect_warnings() -> Iterator[list[RowError]]:
 
 def video_header(source: Source) -> VideoHeader:
     """The size and count of the frames that `read_frames` gives. A file is scanned again only after it changes."""
+    if source.page:
+        raise errors.bad_page(
+            f"The video {source.name} is given a page.", "Remove it, or list the file under `images`."
+        )
     scanned = _scan(source)
     whole = scanned.header
     if guard := in_force.get():

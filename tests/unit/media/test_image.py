@@ -225,7 +225,7 @@ def test_other_deep_greys(dtype, white):
     same(encoded("TIFF", (grey * (white / 255)).astype(dtype)), as_rgb(grey))
 
 
-@pytest.mark.parametrize("kind", ["GIF", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("kind", ["GIF", "PNG", "WEBP"])
 def test_an_animation_gives_its_first_frame(kind):
     first, second = numbered_frames(3)[1:]
     same(encoded(kind, first, save_all=True, append_images=[Image.fromarray(second)], lossless=True), first)

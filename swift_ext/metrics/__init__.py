@@ -6,8 +6,8 @@
 Importing this package loads nothing heavy.
 """
 
-from swift_ext.metrics.boxes import Box
 from swift_ext.metrics.intervals import Score
+from swift_ext.metrics.places import Box
 from swift_ext.metrics.reference import Reference
 from swift_ext.metrics.registry import Metric, get, names, register, reward, score
 from swift_ext.metrics.tally import Share

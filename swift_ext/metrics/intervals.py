@@ -1,18 +1,24 @@
-"""Sums rows' tallies into scores, each with a 95% bootstrap interval."""
+"""Sums rows' tallies into scores, each with a 95% interval that also holds for few rows and near 100%.
+
+A *draw* is a group of rows that tend to be right or wrong together. Each end of an interval is a quantile of the mean
+of the draws and of one more that is as extreme as a draw can be, under random Dirichlet weights. A beta distribution
+with that mean's first two moments gives the quantile. For rows that are right or wrong, this is Clopper and Pearson's.
+"""
 
 from __future__ import annotations
 
-import warnings
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
-from swift_ext.metrics.tally import MAIN, Tally
+from swift_ext.metrics.tally import MAIN, Share, Tally
 
-if TYPE_CHECKING:
-    import numpy as np
+TAIL = 0.025
+LEAST_DRAWS = 5
+"""With fewer, an interval spans nearly all that is possible."""
 
-RESAMPLES = 2000
+_NOTHING = Share(0.0, 0.0)
+_ByDraw = dict[Hashable, Share]
 
 
 @dataclass(frozen=True)
@@ -28,13 +34,18 @@ class Score:
     rows: int
     """How many rows the metric applies to."""
     draws: int
-    """How many independent groups those rows are in. With one, the interval says nothing."""
+    """How many independent groups of rows were counted."""
     parts: dict[str, Score] = field(default_factory=dict)
+
+    @property
+    def has_enough_draws(self) -> bool:
+        """Whether the interval is worth showing."""
+        return self.draws >= LEAST_DRAWS
 
     @property
     def differs_from_zero(self) -> bool:
         """Whether a difference is beyond the noise."""
-        return self.draws > 1 and not self.low <= 0 <= self.high
+        return self.has_enough_draws and not self.low <= 0 <= self.high
 
 
 def summarise(
@@ -42,49 +53,101 @@ def summarise(
 ) -> Score | None:
     """The score of `tallies`, or its paired difference from that of `minus`. None if the metric applies to no row.
 
-    Rows with equal `groups` are resampled together, since they are right or wrong together.
+    Rows with equal `groups` are one draw.
     """
-    import numpy as np
-
-    labels = {row: row if groups is None else groups[row] for row, tally in enumerate(tallies) if tally}
+    labels = {}
+    for row, tally in enumerate(tallies):
+        if tally and (minus is None or minus[row]):
+            labels[row] = row if groups is None else groups[row]
     if not labels:
         return None
-    sides = [tallies] if minus is None else [tallies, minus]
-    names = {name: place for place, name in enumerate(dict.fromkeys(key for tally in tallies for key in tally))}
-    draws = {label: place for place, label in enumerate(dict.fromkeys(labels.values()))}
-    table = np.zeros((len(sides), 2, len(names), len(draws)))
-    for sums, side in zip(table, sides, strict=True):
-        for row, label in labels.items():
-            for name in side[row].keys() & names.keys():
-                sums[:, names[name], draws[label]] += side[row][name]
-    columns = np.array([*_bootstrap(table), *table[0].sum(-1)]).T.tolist()
-    scores = {
-        name: Score(value, low, high, amount, total, len(labels), len(draws))
-        for name, (value, low, high, amount, total) in zip(names, columns, strict=True)
-    }
+    others = None if minus is None else _sums(minus, labels)
+    scores = {}
+    for name, own in _sums(tallies, labels).items():
+        amount, total = _sum(list(own.values()))
+        if others is None:
+            value, draws = amount / (total or 1), list(own.values())
+            low, high = _interval(draws)
+        else:
+            value, draws = _differences(own, others[name])
+            low, high = _interval_of_difference(draws)
+        count = sum(any(draw) for draw in draws)
+        scores[name] = Score(value, min(low, value), max(high, value), amount, total, len(labels), count)
     return replace(scores.pop(MAIN), parts=scores)
 
 
-def _bootstrap(table: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each figure's value and the ends of its interval, from `[sides, amount and total, figures, draws]`."""
-    import numpy as np
-    from scipy import stats
+def _sums(tallies: Sequence[Tally], labels: dict[int, Hashable]) -> defaultdict[str, _ByDraw]:
+    """For each figure, its share in each draw that has it. A table would take rows times figures."""
+    sums: defaultdict[str, _ByDraw] = defaultdict(dict)
+    for row, label in labels.items():
+        for name, share in tallies[row].items():
+            before = sums[name].get(label, _NOTHING)
+            sums[name][label] = Share(before.amount + share.amount, before.total + share.total)
+    return sums
 
-    count = table.shape[-1]
-    ever_counted = table[:, 1].any(-1, keepdims=True)
 
-    def statistic(drawn: np.ndarray, axis: int = -1) -> np.ndarray:
-        times = np.array([np.bincount(each, minlength=count) for each in np.atleast_2d(drawn).astype(int)], float)
-        amounts, totals = (table @ times.T).swapaxes(0, 1)
-        # A resample without a rare field says nothing about that field.
-        values = np.where(totals > 0, amounts / totals, np.where(ever_counted, np.nan, amounts))
-        return (values[0] - values[1:].sum(0)).reshape(-1, *drawn.shape[:-1])
+def _sum(draws: Sequence[Share]) -> Share:
+    return Share(sum(draw.amount for draw in draws), sum(draw.total for draw in draws))
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RuntimeWarning)
-        values = lows = highs = statistic(np.arange(count))
-        if count > 1:
-            options = {"n_resamples": RESAMPLES, "batch": 200, "method": "percentile", "random_state": 0}
-            resampled = stats.bootstrap((np.arange(count),), statistic, **options).bootstrap_distribution
-            lows, highs = np.nanpercentile(resampled, [2.5, 97.5], axis=-1)
-    return values, np.fmin(lows, values), np.fmax(highs, values)
+
+def _differences(first: _ByDraw, second: _ByDraw) -> tuple[float, list[Share]]:
+    """Return the difference of two scores, and each draw's share of it. Their totals may differ, as precision's do."""
+    sums = [_sum(list(side.values())) for side in (first, second)]
+    values = [each.amount / (each.total or 1) for each in sums]
+    difference, mean_total = values[0] - values[1], (sums[0].total + sums[1].total) / 2
+    draws = []
+    for label in {**first, **second}:
+        shares = first.get(label, _NOTHING), second.get(label, _NOTHING)
+        pulls = [
+            (share.amount - value * share.total) / (whole.total or 1)
+            for share, value, whole in zip(shares, values, sums, strict=True)
+        ]
+        total = (shares[0].total + shares[1].total) / 2
+        draws.append(Share(round(difference * total + (pulls[0] - pulls[1]) * mean_total, 12), total))
+    return difference, draws
+
+
+def _interval(draws: Sequence[Share]) -> tuple[float, float]:
+    values = _values(draws)
+    span = min([0.0, *values]), max([1.0, *values])
+    return _end(draws, span[0], span, TAIL), _end(draws, span[1], span, 1 - TAIL)
+
+
+def _interval_of_difference(draws: Sequence[Share]) -> tuple[float, float]:
+    """The added draw is the largest difference seen, turned either way, as it could be between equal models."""
+    weight = _weight(draws)
+    largest = max(abs(draw.amount) for draw in draws) / weight if weight else 0.0
+    limit = max([1.0, largest, *map(abs, _values(draws))])
+    span, extreme = (-limit, limit), largest or 1.0
+    return _end(draws, -extreme, span, TAIL), _end(draws, extreme, span, 1 - TAIL)
+
+
+def _values(draws: Sequence[Share]) -> list[float]:
+    """Each draw's own value, and that of all together. An error rate can pass 1."""
+    return [draw.amount / draw.total for draw in (*draws, _sum(draws)) if draw.total]
+
+
+def _weight(draws: Sequence[Share]) -> float:
+    """The total of the draw that a counted thing is in, on average."""
+    total = _sum(draws).total
+    return sum(draw.total**2 for draw in draws) / total if total else 0.0
+
+
+def _end(draws: Sequence[Share], extreme: float, span: tuple[float, float], quantile: float) -> float:
+    """Return one end of the interval, with a draw of the value `extreme` added. All values lie within `span`."""
+    from scipy.special import betaincinv
+
+    if not (weight := _weight(draws)):
+        return extreme
+    counted = [*(draw for draw in draws if any(draw)), Share(extreme * weight, weight)]
+    amount, total = _sum(counted)
+    mean, width = amount / total, span[1] - span[0]
+    squares = sum((draw.amount - mean * draw.total) ** 2 for draw in counted)
+    variance = squares / (total * width) ** 2 * len(counted) / (len(counted) + 1)
+    share = (mean - span[0]) / width
+    if variance < 1e-18:
+        return mean
+    size = share * (1 - share) / variance - 1
+    if size <= 0:
+        return extreme
+    return span[0] + width * float(betaincinv(share * size, (1 - share) * size, quantile))

@@ -8,6 +8,8 @@ from swift_ext.errors import RowError
 
 MOST_CHARACTERS = 100_000
 """About 30 dense pages."""
+MOST_PLACES = 2000
+"""Of boxes and points in one reference. Each is compared with each of the reply's."""
 
 
 def check_reference(answers: Sequence[str]) -> None:
@@ -18,6 +20,13 @@ def check_reference(answers: Sequence[str]) -> None:
 def check_reply(reply: str) -> None:
     """Raise a `RowError` if a reply, without its reasoning, is too long to compare."""
     _check("reply", len(reply), "Shorten it, or lower --max_new_tokens.")
+
+
+def check_places(count: int) -> None:
+    """Raise a `RowError` if an answer has too many boxes and points to match."""
+    if count > MOST_PLACES:
+        detail = f"The reference has {count:,} boxes and points, and the limit for scoring is {MOST_PLACES:,}."
+        raise RowError("reference_too_long", detail, "Split the row, such as into one for each part of the image.")
 
 
 def _check(kind: str, length: int, remedy: str) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+import math
 from collections.abc import Sequence
 
 from rapidfuzz.distance import Levenshtein
@@ -10,15 +10,7 @@ from rapidfuzz.distance import Levenshtein
 from swift_ext.metrics.tally import Share
 
 ANLS_THRESHOLD = 0.5
-
-
-def final_answer(reply: str) -> str:
-    """A reply without its reasoning: what follows a `<think>` block, or what an `<answer>` block there holds."""
-    text = re.sub(r"\A\s*<analysis>.*?</analysis>", "", reply, flags=re.DOTALL).split("</think>", 1)[-1].strip()
-    if text.startswith("<think>"):
-        return ""
-    answer = re.fullmatch(r"<answer>(.*)</answer>", text, re.DOTALL)
-    return answer[1].strip() if answer else text
+RELAXED_TOLERANCE = 0.05
 
 
 def exact(reply: str, answers: Sequence[str]) -> float:
@@ -27,9 +19,36 @@ def exact(reply: str, answers: Sequence[str]) -> float:
 
 
 def anls(reply: str, answers: Sequence[str]) -> float:
-    """Normalised Levenshtein similarity, blind to case and spacing. It is 0 once half the characters differ."""
-    distance = min(Levenshtein.normalized_distance(reply, answer, processor=_plain) for answer in answers)
-    return 1 - distance if distance < ANLS_THRESHOLD else 0.0
+    """Normalised Levenshtein similarity, blind to case and spacing. Below a half it is 0."""
+    similarity = max(Levenshtein.normalized_similarity(reply, answer, processor=_plain) for answer in answers)
+    return similarity if similarity >= ANLS_THRESHOLD else 0.0
+
+
+def relaxed(reply: str, answers: Sequence[str]) -> float:
+    """ChartQA's accuracy: 1 for a number within 5% of an answer, or for the same text in any case."""
+    given = as_number(reply)
+    for answer in answers:
+        wanted = as_number(answer)
+        if given is None or wanted is None:
+            right = reply.lower() == answer.lower()
+        elif wanted == 0:
+            right = given == 0
+        else:
+            right = abs(given - wanted) / abs(wanted) <= RELAXED_TOLERANCE
+        if right:
+            return 1.0
+    return 0.0
+
+
+def as_number(text: str) -> float | None:
+    """Return the number that `text` is, with `25%` as 0.25. None if it is none."""
+    try:
+        number = float(text.removesuffix("%"))
+    except ValueError:
+        return None
+    if not math.isfinite(number):
+        return None
+    return number / 100 if text.endswith("%") else number
 
 
 def cer(reply: str, answers: Sequence[str]) -> Share:

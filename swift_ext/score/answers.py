@@ -10,7 +10,8 @@ from swift_ext.bridge.serving.scored_rows import ScoredRow
 from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.data.entries import as_list
 from swift_ext.errors import RowError
-from swift_ext.metrics.reference import THOUSANDTHS, Notation, Reference
+from swift_ext.metrics.objects import THOUSANDTHS, Notation
+from swift_ext.metrics.reference import Reference
 from swift_ext.metrics.tally import Tally
 
 

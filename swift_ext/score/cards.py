@@ -16,7 +16,7 @@ from swift_ext.data.entries import Entry, as_list
 from swift_ext.errors import RowError
 from swift_ext.families.frames import evenly
 from swift_ext.metrics import Box
-from swift_ext.metrics.text import final_answer
+from swift_ext.metrics.replies import final_answer
 from swift_ext.report.pictures import FRAME_PIXELS, Figure, Frame, Outline, Picture
 from swift_ext.score.answers import Run
 from swift_ext.score.results import Results

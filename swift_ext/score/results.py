@@ -15,9 +15,9 @@ from swift_ext.data.entries import Entry, as_list
 from swift_ext.errors import RowError, SetupError
 from swift_ext.metrics import Score
 from swift_ext.metrics.intervals import summarise
+from swift_ext.metrics.replies import final_answer
 from swift_ext.metrics.retrieval import NAME as RETRIEVAL
 from swift_ext.metrics.tally import MAIN
-from swift_ext.metrics.text import final_answer
 from swift_ext.score.answers import Answer, Run
 
 Scores = dict[str, Score]

@@ -7,14 +7,14 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import median
 
 from swift_ext import metrics
 from swift_ext.bridge.serving.checkpoints import Checkpoint, CheckpointSettings, SharedModel
 from swift_ext.bridge.serving.scored_rows import ScoredRow, load_rows
 from swift_ext.errors import SetupError
 from swift_ext.job import Job
-from swift_ext.metrics.fields import read_fields
+from swift_ext.metrics.choice import metrics_for
+from swift_ext.metrics.fields import reference_document
 from swift_ext.metrics.retrieval import NAME as RETRIEVAL
 from swift_ext.metrics.tally import Tally
 from swift_ext.score import searches
@@ -24,9 +24,6 @@ from swift_ext.score.folders import find_checkpoints, short_names
 from swift_ext.score.options import ScoreOptions, refuse_idle_flags
 from swift_ext.score.replies import Questions, stored_answers
 from swift_ext.score.results import Results, split_rows
-
-SHORT_ANSWER = 40
-"""Characters. Up to this median length an answer is right or wrong, and beyond it partly right."""
 
 
 def score(job: Job, options: ScoreOptions) -> Results:
@@ -55,7 +52,7 @@ def _score(job: Job, members: Sequence[CheckpointSettings], options: ScoreOption
     rows = load_rows(job, options.dataset)
     splits = {column: split_rows(rows, column) for column in options.by}
     runs = _answer(members, rows, options, named) if members else _read(rows, options, named)
-    chosen = named or _metrics_for(runs[0].answers)
+    chosen = named or metrics_for([each.reference for each in runs[0].answers if each.reference])
     for run in runs:
         run.tallies = {name: _tally(name, run.answers) for name in chosen}
     return Results(rows, runs, chosen, not options.metric, splits)
@@ -92,29 +89,8 @@ def _check_references(answers: Sequence[Answer], named: Sequence[str]) -> None:
         raise SetupError(f"No row has an answer to compare with. The first: {answers[0].error}")
     if "iou" in named and not any(reference.boxes for reference in references):
         raise SetupError('--metric iou needs boxes, and no row\'s answer has one. Add "objects" and <bbox> tags.')
-    if "json" in named and not any(read_fields(text) for reference in references for text in reference.answers):
+    if "json" in named and not any(reference_document(text) for reference in references for text in reference.answers):
         raise SetupError("--metric json needs answers that are JSON objects or lists, and no row's is.")
-
-
-def _metrics_for(answers: Sequence[Answer]) -> list[str]:
-    """The metrics that suit the references, with those for the most common kind of row first."""
-    kinds = defaultdict(list)
-    for reference in (answer.reference for answer in answers if answer.reference):
-        for kind in _kinds(reference):
-            kinds[kind].append(reference.text)
-    short = median(map(len, kinds.get("text") or [""])) <= SHORT_ANSWER
-    for_text = ["exact", "anls"] if short else ["cer", "wer"]
-    common_first = sorted(kinds, key=lambda kind: -len(kinds[kind]))
-    return [name for kind in common_first for name in (for_text if kind == "text" else [kind])]
-
-
-def _kinds(reference: metrics.Reference) -> list[str]:
-    """JSON may hold a box among its other fields."""
-    fields = read_fields(reference.text)
-    if not reference.boxes:
-        return ["json"] if fields else ["text"]
-    # Four corners and a name.
-    return ["json", "iou"] if fields and len(fields) > 5 * len(reference.boxes) else ["iou"]
 
 
 def _tally(name: str, answers: Sequence[Answer]) -> list[Tally]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import replace
 
 from swift.utils import get_env_args
 
@@ -13,7 +12,8 @@ from swift_ext.data import rules
 from swift_ext.data.entries import Entry, as_list
 from swift_ext.data.planning import MediaPlanner
 from swift_ext.data.records import Record, folder_of
-from swift_ext.metrics.reference import Notation, Reference
+from swift_ext.metrics.objects import Notation
+from swift_ext.metrics.reference import Reference
 
 
 def find_media(template: MediaTemplate | None, row: Record, value: object) -> media.Source:
@@ -38,19 +38,20 @@ def notation_of(template: MediaTemplate | None, row: Record) -> Notation:
     )
 
 
-def reference_of(template: MediaTemplate | None, row: Record) -> Reference:
-    """What the row says is right. Its images are opened only if it has `objects`."""
+def reference_of(template: MediaTemplate | None, row: Record, *, reply_first: bool = False) -> Reference:
+    """What the row says is right. Its images are opened only if their sizes bear on that."""
     with MediaTemplate.naming(row):
-        if not row.get("objects"):
-            return Reference.of(row)
-        notation, objects = notation_of(template, row), copy.deepcopy(row["objects"])
-        rules.check_objects(objects, row.get("messages") or [], notation.sizes)
-        return Reference.of({**row, "objects": objects}, notation)
+        if row.get("objects"):
+            notation, objects = notation_of(template, row), copy.deepcopy(row["objects"])
+            rules.check_objects(objects, row.get("messages") or [], notation.sizes)
+            return Reference.of({**row, "objects": objects}, notation, reply_first=reply_first)
+        reference = Reference.of(row, reply_first=reply_first)
+        if reference.points and template and template.norm_bbox == "none":
+            # How near a point must be depends on the size of the resized image.
+            return Reference.of(row, notation_of(template, row), reply_first=reply_first)
+        return reference
 
 
 def scored_reference(template: MediaTemplate | None, row: Record) -> Reference:
     """Like `reference_of`, but the last reply comes before a `solution`, which may be a whole derivation."""
-    messages = row.get("messages")
-    replied = messages and messages[-1].get("role") == "assistant"
-    reference = reference_of(template, {**row, "solution": None} if replied else row)
-    return replace(reference, row=row)
+    return reference_of(template, row, reply_first=True)

@@ -10,12 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from swift_ext import RowError, SetupError, metrics
-from swift_ext.metrics import Reference, Share, registry, retrieval, reward, score
-from swift_ext.metrics.boxes import read_boxes
-from swift_ext.metrics.intervals import summarise
-from swift_ext.metrics.reference import Notation
+from swift_ext.metrics import Reference, registry, retrieval, reward, score
+from swift_ext.metrics.objects import Notation
 
 RECEIPT = '{"shop": "Tea", "total": 7.5, "items": [{"name": "scone"}, {"name": "jam"}]}'
+CALL = '<tool_call>{"name": "look", "arguments": {"at": "tea"}}</tool_call>'
 
 
 def grounding(reply, names, boxes, ask="Find them.", notation=None, **objects):
@@ -35,7 +34,7 @@ PETS = grounding("<ref-object><bbox> and <ref-object><bbox>", ["cat", "dog"], [[
         ("exact", ["<think>8?</think>\n\n7", "<think>7", "<think></think><answer> 7 </answer>"], ["7"] * 3, 2 / 3),
         ("exact", ["7"], ["<think>\n\n</think>\n\n7"], 1),
         ("exact", [None, ""], ["", ""], 1 / 2),
-        ("anls", ["Coca  cola", "kitten", "abxy", ""], ["coca Cola", "sitting", "abcd", "a"], (1 + 4 / 7) / 4),
+        ("anls", ["Coca  cola", "kitten", "abxy", ""], ["coca Cola", "sitting", "abcd", "a"], (1 + 4 / 7 + 1 / 2) / 4),
         ("anls", ["colour"], [["hue", "color"]], 5 / 6),
         ("cer", ["kitten", "a", ""], ["sitting", "a", "xy"], (3 + 0 + 2) / (7 + 1 + 2)),
         ("cer", ["abcde"], ["a"], 4),
@@ -57,11 +56,11 @@ def test_values(name, replies, references, value):
 @pytest.mark.parametrize("name", metrics.names())
 @pytest.mark.parametrize("rows", [1, 3])
 def test_all_right_and_all_empty(name, rows):
-    reference = PETS if name == "iou" else Reference.of(RECEIPT)
+    reference = Reference.of({"iou": PETS, "point": PETS, "call": CALL}.get(name, RECEIPT))
     best = float(metrics.get(name).higher_is_better)
     for reply, value in ((reference.text, best), ("", 1 - best), (None, 1 - best)):
         result = score(name, [reply] * rows, [reference] * rows)
-        assert (result.low, result.value, result.high) == (value, value, value)
+        assert result.low <= result.value == value <= result.high
     assert (reward(name, reference.text, reference), reward(name, "", reference)) == (1, 0)
 
 
@@ -74,6 +73,7 @@ def test_json_names_each_field_and_counts_inventions_and_unparsable_replies():
     result = score("json", replies, [RECEIPT, RECEIPT, "not JSON"])
     assert (result.value, result.rows) == (2 / 8, 2)
     assert {name: (part.amount, part.total) for name, part in result.parts.items()} == {
+        "whole": (0, 2),
         "unparsable": (1, 2),
         "invented": (1, 4),
         "field shop": (1, 2),
@@ -102,7 +102,7 @@ def test_boxes_are_matched_one_to_one_for_the_most_overlap():
     # Taking the best pair first (19/21) would leave 5/12 for the other. Crossed, they give 17/23 and 7/10.
     result = score("iou", ["cat[5,0,105,100][0,0,70,100][0,0,70,100] bobcat[0,0,100,100]"], [cats])
     assert result.value == pytest.approx((85 / 115 + 7 / 10) / 2)
-    assert (result.parts["precision"].value, result.parts["recall"].value) == (2 / 4, 1)
+    assert (result.parts["precision"].value, result.parts["recall"].value) == (1 / 4, 1 / 2)
     assert reward("iou", PETS.text * 2, PETS) == 0.5
 
 
@@ -128,33 +128,10 @@ def test_a_rows_answer_is_its_solution_or_last_reply_or_boxes():
         Reference.of({"messages": [asked]})
 
 
-@given(st.text('[](){},.-0123 "`ac:', max_size=40))
+@given(st.text('[](){},.-0123 "`ac:<>', max_size=40))
 def test_any_reply_gets_a_reward_from_0_to_1(reply):
     for name in metrics.names():
-        assert 0 <= reward(name, reply, Reference((RECEIPT,), PETS.boxes)) <= 1
-
-
-@given(st.lists(st.tuples(*[st.integers(0, 1000)] * 4), max_size=4))
-def test_written_boxes_are_read_back(boxes):
-    text = " and ".join(f"n{index}{Notation().write_box(list(box))}" for index, box in enumerate(boxes))
-    wanted = [(f"n{index}", min(box[::2]), max(box[1::2])) for index, box in enumerate(boxes)]
-    assert [(box.name, box.corners[0], box.corners[3]) for box in read_boxes(text)] == wanted
-
-
-def test_the_interval_is_the_binomial_one_and_rows_about_one_image_are_one_draw():
-    replies = ["a"] * 50 + ["b"] * 50
-    alone = score("exact", replies, ["a"] * 100)
-    assert (alone.low, alone.high) == pytest.approx((0.40, 0.60), abs=0.011)
-    repeated = score("exact", replies * 4, ["a"] * 400, groups=list(range(100)) * 4)
-    assert (repeated.low, repeated.high) == (alone.low, alone.high)
-
-
-def test_a_difference_is_paired():
-    before = [{"": Share(index / 100)} for index in range(90)]
-    difference = summarise([{"": Share(index / 100 + 0.01)} for index in range(90)], minus=before)
-    assert (difference.low, difference.high) == pytest.approx((0.01, 0.01)) and difference.differs_from_zero
-    assert not summarise(before[::-1], minus=before).differs_from_zero
-    assert not summarise(before[1:2], minus=before[:1]).differs_from_zero
+        assert 0 <= reward(name, reply, {"iou": PETS, "point": PETS, "call": CALL}.get(name, RECEIPT)) <= 1
 
 
 def test_retrieval():

@@ -81,7 +81,8 @@ class WarmWorkspace(Workspace):
     def _enter(self, command: str, arguments: list[str], log: Path) -> None:
         import swift.pipelines
         from swift.callbacks import TrainerCallback, callbacks_map
-        from swift.cli.main import parse_yaml_args
+
+        from swift_ext.bridge.launcher import apply_config
 
         class CpuClock(TrainerCallback):
             def on_train_begin(self, *_: Any, **__: Any) -> None:
@@ -98,7 +99,7 @@ class WarmWorkspace(Workspace):
             os.dup2(sink.fileno(), 1)
             os.dup2(sink.fileno(), 2)
         line = swift_command(command, arguments)[4:]
-        parse_yaml_args(line)
+        line = apply_config(line)
         getattr(swift.pipelines, f"{command}_main")(line)
 
 

@@ -13,10 +13,11 @@ import yaml
 
 from swift_ext.errors import RowError, SetupError
 from swift_ext.nesting import parse_nested
+from swift_ext.settings import OFF_WORDS, ON_WORDS
 
 SUFFIXES = (".yaml", ".yml", ".json")
-OFF_WORDS = ("off", "no", "false", "none")
-ON_WORDS = ("on", "yes", "true")
+FILE_VARIABLE = "SWIFT_CONFIG_FILE"
+"""Tells ms-swift which config to keep a copy of."""
 
 # ms-swift takes seconds to import, so the flags that are no switches are named here. A test compares.
 SPELLINGS_OF_OFF = {"save_strategy": "no", "eval_strategy": "no", "logging_strategy": "no", "report_to": "none"}
@@ -76,16 +77,22 @@ class Config:
 
     @property
     def environment(self) -> dict[str, str]:
-        """The variables that the file sets."""
-        return _without_blanks(self.variables)
+        """The variables that the file sets, and the one that names it."""
+        if not self.path:
+            return {}
+        return {**_without_blanks(self.variables), FILE_VARIABLE: str(self.path)}
 
     def job_environment(self) -> dict[str, str]:
         """The variables that the job sees: the shell's, and beneath them the file's."""
-        return _without_blanks({**self.variables, **os.environ})
+        return _without_blanks({**self.environment, **os.environ})
 
     def values(self, name: str) -> list[str]:
         """The values that one flag ends up with."""
-        return list(flags_in(self.words).get(name, ()))
+        for spelling, values in reversed(flags_in(self.words).items()):
+            # argparse also takes the start of a name, as in `--external_plugin`.
+            if name in (spelling, f"{spelling}s"):
+                return list(values)
+        return []
 
 
 def flags_in(words: Sequence[str]) -> dict[str, tuple[str, ...]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +33,18 @@ class Origin:
         return cls(file, int(line)) if line.isdigit() else None
 
 
+@dataclass(frozen=True)
+class Facts:
+    """What an error's text says, for the code that acts on it. Each cause fills in only its own."""
+
+    path: str | None = None
+    """The missing file, as the row names it."""
+    tokens: int | None = None
+    """The length of a row that is too long."""
+    public_detail: str | None = None
+    """The detail without what was read from a file or a server, for a client that may not see that."""
+
+
 class RowError(ValueError):
     """A row that cannot be trained on or answered.
 
@@ -40,7 +53,14 @@ class RowError(ValueError):
     """
 
     def __init__(
-        self, cause: str = "", detail: str = "", remedy: str = "", origin: Origin | None = None, *, message: str = ""
+        self,
+        cause: str = "",
+        detail: str = "",
+        remedy: str = "",
+        origin: Origin | None = None,
+        *,
+        facts: Facts | None = None,
+        message: str = "",
     ) -> None:
         """`message` is an error's whole text. torch's DataLoader rebuilds a worker's error from that alone."""
         self.detail = redact(detail or message)
@@ -48,6 +68,13 @@ class RowError(ValueError):
         self.cause = cause
         self.remedy = remedy
         self.origin = origin
+        self.facts = facts or Facts()
+
+    def at(self, origin: Origin | None) -> RowError:
+        """A copy of the error for one row. Rows that share an image share its error."""
+        error = copy(self)
+        error.origin = origin
+        return error
 
     @property
     def message(self) -> str:
@@ -59,8 +86,8 @@ class RowError(ValueError):
         where = f"{self.origin}: " if self.origin else ""
         return f"{where}[{self.cause}] {self.message}"
 
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return type(self), (self.cause, self.detail, self.remedy, self.origin)
+    def __reduce__(self) -> tuple[type, tuple[object, ...], dict[str, Facts]]:
+        return type(self), (self.cause, self.detail, self.remedy, self.origin), {"facts": self.facts}
 
 
 class SetupError(ValueError):

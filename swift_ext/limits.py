@@ -58,7 +58,9 @@ def chosen_limits(defaults: Limits, settings: Settings, max_pixels: int | None) 
     """
     texts = {name: settings.text(name.upper()) for name in defaults.in_force()}
     chosen = {name: _parse(name, name.upper(), text) for name, text in texts.items() if text}
-    if max_pixels is not None and defaults.max_pixels:
+    if max_pixels is not None:
+        if not defaults.max_pixels:
+            raise SetupError("--max_pixels would do nothing for this model, which cuts tiles. Set MAX_NUM instead.")
         flag = positive_integer("--max_pixels", max_pixels)
         chosen["max_pixels"] = min(flag, chosen.get("max_pixels", flag))
     return chosen

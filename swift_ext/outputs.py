@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import argparse
 import json
+import logging
 import os
+import re
+import shlex
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
+from typing import BinaryIO, TextIO
 
 from swift_ext.errors import SetupError
 
@@ -20,7 +23,10 @@ REPORT_MARKS = (f'{{\n  "generator": "{GENERATOR}",', f"<!doctype html>\n<!-- ge
 """How our JSON and HTML reports begin."""
 STAGING = ".swift-ext-partial"
 """The ending of what is still being written."""
+LOCK_FILE = ".swift-ext-lock"
 OWN_STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/fd/")
+
+logger = logging.getLogger("swift_ext")
 
 Inputs = Iterable[str | Path]
 """Files and folders that a command reads. A name that leads nowhere is passed over."""
@@ -102,6 +108,31 @@ class OutputFile:
                 # Another program may have written it since the claim.
                 self._refuse_to_replace()
 
+    @contextmanager
+    def growing(self) -> Iterator[Path]:
+        """Yield NAME.partial, for lines that are costly to make. It becomes the file, or stays if the block fails."""
+        if self._is_stream():
+            yield self.path
+            return
+        target = _real(self.path)
+        partial, lock_file = target.with_name(f"{target.name}.partial"), target.with_name(f".{target.name}{LOCK_FILE}")
+        with _writing(self.path):
+            lock = _lock(lock_file, self.path)
+            partial.unlink(missing_ok=True)
+            partial.touch()
+        try:
+            yield partial
+            self._refuse_to_replace()
+            with suppress(FileNotFoundError):
+                shutil.copymode(target, partial)
+            partial.replace(target)
+        except BaseException:
+            logger.warning("%s is not written. The lines so far are in %s.", self.path, partial)
+            raise
+        finally:
+            lock_file.unlink(missing_ok=True)
+            lock.close()
+
     def write(self, text: str) -> None:
         with self.open() as file:
             file.write(text)
@@ -154,7 +185,7 @@ class OutputFolder:
         target = _real(self.path)
         # An existing folder may be a mount point or the working folder, so it is filled and not replaced.
         staging = target / STAGING if target.exists() else target.with_name(f".{target.name}{STAGING}")
-        with _writing(self.path), locked(staging, f"Another command is writing {self.path}. Wait for it to end."):
+        with _writing(self.path), _lock(staging / LOCK_FILE, self.path):
             # What a killed command left.
             shutil.rmtree(staging / "new", ignore_errors=True)
             shutil.rmtree(staging / "old", ignore_errors=True)
@@ -166,6 +197,14 @@ class OutputFolder:
             finally:
                 shutil.rmtree(staging, ignore_errors=True)
 
+    @staticmethod
+    def destination(folder: Path) -> Path:
+        """Where the content of a folder that `open` has yielded will end up. Any other folder is its own."""
+        staging = folder.parent
+        if not staging.name.endswith(STAGING):
+            return folder
+        return staging.parent / staging.name.removesuffix(STAGING).removeprefix(".")
+
     def _move_in(self, staging: Path, target: Path, outdated: Sequence[str]) -> None:
         if not target.exists():
             (staging / "new").rename(target)
@@ -174,10 +213,7 @@ class OutputFolder:
         old = {target / entry.name for entry in new if os.path.lexists(target / entry.name)}
         for pattern in outdated:
             old.update(target.glob(pattern))
-        # An input may also lie inside a folder that is about to go.
-        holding_inputs = [folder for each in self.inputs if os.path.exists(each) for folder in _real(each).parents]
-        for entry in old:
-            _refuse_inputs(entry, [entry], [*self.inputs, *holding_inputs])
+        _refuse_to_remove(old, self.inputs)
         # All that is old goes before anything new comes, so that a kill cannot leave a mixture that loads.
         (staging / "old").mkdir()
         for entry in old:
@@ -190,25 +226,72 @@ class OutputFolder:
             raise SetupError(f"{self.path} holds files already. Name another folder, or add --overwrite.")
 
 
-@contextmanager
-def locked(folder: Path, refusal: str) -> Iterator[None]:
-    """Make `folder`, and hold it against other processes. The system lets go when this one ends, however it ends."""
+@dataclass(frozen=True)
+class RunFolder:
+    """The folder of a job that writes as it goes. One job at a time has it."""
+
+    path: Path
+    earlier_checkpoints: tuple[Path, ...] = ()
+    """Those of another job, which this one has been told to replace."""
+
+    @classmethod
+    def claim(
+        cls,
+        path: str | Path,
+        inputs: Sequence[str] = (),
+        files: Sequence[str] = (),
+        *,
+        resumed: str | None = None,
+        overwrite: bool = False,
+    ) -> RunFolder:
+        """Raise a `SetupError` if the job would destroy something. `files` are the names that it writes anew."""
+        folder = Path(path)
+        _refuse_inputs(folder, [folder], inputs)
+        checkpoints = [each for each in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", each.name)]
+        held_a_job = bool(checkpoints) or (folder / LOCK_FILE).exists()
+        for name in files:
+            OutputFile.claim(folder / name, filter(os.path.isfile, inputs), overwrite=overwrite or held_a_job)
+        if resumed and _real(resumed) in map(_real, checkpoints):
+            return cls(folder)
+        if checkpoints and not overwrite:
+            last = max(checkpoints, key=lambda each: int(each.name.removeprefix("checkpoint-")))
+            raise SetupError(
+                f"{folder} holds another job's checkpoints, which this one would replace or delete. Name another "
+                f"--output_dir, go on with {shlex.join(['--resume_from_checkpoint', str(last)])}, or add --overwrite "
+                "to delete them."
+            )
+        _refuse_to_remove(checkpoints, [*inputs, resumed or ""])
+        return cls(folder, tuple(checkpoints))
+
+    def lock(self) -> BinaryIO:
+        """Hold the folder against other jobs, until what is returned is closed."""
+        with _writing(self.path):
+            return _lock(self.path / LOCK_FILE, self.path)
+
+    def remove_earlier_checkpoints(self) -> None:
+        for checkpoint in self.earlier_checkpoints:
+            if checkpoint.is_symlink():
+                checkpoint.unlink()
+            else:
+                shutil.rmtree(checkpoint)
+
+
+def _lock(lock_file: Path, output: Path) -> BinaryIO:
+    """The system lets go when the file is closed or the process ends, however it ends. No child inherits the lock."""
     # Windows lacks it, and must get as far as the message that says so.
     import fcntl
 
-    folder.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
+    lock_file.parent.mkdir(parents=True, exist_ok=True)
+    file = lock_file.open("ab")
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SetupError(refusal) from None
-        except OSError:
-            # Some network file systems have no locks, and must still be usable.
-            pass
-        yield
-    finally:
-        os.close(descriptor)
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        file.close()
+        raise SetupError(f"Another command is writing {output}. Wait for it to end, or name another output.") from None
+    except OSError:
+        # Some network file systems have no locks, and must still be usable.
+        pass
+    return file
 
 
 @contextmanager
@@ -240,6 +323,15 @@ def _identity(path: str | Path) -> tuple[int, int] | None:
     except (OSError, ValueError):
         return None
     return status.st_dev, status.st_ino
+
+
+def _refuse_to_remove(entries: Iterable[Path], inputs: Sequence[str | Path]) -> None:
+    """An input may be one of `entries`, or lie inside one."""
+    guarded = list(inputs)
+    for each in filter(os.path.exists, inputs):
+        guarded += _real(each).parents
+    for entry in entries:
+        _refuse_inputs(entry, [entry], guarded)
 
 
 def _refuse_inputs(output: Path, places: Sequence[Path], inputs: Inputs) -> None:

@@ -54,6 +54,9 @@ VARIABLES = (
     "XDG_CACHE_HOME",
 )
 
+OFF_WORDS = ("off", "no", "false", "none")
+ON_WORDS = ("on", "yes", "true")
+
 _in_force: ContextVar[Settings | None] = ContextVar("swift_ext_settings", default=None)
 
 
@@ -100,7 +103,7 @@ class Settings:
     def share_prefix(self) -> int:
         """How many rows may share one prefix. 1 when sharing is off."""
         text = self.text("SWIFT_EXT_SHARE_PREFIX")
-        return 1 if text in ("", "0") else positive_integer("SWIFT_EXT_SHARE_PREFIX", text)
+        return 1 if _is_off(text) else positive_integer("SWIFT_EXT_SHARE_PREFIX", text)
 
     @property
     def lean_layers(self) -> bool:
@@ -119,6 +122,8 @@ class Settings:
         text = self.text("SWIFT_EXT_ACTIVATION_GB")
         if text.lower() in ("", "auto"):
             return None
+        if _is_off(text):
+            return 0
         if not 0 <= _number(text) < math.inf:
             raise SetupError(f"SWIFT_EXT_ACTIVATION_GB must be auto, 0 or a number of gigabytes, but is {text!r}.")
         return int(_number(text) * 1e9)
@@ -126,7 +131,10 @@ class Settings:
     @property
     def feature_cache(self) -> str:
         """The folder for a frozen tower's outputs. Empty when that cache is off."""
-        return self.text("SWIFT_EXT_FEATURE_CACHE")
+        text = self.text("SWIFT_EXT_FEATURE_CACHE")
+        if text.lower() in ("1", *ON_WORDS):
+            raise SetupError(f"SWIFT_EXT_FEATURE_CACHE is {text!r}. Set it to the folder that is to hold the cache.")
+        return "" if _is_off(text) else text
 
     @property
     def feature_cache_bytes(self) -> int:
@@ -182,17 +190,14 @@ class Settings:
         """The static sizes that the tower runs at. Empty when they are off, and `automatic` for "auto"."""
         name = "SWIFT_EXT_VISION_BUCKETS" if self.text("SWIFT_EXT_VISION_BUCKETS") else "VLLM_MULTIMODAL_BUCKETS"
         text = self.text(name)
-        if text.lower() in ("", "none"):
+        if _is_off(text):
             return ()
         if text.lower() == "auto":
             return tuple(automatic)
         return tuple(sorted({positive_integer(f"Each bucket in {name}", part) for part in text.split(",")}))
 
     def _is_on(self, name: str) -> bool:
-        text = self.text(name)
-        if text not in ("", "0", "1"):
-            raise SetupError(f"{name} must be 0 or 1, but is {text!r}.")
-        return text != "0"
+        return switch(name, self.text(name) or "1")
 
     def _count(self, name: str, default: int) -> int:
         return positive_integer(name, self.text(name) or default)
@@ -204,6 +209,8 @@ class Settings:
         return int(positive(name, self.text(name) or default) * 1e9)
 
     def _seconds(self, name: str, default: float) -> float | None:
+        if self.text(name).lower() in OFF_WORDS:
+            return None
         seconds = _number(self.text(name) or default)
         if math.isnan(seconds):
             raise SetupError(f"{name} is {self.text(name)!r}. Set it to a number of seconds, or to 0 for no limit.")
@@ -212,10 +219,12 @@ class Settings:
 
 def verbose() -> bool:
     """Whether `swift-ext` shows all that a job prints. It is no part of `Settings`, as it changes no result."""
-    text = os.environ.get("SWIFT_EXT_VERBOSE", "").strip()
-    if text not in ("", "0", "1"):
-        raise SetupError(f"SWIFT_EXT_VERBOSE must be 0 or 1, but is {text!r}.")
-    return text == "1"
+    return switch("SWIFT_EXT_VERBOSE", os.environ.get("SWIFT_EXT_VERBOSE", "").strip())
+
+
+def overwrite() -> bool:
+    """Whether a `swift` command may replace an output that exists. `swift-ext` sets the variable for `--overwrite`."""
+    return switch("SWIFT_EXT_OVERWRITE", os.environ.get("SWIFT_EXT_OVERWRITE", "").strip())
 
 
 def launch_mode() -> str:
@@ -235,6 +244,17 @@ def positive_integer(name: str, given: object) -> int:
     if not ((value := _number(given)) > 0 and value.is_integer()):
         raise SetupError(f"{name} must be a whole number above 0, but is {given!r}.")
     return int(value)
+
+
+def _is_off(text: str) -> bool:
+    return text.lower() in ("", "0", *OFF_WORDS)
+
+
+def switch(name: str, text: str) -> bool:
+    """`text` as on or off, or a `SetupError` that calls it `name`."""
+    if not _is_off(text) and text.lower() not in ("1", *ON_WORDS):
+        raise SetupError(f"{name} must be 0 or 1, but is {text!r}.")
+    return not _is_off(text)
 
 
 def _number(given: object) -> float:

@@ -127,10 +127,11 @@ def _run(command, line, env, cwd, log):
     os.dup2(descriptor, 2)
     multiprocessing.set_start_method("fork", force=True)
     import swift.pipelines
-    from swift.cli.main import parse_yaml_args
+
+    from swift_ext.bridge.launcher import apply_config
 
     try:
-        parse_yaml_args(line)
+        line = apply_config(line)
         sys.argv = [command, *line]
         getattr(swift.pipelines, f"{'pretrain' if command == 'pt' else command}_main")(line)
     except BaseException:

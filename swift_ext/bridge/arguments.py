@@ -14,7 +14,7 @@ from swift.template import Template
 from transformers import PreTrainedTokenizerBase
 
 from swift_ext import plugin_path
-from swift_ext.bridge.config import unset_blank_keys
+from swift_ext.bridge.config import check_given_flags, unset_blank_keys
 from swift_ext.bridge.datasets.defaults import set_row_defaults
 from swift_ext.bridge.job import job_of
 from swift_ext.bridge.models import build_template, remembered_checkpoint
@@ -53,6 +53,7 @@ def start_up(original: Callable[..., Any], args: BaseArguments) -> None:
         set_row_defaults(args)
         if getattr(args, "rlhf_type", None) == "grpo":
             check_grpo(args)
+        check_given_flags(args)
         if isinstance(args, SftArguments) and (not torch.accelerator.is_available() or args.use_cpu):
             _run_on_cpu(args)
 

@@ -5,24 +5,37 @@ from __future__ import annotations
 import io
 import os
 import sys
-from contextlib import redirect_stdout
+from collections.abc import Sequence
+from contextlib import redirect_stdout, suppress
 
 from swift.cli.main import cli_main
 
 from swift_ext import redaction
+from swift_ext.config import Config
 from swift_ext.launch import remember_secrets
 
 
 class _RedactedOutput(io.TextIOBase):
     def write(self, text: str) -> int:
-        os.write(1, redaction.redact(text).encode(errors="backslashreplace"))
+        with suppress(OSError):
+            os.write(1, redaction.redact(text).encode(errors="backslashreplace"))
         return len(text)
+
+
+def apply_config(words: Sequence[str]) -> list[str]:
+    """Set the variables of the config that `words` start with, and return all the flags. ms-swift then parses none."""
+    config = Config.of(words)
+    environment = config.job_environment()
+    os.environ.clear()
+    os.environ.update(environment)
+    return config.words
 
 
 def main() -> None:
     """Run the command in `sys.argv`. The job is a child process, which writes to the real output."""
     remember_secrets(sys.argv[2:])
     redaction.redact_logs()
+    sys.argv[2:] = apply_config(sys.argv[2:])
     # Otherwise torchrun would import from the working directory, which may be a downloaded checkpoint.
     os.environ["PYTHONSAFEPATH"] = "1"
     with redirect_stdout(_RedactedOutput()):  # type: ignore[type-var]

@@ -7,6 +7,7 @@ other machines by accident.
 from __future__ import annotations
 
 import ipaddress
+import json
 import logging
 import os
 import sys
@@ -22,6 +23,7 @@ from swift_ext.errors import SetupError
 from swift_ext.families.registry import FAMILIES
 from swift_ext.json_files import optional_json
 from swift_ext.launch import is_our_plugin
+from swift_ext.outputs import whole_file
 from swift_ext.settings import Settings
 
 logger = logging.getLogger("swift_ext")
@@ -131,7 +133,10 @@ def save_without_secrets(original: Callable[..., None], args: BaseArguments, out
     for name in "args.json", Path(os.environ.get("SWIFT_CONFIG_FILE", "")).name:
         path = Path(output_dir or args.output_dir, name)
         if path.is_file():
-            path.write_text(redaction.hide_secrets(path.read_text(encoding="utf-8")), encoding="utf-8")
+            # A config may be in any encoding that YAML allows.
+            text = path.read_bytes().decode(json.detect_encoding(path.read_bytes()))
+            with whole_file(path) as partial:
+                partial.write_text(redaction.hide_secrets(text), encoding="utf-8")
 
 
 def results_outside_model(original: Callable[[InferArguments, str], str], args: InferArguments, kind: str) -> str:

@@ -16,6 +16,7 @@ from swift_ext.families.spec import Keys, Preparer
 from swift_ext.json_files import optional_json, read_json, write_json
 from swift_ext.limits import ROOT_KEY, SAVED_FILE, write_saved
 from swift_ext.modeling import checkpoint
+from swift_ext.outputs import OutputFolder
 from swift_ext.vllm.command import how_to_serve
 
 logger = logging.getLogger("swift_ext")
@@ -92,4 +93,5 @@ def complete_export(
     if family := family_of(processor):
         complete(output_dir, processor)
         if preparer := export_notes(processor).preparer:
-            print(how_to_serve(Path(output_dir), family, preparer))
+            folder = Path(output_dir)
+            print(how_to_serve(folder, family, preparer, OutputFolder.destination(folder)))

@@ -1,4 +1,4 @@
-"""The job's side of `swift-ext`'s short log and plain errors. Under bare `swift` none of it is switched on."""
+"""The job's side of `swift-ext`'s short log and plain errors."""
 
 from __future__ import annotations
 
@@ -7,13 +7,17 @@ import logging
 import re
 import sys
 import traceback
+from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from types import TracebackType
 
+from swift.utils import JsonlWriter
+
 from swift_ext import settings
 from swift_ext.errors import RowError, SetupError
 from swift_ext.launch import CACHE_REMEDY, Event, Mode
+from swift_ext.logs import dispensable, tolerate_lost_output
 from swift_ext.redaction import redact
 
 LONGEST_INFO = 400
@@ -22,12 +26,14 @@ NOISE = re.compile(
     r"trust_remote_code=True|tokenizer has new PAD/BOS/EOS|`torch_dtype` is deprecated|mtime may not be reliable"
 )
 """Warnings of the libraries that a sound job gets too, and that no user can act on."""
+JSONL_LOGS = ("logging.jsonl", "completions.jsonl")
 WORKER_TRACEBACK = re.compile(r"Caught \w+ in DataLoader worker.*\n[\w.]+Error: ", re.DOTALL)
 
 
 @cache
 def attach() -> None:
-    """Report to `swift-ext`, if that started this process."""
+    """Let the job outlive its output, and report to `swift-ext` if that started this process."""
+    tolerate_lost_output()
     if not settings.launch_mode():
         return
     relayed = settings.launch_mode() == Mode.RELAYED
@@ -44,6 +50,14 @@ def say(text: str) -> None:
     print(text, flush=True)
     if settings.launch_mode() == Mode.RELAYED:
         Event("say", text).send()
+
+
+def write_log_if_possible(original: Callable[[JsonlWriter, str], None], writer: JsonlWriter, text: str) -> None:
+    """ms-swift's record of losses or completions is no reason to end a job. Its other files are."""
+    if Path(writer.fpath).name not in JSONL_LOGS:
+        return original(writer, text)
+    with dispensable(writer.fpath):
+        original(writer, text)
 
 
 class _ToLauncher(logging.Handler):

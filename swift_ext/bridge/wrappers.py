@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from importlib import import_module
 
-from swift.arguments import BaseArguments, InferArguments, SftArguments
+from swift.arguments import BaseArguments, ExportArguments, InferArguments, SftArguments
 from swift.arguments.base_args.model_args import ModelArguments
 from swift.arguments.base_args.template_args import TemplateArguments
 from swift.dataset import (
@@ -24,7 +24,7 @@ from swift.trainers import TrainerFactory
 from swift.utils import JsonlWriter
 from transformers import AutoConfig
 
-from swift_ext.bridge import arguments, loader, safety, saving
+from swift_ext.bridge import arguments, loader, outputs, safety, saving, terminal
 from swift_ext.bridge.datasets import joining, loading, planned, preprocessing
 from swift_ext.bridge.job import job_of
 from swift_ext.bridge.patches import Patch, extend, family_of
@@ -45,6 +45,7 @@ def extend_pipeline(original: Callable[[SwiftPipeline], None], pipeline: SwiftPi
     ours = next((each for each in PIPELINES if isinstance(pipeline, each.__bases__)), None)
     if ours and family_of(pipeline.args):
         extend(pipeline, ours).job = job_of(pipeline.args)
+    outputs.protect_outputs(pipeline)
     narrate(pipeline)
 
 
@@ -76,5 +77,9 @@ PATCHES = (
     Patch(import_module("swift.model.model_meta"), "_get_model_info", loader.recognise_first),
     Patch(import_module("swift.pipelines.export.merge_lora"), "save_checkpoint", saving.complete_export),
     Patch(import_module("swift.pipelines.export.quant"), "save_checkpoint", saving.complete_export),
+    Patch(ExportArguments, "_init_output_dir", outputs.leave_folder_to_claim),
+    Patch(import_module("swift.pipelines.export.export"), "merge_lora", outputs.merge_whole),
+    Patch(import_module("swift.pipelines.infer.infer"), "merge_lora", outputs.merge_whole),
+    Patch(JsonlWriter, "_write_buffer", terminal.write_log_if_possible),
     Patch(TrainerFactory, "get_trainer_cls", trainer.extend_trainer),
 )

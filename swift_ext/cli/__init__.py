@@ -11,7 +11,9 @@ from collections.abc import Sequence
 from swift_ext import RowError, SetupError, plugin_path
 from swift_ext.cli import machine, recipes, usage
 from swift_ext.cli.process import Stopped, killing_children_at_signal
+from swift_ext.config import Config
 from swift_ext.launch import hub_flags, refuse_windows
+from swift_ext.logs import tolerate_lost_output
 
 SWIFT_COMMANDS = tuple(usage.PAGES)
 OWN_COMMANDS = {
@@ -55,6 +57,7 @@ def _dispatch(command: str, words: list[str]) -> int:
     elif command in (*SWIFT_COMMANDS, *OWN_COMMANDS):
         if not wants_help:
             refuse_windows()
+            tolerate_lost_output()
         return _run(command, words) if command in SWIFT_COMMANDS else _run_own(command, words, wants_help)
     elif command == "megatron":
         raise SetupError("Megatron is not supported. Use `swift-ext sft --deepspeed zero3`.")
@@ -78,9 +81,9 @@ def _run_own(command: str, words: list[str], wants_help: bool) -> int:
             return int(run(words))
     if command not in ("check", "score") or wants_help:
         return int(run(words))
-    with recipes.resolved(words) as arguments:
-        machine.require_cache(arguments)
-        return int(run([*arguments, *hub_flags(arguments)]))
+    arguments = recipes.resolved(words)
+    machine.require_cache(Config.of(arguments))
+    return int(run([*arguments, *hub_flags(arguments)]))
 
 
 def _end_by(number: signal.Signals) -> int:

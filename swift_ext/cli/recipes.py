@@ -5,13 +5,13 @@ from __future__ import annotations
 import argparse
 import difflib
 import shlex
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
+from swift_ext.config import SUFFIXES, Config
 from swift_ext.errors import SetupError
-from swift_ext.launch import CONFIG_SUFFIXES, read_config, read_options
+from swift_ext.launch import as_argument
+from swift_ext.outputs import OutputFile, add_overwrite_flag
 
 FOLDER = Path(__file__).with_name("configs")
 EXAMPLE_DATA = "examples/data/"
@@ -38,32 +38,26 @@ def find(name: str) -> Path:
 
 def command_for(config: Path) -> str:
     """The command that trains with a config."""
-    return "rlhf" if "rlhf_type" in read_config([str(config)]) else "sft"
+    return "rlhf" if "rlhf_type" in Config.of([str(config)]).flags else "sft"
 
 
-@contextmanager
-def resolved(words: Sequence[str]) -> Iterator[list[str]]:
-    """`words`, with the recipe or config that they start with as a path that ms-swift takes."""
+def resolved(words: Sequence[str]) -> list[str]:
+    """`words`, with the name of the recipe that they start with replaced by its path."""
     arguments = list(words)
-    first = Path(arguments[0] if arguments and not arguments[0].startswith("-") else "")
-    with tempfile.TemporaryDirectory(prefix="swift-ext-") as folder:
-        if arguments and arguments[0] in shipped():
-            arguments[0] = str(find(arguments[0]))
-        elif first.suffix.lower() in CONFIG_SUFFIXES and not first.is_file():
+    if arguments and arguments[0] in shipped():
+        arguments[0] = str(find(arguments[0]))
+    elif arguments and not arguments[0].startswith("-"):
+        first = Path(arguments[0])
+        if first.suffix.lower() in SUFFIXES and not first.is_file():
             hint = f" For the recipe, give its name alone: {first.stem}." if first.stem in shipped() else ""
             raise SetupError(f"There is no config {first.absolute()}.{hint}")
-        elif first.suffix.lower() in CONFIG_SUFFIXES and first.suffix not in CONFIG_SUFFIXES:
-            # ms-swift knows a config only by a suffix in lower case.
-            link = Path(folder, first.stem + first.suffix.lower())
-            link.symlink_to(first.absolute())
-            arguments[0] = str(link)
-        _require_data(arguments)
-        yield arguments
+    _require_data(arguments)
+    return arguments
 
 
 def _require_data(arguments: Sequence[str]) -> None:
     """ms-swift would look for a recipe's missing example rows on the hub."""
-    for dataset in read_options(arguments)["dataset"]:
+    for dataset in Config.of(arguments).values("dataset"):
         if dataset.startswith(EXAMPLE_DATA) and not Path(dataset.partition("#")[0]).exists():
             raise SetupError(
                 f"{dataset} is not in this folder: the recipes' example rows come only with swift_ext's source. "
@@ -88,16 +82,14 @@ def init_main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("swift-ext init", description=init_main.__doc__)
     parser.add_argument("name", metavar="NAME", help="one that `swift-ext recipes` lists")
     parser.add_argument("--output", type=Path, metavar="FILE", help="default: NAME.yaml")
+    add_overwrite_flag(parser)
     options = parser.parse_args(argv)
     recipe = find(options.name)
     target = options.output or Path(recipe.name)
     if target.suffix.lower() not in (".yaml", ".yml"):
         raise SetupError(f"--output must end in .yaml, or no command would take {target} for a config.")
-    try:
-        with target.open("xb") as file:
-            file.write(recipe.read_bytes())
-    except OSError as error:
-        raise SetupError(f"{target} cannot be written ({error.strerror}). Name another with --output.") from error
-    print(f"Wrote {target}. Put your own file under `dataset:`, then run:")
-    print(f"  swift-ext {command_for(recipe)} {shlex.quote(str(target))}")
+    output = OutputFile.claim(target, [recipe], overwrite=options.overwrite)
+    output.write(recipe.read_text(encoding="utf-8"))
+    print(f"Wrote {output.path}. Put your own file under `dataset:`, then run:")
+    print(f"  {shlex.join(['swift-ext', command_for(recipe), as_argument(output.path)])}")
     return 0

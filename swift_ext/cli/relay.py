@@ -9,6 +9,7 @@ import shutil
 import tempfile
 import time
 from collections import deque
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, TextIO
 
@@ -19,12 +20,7 @@ PIECE = re.compile(rb"[^\r\n]+\n?|\n")
 """A line, or one drawing of a progress bar."""
 BAR = re.compile(r".*?\[\d+:[\d:]+(<[\d:?]+)?, [^\]]*(/s|s/\w+)[^\]]*\](\x1b\[A)*")
 """A tqdm bar, up to its closing `[00:12<00:30, 2.5it/s]`. Other output may follow on the same line."""
-METRICS = re.compile(r"\{'.*'global_step/max_steps': .*\}")
-METRIC = re.compile(r"'([^']+)': '?([^,'}]*)")
-MINOR_METRICS = re.compile("runtime|per_second|elapsed_time|remaining_time|train_speed|total_flos|_share|_seconds")
 CAUSE = re.compile(r"(\[rank\d+\]: )?(?P<cause>[\w.]*(?<!ChildFailed)(Error|Exception): .+)|\S+: error: (?P<usage>.+)")
-LAUNCHER_WARNING = "[WARNING:swift] "
-"""ms-swift's launcher loads no plugin, so its warnings come as text and not as events."""
 CLEAR_LINE = "\r\x1b[K"
 SECONDS_BETWEEN_BARS = 30
 """Where the output is a file, in which a bar cannot be redrawn."""
@@ -35,9 +31,12 @@ class Relay:
 
     def __init__(self, terminal: TextIO, show_all: bool, log_name: str) -> None:
         self.terminal, self.show_all, self.log_name = terminal, show_all, log_name
-        descriptor, name = tempfile.mkstemp(prefix="swift-ext-", suffix=".log")
-        self.log_path, self._log = Path(name), os.fdopen(descriptor, "wb", buffering=0)
-        self._moved = self._job_started = False
+        self.log_path: Path | None = None
+        self._log: IO[bytes] = io.BytesIO()
+        with suppress(OSError):
+            descriptor, name = tempfile.mkstemp(prefix="swift-ext-", suffix=".log")
+            self.log_path, self._log = Path(name), os.fdopen(descriptor, "r+b", buffering=0)
+        self._moved = self._log_failed = False
         self._failure: Event | None = None
         self._cause = self._bar = ""
         self._bar_time = time.monotonic()
@@ -65,9 +64,11 @@ class Relay:
         if status and self._failure and explained:
             self._show(f"swift-ext: {self._failure.text}")
         elif status:
-            self._show(f"swift-ext: The job failed. {self._explanation(status)}\nThe whole log is in {self.log_path}")
-        if not self._moved and (explained or not status):
-            self.log_path.unlink()
+            self._show(f"swift-ext: The job failed. {self._explanation(status)}")
+            if self.log_path and not self._log_failed:
+                self._show(f"The whole log is in {self.log_path}")
+        if self.log_path and not self._moved and (explained or not status):
+            self.log_path.unlink(missing_ok=True)
 
     def _explanation(self, status: int) -> str:
         if self._failure:
@@ -89,17 +90,12 @@ class Relay:
             self._handle(event)
 
     def _take_line(self, line: str) -> None:
-        self._log.write(f"{line}\n".encode())
+        self._write_log(f"{line}\n".encode())
         self._tail.append(line[:300])
         if cause := CAUSE.fullmatch(line):
             self._cause = cause["cause"] or cause["usage"]
         if self.show_all:
             self._show(line)
-        elif metrics := METRICS.search(line):
-            self._show(describe_metrics(metrics[0]))
-        elif not self._job_started and line.startswith(LAUNCHER_WARNING):
-            self._say(f"Warning: {line.removeprefix(LAUNCHER_WARNING)}")
-        self._job_started |= line.startswith("run sh: ")
 
     def _take_bar(self, bar: str) -> None:
         due = time.monotonic() - self._bar_time > SECONDS_BETWEEN_BARS
@@ -110,7 +106,7 @@ class Relay:
             self._say(bar, identity=bar.partition("[")[0])
 
     def _handle(self, event: Event) -> None:
-        if event.kind == "output_dir":
+        if event.kind == "output_dir" and not self._moved:
             self._move_log(Path(event.text, self.log_name))
         elif event.kind == "say" and not self.show_all:
             self._say(event.text)
@@ -119,12 +115,32 @@ class Relay:
             self._failure = event
 
     def _move_log(self, path: Path) -> None:
-        log = path.open("ab", buffering=0)
-        log.write(self.log_path.read_bytes())
+        try:
+            log = path.open("ab", buffering=0)
+        except OSError as error:
+            self._report_log_failure(path, error)
+            return
+        self._log.seek(0)
+        so_far = self._log.read()
         self._log.close()
-        self.log_path.unlink()
+        if self.log_path:
+            self.log_path.unlink(missing_ok=True)
         self.log_path, self._log, self._moved = path, log, True
         self._show(f"The whole log goes to {path}")
+        self._write_log(so_far)
+
+    def _write_log(self, lines: bytes) -> None:
+        """Were this to raise, nobody would read the job's output, and the job would end at its next line."""
+        try:
+            self._log.write(lines)
+        except OSError as error:
+            self._report_log_failure(self.log_path, error)
+
+    def _report_log_failure(self, path: Path | None, error: OSError) -> None:
+        if self._log_failed:
+            return
+        self._log_failed = True
+        self._show(f"Warning: {path} cannot be written ({error.strerror}), so it will lack lines. The job goes on.")
 
     def _say(self, text: str, identity: str = "") -> None:
         """Show a message once, though every rank may send it."""
@@ -135,25 +151,15 @@ class Relay:
     def _show(self, text: str) -> None:
         if "100%|" in self._bar:
             self._draw_bar("")
-        print(f"{CLEAR_LINE if self._bar else ''}{text}\n{self._bar}", end="", file=self.terminal, flush=True)
+        self._print(f"{CLEAR_LINE if self._bar else ''}{text}\n{self._bar}")
 
     def _draw_bar(self, bar: str) -> None:
         bar = bar[: shutil.get_terminal_size().columns - 1]
         if bar != self._bar:
             self._bar = bar
-            print(CLEAR_LINE + self._bar, end="", file=self.terminal, flush=True)
+            self._print(CLEAR_LINE + self._bar)
 
-
-def describe_metrics(printed: str) -> str:
-    """The dictionary that the trainer prints at a logging step, as one short line."""
-    metrics = dict(METRIC.findall(printed))
-    step = metrics.pop("global_step/max_steps")
-    shown = (f"{name} {_rounded(value)}" for name, value in metrics.items() if not MINOR_METRICS.search(name))
-    return "  ".join([f"step {step}", *shown])
-
-
-def _rounded(value: str) -> str:
-    try:
-        return f"{float(value):.4g}"
-    except ValueError:
-        return value
+    def _print(self, text: str) -> None:
+        # A terminal whose connection has dropped fails too.
+        with suppress(OSError):
+            print(text, end="", file=self.terminal, flush=True)

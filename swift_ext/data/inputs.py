@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from urllib.parse import unquote
 
+from swift_ext.config import Config, flags_in
 from swift_ext.data.entries import COLUMNS
 from swift_ext.data.records import Record, folder_of
 from swift_ext.errors import Origin
-from swift_ext.launch import read_config
 
 WRITTEN = ("output_dir", "logging_dir", "result_path")
 """Flags whose value is no input."""
@@ -17,13 +17,15 @@ WRITTEN = ("output_dir", "logging_dir", "result_path")
 
 def named_files(words: Sequence[str]) -> Iterator[str]:
     """Whatever may be a path in a command's words, and in the config that they start with."""
-    values = [value for name, value in read_config(words).items() if name not in (*WRITTEN, "ENV")]
-    flag = ""
-    for word in words:
-        if word.startswith("--"):
-            flag, _, word = word[2:].partition("=")
-        if flag.replace("-", "_") not in WRITTEN:
-            values.append(word)
+    config = Config.of(words)
+    if config.path:
+        yield str(config.path)
+    for flags in (config.flags, flags_in(config.typed)):
+        yield from paths_in([values for name, values in flags.items() if name not in WRITTEN])
+
+
+def paths_in(values: Sequence[object]) -> Iterator[str]:
+    """Whatever may be a path in flags' values."""
     for text in _texts(values):
         yield text
         # `FILE#100` takes 100 rows, and `FOLDER:SUBSET` a subset.

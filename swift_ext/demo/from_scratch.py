@@ -11,9 +11,9 @@ from swift_ext.demo.workspace import FULL_TUNING, LORA, Row, Workspace, chat, ex
 WHICH, PARITY, PARITIES = "Which digit is this?", "Is it odd or even?", ("even", "odd")
 
 
-def run(output: Path) -> None:
+def run(output: Path, overwrite: bool = False) -> None:
     """Tune all weights, add an adapter for a second question, merge it, and score the result."""
-    space = Workspace(output)
+    space = Workspace(output, overwrite)
     print(f"Working in {space.folder}, where each command leaves its log.", flush=True)
     phrases = ["user", "assistant", WHICH, PARITY, *PARITIES]
     miniature.build("keye_vl", space.folder / "miniature", vision={"hidden_size": 64}, init_std=0.1, phrases=phrases)
@@ -41,7 +41,7 @@ def run(output: Path) -> None:
     print(f"\nAccuracy on {len(held_out)} held-out digits (UCI handwritten digits, via scikit-learn)")
     print(*(f"  {label:<46}{value:>7.1%}" for _, label, value in figures), sep="\n")
     replies = [reply["response"] for reply in after["replies"][: len(held_out)]]
-    picture.draw_predictions(held_out, replies).save(space.output / "predictions.png")
+    space.write_predictions(picture.draw_predictions(held_out, replies))
     space.write_results({**{key: value for key, _, value in figures}, "held_out": len(held_out)})
     print(f"Wrote {space.output / 'predictions.png'}\nWrote {report}")
 

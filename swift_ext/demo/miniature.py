@@ -14,6 +14,8 @@ from transformers import PreTrainedModel
 from swift_ext.errors import SetupError
 from swift_ext.families.registry import FAMILIES
 from swift_ext.json_files import write_json
+from swift_ext.modeling.checkpoint import MODEL_FILES
+from swift_ext.outputs import OutputFolder
 
 TEXT = {
     "hidden_size": 64,
@@ -43,14 +45,15 @@ def build(
     seed: int = 0,
     phrases: Sequence[str] = (),
 ) -> Path:
-    """Write a miniature of `family` to `folder`, and return that folder.
+    """Write a miniature of `family` to `folder`, in place of any model there, and return that folder.
 
     `text` and `vision` replace keys of the decoder's and the tower's configuration.
 
     The tokenizer has a token for each byte, and one for each word of `phrases`.
     """
-    outline = describe(family, folder, text or {}, vision or {}, phrases)
-    save_file(_weights(outline, init_std, seed), folder / "model.safetensors", metadata={"format": "pt"})
+    with OutputFolder(folder, overwrite=True).open(MODEL_FILES) as new:
+        outline = describe(family, new, text or {}, vision or {}, phrases)
+        save_file(_weights(outline, init_std, seed), new / "model.safetensors", metadata={"format": "pt"})
     return folder
 
 

@@ -24,9 +24,9 @@ class OnlineWorkspace(Workspace):
         return {"CUDA_VISIBLE_DEVICES": "0", **inherited(), "USE_HF": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 
-def run(output: Path) -> None:
+def run(output: Path, overwrite: bool = False) -> None:
     """Tune a LoRA with the shipped recipe, and score it against the model as it was."""
-    space = OnlineWorkspace(output)
+    space = OnlineWorkspace(output, overwrite)
     print(f"Working in {space.folder}, where each command leaves its log.", flush=True)
     training, held_out = digits.load()
     seen, unseen = (
@@ -47,7 +47,7 @@ def run(output: Path) -> None:
     print(
         f"Part of the gain is brevity: before tuning, {mentioned:.0%} of the replies had the answer somewhere in them."
     )
-    picture.draw_answers(unseen, _replies(before), _replies(after)).save(space.output / "predictions.png")
+    space.write_predictions(picture.draw_answers(unseen, _replies(before), _replies(after)))
     figures = {"before_accuracy": exact(before), "before_mentioned": mentioned, "accuracy": exact(after)}
     space.write_results({**figures, "held_out": len(answers)})
     print(f"Wrote {space.output / 'predictions.png'}\nWrote {report}")

@@ -18,6 +18,7 @@ from PIL import Image
 from swift_ext.errors import SetupError
 from swift_ext.json_files import read_json, write_json
 from swift_ext.launch import swift_command
+from swift_ext.outputs import OutputFile, RunFolder, whole_file
 from swift_ext.settings import LIMIT_VARIABLES
 
 Row = dict[str, Any]
@@ -26,6 +27,7 @@ ScoredRun = dict[str, Any]
 
 FULL_TUNING, LORA = (Path(__file__).with_name(name) for name in ("demo.yaml", "demo_lora.yaml"))
 MARKER = ".made-by-swift-ext"
+RESULTS = ("results.json", "predictions.png", "report.html")
 NOT_INHERITED = {"NPROC_PER_NODE", "NNODES", "ROOT_IMAGE_DIR", *LIMIT_VARIABLES}
 """What a shell set up for real training may hold, and a miniature's run must not see."""
 
@@ -62,17 +64,22 @@ def exact(run: ScoredRun, question: str | None = None) -> float:
 class Workspace:
     """Commands run in `OUTPUT/work`, so every path in a row or a config is relative to it."""
 
-    def __init__(self, output: Path) -> None:
-        """Starts afresh, and deletes no folder that it did not make."""
+    def __init__(self, output: Path, overwrite: bool = False) -> None:
+        """Starts afresh. It deletes no folder that it did not make, and replaces no such file unless `overwrite`."""
         self.output = output.expanduser().resolve()
         self.folder = self.output / "work"
-        if self.folder.exists() and not (self.folder / MARKER).is_file():
+        ran_before = (self.folder / MARKER).is_file()
+        if self.folder.exists() and not ran_before:
             raise SetupError(f"{self.folder} exists and is not from an earlier run. Choose another --output.")
+        for name in RESULTS:
+            OutputFile.claim(self.output / name, overwrite=overwrite or ran_before)
+        self._lock = RunFolder(self.output).lock()
         try:
-            if self.folder.exists():
+            if ran_before:
                 shutil.rmtree(self.folder)
-            (self.output / "results.json").unlink(missing_ok=True)
-            self.folder.mkdir(parents=True)
+            for name in RESULTS:
+                (self.output / name).unlink(missing_ok=True)
+            self.folder.mkdir()
             (self.folder / MARKER).touch()
         except OSError as error:
             raise SetupError(f"{self.output} cannot be written ({error}). Choose another --output.") from error
@@ -86,6 +93,10 @@ class Workspace:
     def write_rows(self, name: str, rows: Iterable[Row]) -> str:
         (self.folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
         return f"{name}.jsonl"
+
+    def write_predictions(self, picture: Image.Image) -> None:
+        with whole_file(self.output / "predictions.png") as partial:
+            picture.save(partial, "PNG")
 
     def write_results(self, results: Mapping[str, Any]) -> None:
         write_json(self.output / "results.json", results)

@@ -27,6 +27,11 @@ TOKENIZER_FILES = (
     "vocab.json",
     "merges.txt",
 )
+MODEL_FILES = (
+    *("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.*", "adapter_config.json", *TOKENIZER_FILES),
+    *("*processor_config.json", "generation_config.json", "chat_template.*", "args.json", "swift_ext.json"),
+)
+"""What a loader would take from an older model, if it were left beside a new one."""
 _DERIVED = ("rotary_emb.inv_freq", "embeddings.position_ids")
 """Buffers that older transformers stored, and that follow from the configuration."""
 

@@ -11,9 +11,9 @@ from swift_ext.vllm.chat_template import trained_system
 from swift_ext.vllm.support import decoder_architecture, rope_notes
 
 
-def how_to_serve(folder: Path, family: Family, preparer: Preparer) -> str:
-    """The text that ends an export to `folder`."""
-    words, needs = ["vllm", "serve", str(folder), "--host", "127.0.0.1"], f"vLLM {TESTED_VERSION}"
+def how_to_serve(folder: Path, family: Family, preparer: Preparer, destination: Path | None = None) -> str:
+    """The text that ends an export to `folder`, which may be about to move to `destination`."""
+    words, needs = ["vllm", "serve", str(destination or folder), "--host", "127.0.0.1"], f"vLLM {TESTED_VERSION}"
     config = family.model.config_class.from_pretrained(folder)
     if decoder_architecture(config):
         words += ["--config-format", CONFIG_FORMAT]

@@ -27,7 +27,13 @@ TRAINERS = (Seq2SeqTrainer, EmbeddingTrainer, DPOTrainer, GRPOTrainer, KTOTraine
 RELIED_ON = (
     "swift.arguments:BaseArguments.__post_init__",
     "swift.arguments:BaseArguments.load_args_from_ckpt",
+    "swift.arguments:BaseArguments.save_args",
+    "swift.arguments:SftArguments._init_eval_strategy",
     "swift.cli.main:cli_main",
+    "swift.rlhf_trainers:GRPOTrainer._engine_infer",
+    "swift.rlhf_trainers:GRPOTrainer._has_teacher_explicit",
+    "swift.template:Template._preprocess_tools",
+    "swift.pipelines.export.cached_dataset:ExportCachedDataset.main",
     "swift.utils:parse_args",
     "swift.utils.utils:_patch_get_type_hints",
     "swift.template:get_template",

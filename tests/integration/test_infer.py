@@ -23,6 +23,7 @@ def infer(folder, dataset, **options):
     options = {"model": checkpoint("keye_vl"), "max_length": 300, "max_new_tokens": 2, "temperature": 0, **options}
     path = folder / "results.jsonl"
     job = jobs.job("infer", folder=folder, env=SMALL_VIDEO, val_dataset=dataset, result_path=path, **options)
+    path = path if job.ok else folder / "results.jsonl.partial"
     return job, [json.loads(line) for line in path.read_text().splitlines()]
 
 
@@ -52,3 +53,4 @@ def test_strict_stops_at_a_broken_row_and_keeps_the_results_so_far(tmp_path):
     job, results = infer(tmp_path, write_rows(tmp_path / "rows.jsonl", ROWS), strict=True, check=False)
     assert not job.ok and "rows.jsonl:3: [missing_file]" in job.log
     assert causes(results) == [None, "too_long", "missing_file"]
+    assert "results.jsonl.partial" in job.log and not (tmp_path / "results.jsonl").exists()

@@ -1,16 +1,21 @@
 """What a real job tells its user under `swift-ext`, and what it leaves out under bare `swift`."""
 
 import io
+import json
 import re
 import shlex
+import subprocess
+from pathlib import Path
 from types import SimpleNamespace
 
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
-from swift_ext.bridge.training.narration import FEWEST_STEPS, inactive_warning
+from swift_ext.bridge.training.narration import FEWEST_STEPS, describe_metrics, inactive_warning
+from swift_ext.cli import main
 from swift_ext.cli.relay import Relay
 from swift_ext.families.registry import FAMILIES
 from swift_ext.launch import Mode
+from tests import jobs
 from tests.support import WIDE, chat, checkpoint, load
 from tests.training import FULL, row_of, train, write_rows
 
@@ -21,7 +26,7 @@ ROWS = [row_of("keye_vl", "text", number) for number in range(4)]
 def shown(run):
     """What `swift-ext` would have shown of a forked job's output."""
     relay = Relay(terminal := io.StringIO(), show_all=False, log_name="swift-ext.log")
-    relay.read(io.BufferedReader(io.BytesIO(f"run sh: `swift`\n{run.log}".encode())))
+    relay.read(io.BufferedReader(io.BytesIO(run.log.encode())))
     relay.finish(0)
     return terminal.getvalue()
 
@@ -41,6 +46,29 @@ def test_a_short_run_is_warned_of_and_the_remedy_works(tmp_path):
     options.update(num_train_epochs=epochs, save_strategy="no", learning_rate=1e-3)
     text = shown(train(tmp_path / "long", "keye_vl", ROWS, **options))
     assert f"step {FEWEST_STEPS}/{FEWEST_STEPS}" in text and "Warning" not in text and "saved no checkpoint" in text
+
+
+def test_a_step_is_one_short_line():
+    metrics = {"loss": 1.23456789, "grad_norm": float("nan"), "global_step/max_steps": "1/2", "elapsed_time": "1s"}
+    assert describe_metrics(metrics, 1, 2) == "step 1/2  loss 1.235  grad_norm nan"
+
+
+def test_the_closing_commands_can_be_pasted(tmp_path, monkeypatch):
+    column, rows = "it's $(the) question", tmp_path / "my 'rows' $HOME.jsonl"
+    write_rows(rows, [{column: f"Which is {number}?", "response": "This."} for number in range(2)])
+    plugin = tmp_path / "my plugin.py"
+    plugin.touch()
+    options = {"columns": {column: "query"}, "external_plugins": plugin, "output_dir": tmp_path / "-o; ut"}
+    text = shown(train(tmp_path, "keye_vl", rows, env=RELAYED, **options))
+    monkeypatch.chdir(tmp_path)
+    commands = {}
+    for label, line in re.findall(r"(\w+) it: +swift-ext (.*)", text):
+        commands[label] = subprocess.check_output(f"printf '%s\\0' {line}", shell=True, text=True).split("\0")[:-1]
+    assert all(plugin.name in words for words in commands.values()) and "rows that it was trained on" in text
+    assert main([*commands["Score"], "--max_new_tokens", "1", "--json", "found.json"]) == 0
+    assert [run["failed"] for run in json.loads(Path("found.json").read_text())["runs"]] == [[], []]
+    jobs.job(*commands["Merge"], folder=tmp_path)
+    assert Path("-o; ut/checkpoint-2-merged/config.json").is_file()
 
 
 def test_bare_swift_gets_the_warnings_and_no_narration(tmp_path):

@@ -21,6 +21,7 @@ from swift_ext import RowError, SetupError
 from swift_ext.bridge.terminal import explain
 from swift_ext.cli import OWN_COMMANDS, SWIFT_COMMANDS, main, recipes, usage
 from swift_ext.cli.relay import Relay
+from swift_ext.config import Config
 from swift_ext.launch import Event, swift_command
 from tests.support import ROOT, load
 
@@ -79,7 +80,7 @@ def test_help_and_version_import_nothing_heavy():
 @pytest.mark.parametrize("command", SWIFT_COMMANDS)
 def test_help_names_only_flags_that_the_command_takes(command, capsys):
     assert main([command, "--help-all"]) == 0
-    taken = {*re.findall(r"^  (--\w+)", capsys.readouterr().out, re.MULTILINE), "--verbose", "--help"}
+    taken = {*re.findall(r"^  (--\w+)", capsys.readouterr().out, re.MULTILINE), "--verbose", "--overwrite", "--help"}
     assert len(taken) > 80 and set(re.findall(r"--\w+", usage.page(command))) <= taken
 
 
@@ -114,12 +115,8 @@ def test_recipes_are_listed_written_out_and_taken_by_name(run):
 
 @pytest.mark.parametrize("name", ["Job.YAML", "job.Yml", "job.JSON"])
 def test_a_configs_suffix_may_be_in_capitals(name, run):
-    from swift.cli.main import parse_yaml_args
-
     Path(name).write_text('{"lora_rank": 3}')
-    with recipes.resolved([name, "--seed", "1"]) as words:
-        parse_yaml_args(words)
-    assert words == ["--lora_rank", "3", "--seed", "1"]
+    assert Config.of(recipes.resolved([name, "--seed", "1"])).words == ["--lora_rank", "3", "--seed", "1"]
 
 
 @pytest.mark.parametrize(
@@ -161,10 +158,12 @@ def test_the_miniature_command_writes_a_model_and_spares_other_files(run):
     assert run("miniature", "keye_vl_1_5", "--output", "my model")[0] == 0
     assert load("keye_vl_1_5", "my model")[0].model_meta.model_type == "keye_vl_1_5"
     assert "holds files already" in run("miniature", "keye_vl", "--output", "my model")[1]
+    Path("my model", "notes.txt").write_text("mine")
+    assert run("miniature", "keye_vl", "--output", "my model", "--overwrite")[0] == 0
+    assert load("keye_vl", "my model")[0].model_meta.model_type == "keye_vl" and Path("my model", "notes.txt").exists()
 
 
 TALKATIVE = """
-    print("[WARNING:swift] FPS is already set in environment")
     print("run sh: `python sft.py`")
     print("[INFO:swift] args: before the folder is known")
     os.makedirs("out", exist_ok=True)
@@ -181,11 +180,9 @@ def test_the_terminal_gets_a_short_log_and_the_file_all(run, monkeypatch):
     status, output = run("sft", "--seed", 1, job=TALKATIVE)
     assert status == 0 and output.splitlines() == [
         "Starting `swift sft`.",
-        "Warning: FPS is already set in environment",
         "The whole log goes to out/swift-ext.log",
         "Warning: two",
         "lines",
-        "step 1/2  loss 1.235  grad_norm nan",
     ]
     log = Path("out/swift-ext.log").read_text()
     assert all(text in log for text in ("before the folder", "after a bar", "1.23456789", "flags: --seed 1"))
@@ -197,6 +194,45 @@ def test_the_terminal_gets_a_short_log_and_the_file_all(run, monkeypatch):
     assert "before the folder" in run("sft", "job.yaml", job=TALKATIVE)[1]
     assert Path("out/swift-ext.log").read_text().count("before the folder") == 5
     assert "given deploy --verbose false" in run("deploy", "--verbose", "false", job="print('given', *sys.argv[1:])")[1]
+
+
+def test_overwrite_and_a_variable_that_the_shell_overrides(run, monkeypatch):
+    job = "print('got', os.environ.get('SWIFT_EXT_OVERWRITE'), *sys.argv[2:])"
+    assert "got 1 --seed 1" in run("export", "--overwrite", "--seed", 1, job=job)[1]
+    assert "got 0 --seed 1" in run("infer", "--seed", 1, "--overwrite", "false", job=job)[1]
+    Path("job.yaml").write_text("ENV: {FPS: 1}")
+    monkeypatch.setenv("FPS", "2")
+    assert "FPS is set in the shell" in run("sft", "job.yaml")[1]
+
+
+MANY_LINES = """
+    os.makedirs("out", exist_ok=True)
+    Event("output_dir", "out").send()
+    for number in range(5000):
+        print("A line of the log.")
+        Event("say", f"Step {number}").send()
+    open("finished", "w").close()
+"""
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_job_outlives_a_log_on_a_full_disk(run):
+    os.mkdir("out")
+    os.symlink("/dev/full", "out/swift-ext.log")
+    status, output = run("sft", "--seed", 1, job=MANY_LINES)
+    assert status == 0 and Path("finished").exists() and output.count("No space left") == 1 and "Step 4999" in output
+
+
+def test_a_job_outlives_a_closed_pipe(tmp_path):
+    script = f"import os\nfrom swift_ext.launch import Event\n{textwrap.dedent(MANY_LINES)}"
+    code = (
+        "import sys; from swift_ext.cli import job, main; "
+        f"job.swift_command = lambda *_: [sys.executable, '-c', {script!r}]; sys.exit(main(['sft', '--seed', '1']))"
+    )
+    with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path, stdout=subprocess.PIPE) as process:
+        process.stdout.close()
+    assert process.returncode == 0 and (tmp_path / "finished").exists()
+    assert (tmp_path / "out" / "swift-ext.log").read_text().count("A line") == 5000
 
 
 class Screen(io.StringIO):

@@ -11,7 +11,8 @@ import pytest
 from PIL import Image
 
 from swift_ext import SetupError
-from swift_ext.outputs import OutputFile, OutputFolder
+from swift_ext.demo.workspace import Workspace
+from swift_ext.outputs import OutputFile, OutputFolder, RunFolder
 from tests.checking import check  # noqa: F401
 from tests.scoring import score, write_replies  # noqa: F401
 from tests.support import chat
@@ -102,13 +103,42 @@ def test_a_folder_loses_only_what_is_replaced_or_outdated():
     assert content() == {"model/config": b"new", "model/notes": b"old"}
 
 
-def test_two_writers_of_one_folder_do_not_mix():
-    first, second = OutputFolder.claim("model"), OutputFolder.claim("model")
-    with first.open() as new:
-        (new / "weights").write_text("first")
-        with pytest.raises(SetupError, match="Another command"), second.open():
-            pass
-    assert content() == {"model/weights": b"first"}
+@pytest.mark.parametrize(
+    "writing",
+    ["OutputFolder.claim('out').open()", "OutputFile.claim('out').growing()", "RunFolder.claim('out').lock()"],
+)
+def test_two_commands_never_write_one_output(writing):
+    program = f"from swift_ext.outputs import *\nwith {writing}: print(flush=True); input()"
+    command = [sys.executable, "-c", program]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as first:
+        first.stdout.readline()
+        second = subprocess.run(command, input="\n", capture_output=True, text=True)
+        first.communicate(b"\n")
+    assert first.returncode == 0 and "Another command is writing out" in second.stderr
+
+
+def test_a_run_folder_spares_what_is_not_its_own():
+    os.makedirs("out/checkpoint-9/part")
+    os.mkdir("out/checkpoint-10")
+    with pytest.raises(SetupError, match="--resume_from_checkpoint out/checkpoint-10"):
+        RunFolder.claim("out", resumed="elsewhere/checkpoint-9")
+    assert RunFolder.claim("out", resumed="out/checkpoint-9", overwrite=True).earlier_checkpoints == ()
+    for read in ("out", "out/checkpoint-9", "out/checkpoint-9/part"):
+        with pytest.raises(SetupError, match="is an input"):
+            RunFolder.claim("out", [read], overwrite=True)
+    Path("val_dataset.jsonl").write_text("mine")
+    with pytest.raises(SetupError, match="val_dataset.jsonl exists"):
+        RunFolder.claim(".", files=["val_dataset.jsonl"])
+
+
+def test_the_demo_replaces_only_its_own_results():
+    Path("results.json").write_text("mine")
+    with pytest.raises(SetupError, match="--overwrite"):
+        Workspace(Path())
+    assert content() == {"results.json": b"mine"}
+    Workspace(Path(), overwrite=True).write_results({"accuracy": 1})
+    Workspace(Path())
+    assert not Path("results.json").exists()
 
 
 @pytest.mark.parametrize(

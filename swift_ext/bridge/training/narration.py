@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import math
-import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -25,12 +25,14 @@ from swift_ext.bridge.training.costs import describe_step
 from swift_ext.data.shares import FileShare, describe_shares
 from swift_ext.families.registry import FAMILIES
 from swift_ext.json_files import optional_json
-from swift_ext.launch import Event, Mode
+from swift_ext.launch import Event, Mode, as_argument, is_our_plugin
 
 logger = logging.getLogger("swift_ext")
 
 FEWEST_STEPS = 50
 """A rule of thumb: at the usual learning rates, a shorter run barely changes the model's answers."""
+MINOR_METRICS = ("runtime", "per_second", "_time", "train_speed", "total_flos", "_share", "_seconds", "global_step")
+"""Parts of the names of figures that only the whole log shows."""
 
 
 def narrate(pipeline: SwiftPipeline) -> None:
@@ -75,7 +77,7 @@ class NarratedTraining(SwiftSft):
         return training, validation
 
     def train(self, trainer: Trainer) -> dict[str, object]:
-        trainer.add_callback(_Opening(self, trainer))
+        trainer.add_callback(_Narrator(self, trainer))
         return super().train(trainer)
 
     def run(self) -> dict[str, object]:
@@ -85,7 +87,7 @@ class NarratedTraining(SwiftSft):
         return result
 
 
-class _Opening(TrainerCallback):
+class _Narrator(TrainerCallback):
     def __init__(self, pipeline: NarratedTraining, trainer: Trainer) -> None:
         self.pipeline, self.trainer = pipeline, trainer
 
@@ -105,6 +107,17 @@ class _Opening(TrainerCallback):
                 "change them. Add --torch_dtype float32 --bf16 true --fp16 false, or use --deepspeed zero2 or zero3."
             )
 
+    def on_log(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        logs: Mapping[str, object],
+        **keywords: object,
+    ) -> None:
+        if state.is_world_process_zero and settings.launch_mode() == Mode.RELAYED:
+            Event("say", describe_metrics(logs, state.global_step, state.max_steps)).send()
+
     def _summary(self, args: TrainingArguments, state: TrainerState, weights: int) -> str:
         job, rows = self.pipeline.args, self.pipeline.rows_read
         data = ", ".join([*job.dataset, *job.cached_dataset])
@@ -119,6 +132,15 @@ class _Opening(TrainerCallback):
             "Device": f"{args.world_size} x {args.device.type}",
         }
         return "\n".join(f"{name:<8}{text}" for name, text in lines.items() if text)
+
+
+def describe_metrics(metrics: Mapping[str, object], step: int, steps: int) -> str:
+    """What the trainer logs at one step, as one short line."""
+    parts = [f"step {step}/{steps}"]
+    for name, value in metrics.items():
+        if not any(minor in name for minor in MINOR_METRICS):
+            parts.append(f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}")
+    return "  ".join(parts)
 
 
 def few_steps_warning(args: TrainingArguments, packing: bool, steps: int) -> str:
@@ -144,23 +166,50 @@ def closing(args: SftArguments, last: str | None, best: str | None) -> str:
     """Says where the checkpoint is, and gives the commands to score, try and merge it."""
     if not last:
         return "Training has ended, and saved no checkpoint. Set --save_strategy epoch or steps to keep one."
-    checkpoint = f"{'--adapters' if args.is_adapter else '--model'} {_as_typed(best or last)}"
-    split = Path(args.output_dir, "val_dataset.jsonl")
-    held_out = " ".join(map(_as_typed, args.val_dataset or [str(split) if split.is_file() else "val.jsonl"]))
+    checkpoint = ["--adapters" if args.is_adapter else "--model", as_argument(best or last)]
+    # A checkpoint's own plugins are never loaded.
+    if plugins := [plugin for plugin in args.external_plugins if not is_our_plugin(plugin)]:
+        checkpoint += ["--external_plugins", *map(as_argument, plugins)]
+    rows, held_out = _rows_to_try(args)
     commands = {}
-    if family_of(args):
-        against = " --against base" if args.is_adapter else ""
-        commands["Score it"] = f"score {checkpoint} --dataset {held_out}{against}"
+    if family_of(args) and rows:
+        against = ["--against", "base"] if args.is_adapter else []
+        commands["Score it:"] = ["score", *checkpoint, "--dataset", *rows, *against]
     # Only a generative model can chat.
-    commands["Try it"] = f"infer {checkpoint}" + ("" if args.task_type == "causal_lm" else f" --val_dataset {held_out}")
+    if args.task_type == "causal_lm":
+        commands["Try it:"] = ["infer", *checkpoint]
+    elif rows:
+        commands["Try it:"] = ["infer", *checkpoint, "--val_dataset", *rows]
     if args.tuner_type in args.adapters_can_be_merged:
-        commands["Merge it"] = f"export {checkpoint} --merge_lora true"
-    where = f"The checkpoint is {_as_typed(last)}"
+        commands["Merge it:"] = ["export", *checkpoint, "--merge_lora", "true"]
+    lines = [f"The checkpoint is {_quoted(last)}"]
     if best and best != last:
-        where = f"The last checkpoint is {_as_typed(last)}, and the best on validation is {_as_typed(best)}"
-    return "\n".join([where, *(f"  {label + ':':<10}swift-ext {command}" for label, command in commands.items())])
+        lines = [f"The last checkpoint is {_quoted(last)}, and the best on validation is {_quoted(best)}"]
+    # Of the variables that shape a row, a checkpoint remembers all but this one.
+    box_format = settings.Settings.read().text("QWENVL_BBOX_FORMAT")
+    program = [f"QWENVL_BBOX_FORMAT={box_format}", "swift-ext"] if box_format else ["swift-ext"]
+    for label, words in commands.items():
+        lines.append(f"  {label:<10}{shlex.join([*program, *words])}")
+    if "Score it:" in commands and not held_out:
+        lines.append("That scores the rows that it was trained on. For a fair score, give --dataset other rows.")
+    return "\n".join(lines)
 
 
-def _as_typed(path: str) -> str:
-    """A path as a shell in the working folder takes it."""
-    return shlex.quote(path.removeprefix(os.getcwd() + os.sep))
+def _rows_to_try(args: SftArguments) -> tuple[list[str], bool]:
+    """The datasets to score on, followed by the flags that reading them takes, and whether they were held out."""
+    split = Path(args.output_dir, "val_dataset.jsonl")
+    if args.split_dataset_ratio and split.is_file():
+        # These rows were stored with their columns renamed.
+        return [as_argument(split)], True
+    words = [*map(as_argument, args.val_dataset or args.dataset)]
+    if words and args.columns:
+        words += ["--columns", json.dumps(args.columns, ensure_ascii=False)]
+    if words and args.custom_dataset_info:
+        words += ["--custom_dataset_info", *map(as_argument, args.custom_dataset_info)]
+    if words and args.disable_auto_column_mapping:
+        words += ["--disable_auto_column_mapping", "true"]
+    return words, bool(args.val_dataset)
+
+
+def _quoted(path: str) -> str:
+    return shlex.quote(as_argument(path))

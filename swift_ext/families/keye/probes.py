@@ -7,11 +7,11 @@ and a checksum. The folder may be deleted at any time.
 from __future__ import annotations
 
 import logging
-import uuid
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
 
+from swift_ext.outputs import whole_file
 from swift_ext.settings import Settings
 
 _unwritten: dict[str, tuple[bool, ...]] = {}
@@ -30,9 +30,8 @@ def remembered(key: str, frames: int, compute: Callable[[], tuple[bool, ...]]) -
     fast = compute()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(uuid.uuid4().hex)
-        partial.write_text(_line("".join(str(int(flag)) for flag in fast)), encoding="ascii")
-        partial.replace(path)
+        with whole_file(path) as partial:
+            partial.write_text(_line("".join(str(int(flag)) for flag in fast)), encoding="ascii")
     except OSError as error:
         if not _unwritten:
             logging.getLogger("swift_ext").warning(

@@ -11,7 +11,6 @@ import hashlib
 import logging
 import os
 import time
-import uuid
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -24,6 +23,8 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
+
+from swift_ext.outputs import whole_file
 
 FORMAT = 1
 PENDING_BATCHES = 4
@@ -126,12 +127,8 @@ class FeatureCache:
             counter.write(str(used))
         if not self._writing:
             return
-        partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
-        try:
+        with whole_file(path) as partial:
             partial.write_bytes(content)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
 
     @contextmanager
     def _locked(self) -> Iterator[IO[str]]:
@@ -167,7 +164,7 @@ class FeatureCache:
         return used + needed
 
     def _entries(self) -> Iterator[tuple[float, int, Path]]:
-        for pattern in ("??/*.safetensors", "??/*.partial"):
+        for pattern in ("??/*.safetensors", "??/*partial"):
             for path in self.folder.glob(pattern):
                 with suppress(FileNotFoundError):
                     status = path.stat()

@@ -19,7 +19,7 @@ SWIFT_COMMANDS = tuple(usage.PAGES)
 OWN_COMMANDS = {
     "check": "swift_ext.check.command:main",
     "score": "swift_ext.cli.score:main",
-    "convert": "swift_ext.data.convert:main",
+    "convert": "swift_ext.convert.command:main",
     "demo": "swift_ext.demo.command:main",
     "recipes": "swift_ext.cli.recipes:list_main",
     "init": "swift_ext.cli.recipes:init_main",

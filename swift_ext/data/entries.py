@@ -34,7 +34,7 @@ EXTENSIONS = {
     "audio": ("wav", "mp3", "flac", "m4a", "ogg"),
 }
 _MEDIA_NAME = re.compile(rf"[^\n]+\.({'|'.join(map('|'.join, EXTENSIONS.values()))})(\?\S*)?", re.IGNORECASE)
-_LONGEST_PATH = 2000
+LONGEST_PATH = 2000
 
 _FILE_KEYS = (
     *KINDS,
@@ -105,7 +105,7 @@ def names_media(text: str) -> bool:
     """Whether `text` is the path, URL or data URI of an image, a video or a sound, by its look alone."""
     if text.startswith(tuple(f"data:{kind}/" for kind in KINDS)):
         return True
-    return len(text) <= _LONGEST_PATH and bool(_MEDIA_NAME.fullmatch(text.strip()))
+    return len(text) <= LONGEST_PATH and bool(_MEDIA_NAME.fullmatch(text.strip()))
 
 
 def anchored(row: Record, root: str | None) -> Record:
@@ -120,7 +120,7 @@ def anchored(row: Record, root: str | None) -> Record:
             return [anchor(each) for each in value]
         if isinstance(value, dict) and not value.get("bytes"):
             return {key: anchor(each) if key in _FILE_KEYS else each for key, each in value.items()}
-        if beside and isinstance(value, str) and len(value) <= _LONGEST_PATH:
+        if beside and isinstance(value, str) and len(value) <= LONGEST_PATH:
             *earlier, last = (os.path.join(os.path.expanduser(base or ""), value) for base in ("", root, beside))
             if os.path.isfile(last) and not any(map(os.path.exists, earlier)):
                 return last

@@ -14,12 +14,14 @@ from typing import BinaryIO
 from cachetools import LRUCache, cached
 
 from swift_ext.errors import RowError
-from swift_ext.media import cache, errors
+from swift_ext.media import cache, errors, formats
 from swift_ext.media.source import Source
 
 _READ = os.O_RDONLY | os.O_NONBLOCK
 # Linux can step through a folder that it may not list.
 _STEP = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY
+_SAMPLE_BYTES = 8192
+_UNCOMPRESSED = ("BMP", "TIFF", "PPM", "PDF")
 
 
 @contextmanager
@@ -75,6 +77,21 @@ def digest(source: Source) -> str:
     if source.is_whole:
         return content
     return hashlib.sha256(f"{content} from {source.start} to {source.end}".encode()).hexdigest()
+
+
+def fingerprint(source: Source) -> str:
+    """Tells whole files apart, as `digest` does, but mostly by their size, start, middle and end alone.
+
+    That is enough where the content is compressed, since a change then moves all that follows it.
+    """
+    with open_source(source) as file:
+        size, samples = length_of(file), b""
+        for place in (0, size // 2, max(0, size - _SAMPLE_BYTES)):
+            file.seek(place)
+            samples += file.read(_SAMPLE_BYTES)
+    if formats.sniff(samples[: formats.HEAD_BYTES]) in _UNCOMPRESSED:
+        return source.data_digest if source.path is None else _file_digest(source)
+    return hashlib.sha256(samples + str(size).encode()).hexdigest()
 
 
 def _short_key(source: Source) -> bytes:

@@ -1,4 +1,7 @@
-"""An ms-swift plugin for Keye-VL and Nemotron VL.
+"""An ms-swift plugin that fine-tunes vision-language models on exactly what they will be served.
+
+It covers Qwen2.5-VL, Qwen3-VL, Qwen3.5, Keye-VL, Nemotron VL and SmolVLM: it checks a dataset, trains on replies,
+preferences or rewards, scores the result and serves it.
 
 The public surface is `__all__`, the `swift-ext` command and the environment variables in docs/reference.md.
 Importing this package loads nothing heavy.

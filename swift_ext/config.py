@@ -15,6 +15,8 @@ from swift_ext.errors import RowError, SetupError
 from swift_ext.nesting import parse_nested
 from swift_ext.settings import OFF_WORDS, ON_WORDS
 
+RECIPES = Path(__file__).with_name("configs")
+"""The configs that ship with the package. In a checkout it is a link to the folder at the top."""
 SUFFIXES = (".yaml", ".yml", ".json")
 FILE_VARIABLE = "SWIFT_CONFIG_FILE"
 """Tells ms-swift which config to keep a copy of."""

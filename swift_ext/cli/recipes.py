@@ -1,4 +1,4 @@
-"""Recipes: the configs that ship with the package. `configs` here is a link to the checkout's folder."""
+"""Recipes: the configs that ship with the package."""
 
 from __future__ import annotations
 
@@ -8,12 +8,11 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from swift_ext.config import SUFFIXES, Config
+from swift_ext.config import RECIPES, SUFFIXES, Config
 from swift_ext.errors import SetupError
 from swift_ext.launch import as_argument
 from swift_ext.outputs import OutputFile, add_overwrite_flag
 
-FOLDER = Path(__file__).with_name("configs")
 EXAMPLE_DATA = "examples/data/"
 EXAMPLE_ROW = (
     '{"messages": [{"role": "user", "content": "<image>What is the total?"}, '
@@ -23,7 +22,7 @@ EXAMPLE_ROW = (
 
 def shipped() -> dict[str, Path]:
     """Each recipe's file, by its name."""
-    return {path.stem: path for path in sorted(FOLDER.glob("*.yaml"))}
+    return {path.stem: path for path in sorted(RECIPES.glob("*.yaml"))}
 
 
 def find(name: str) -> Path:

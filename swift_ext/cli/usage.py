@@ -58,6 +58,7 @@ TRAINING = {
     "--strict BOOL": "true stops at a broken row; false names it and goes on",
     "--deepspeed zero2|zero3": "shard the job over several GPUs",
     "--resume_from_checkpoint DIR": "go on from a checkpoint",
+    "--overwrite": "with --add_version false, delete another job's checkpoints in the folder",
     "--verbose": "show the whole log, and not only the summary, warnings and losses",
 }
 CHECKPOINT = {"--adapters DIR": "a LoRA checkpoint, which names its own model", **MODEL}
@@ -128,6 +129,7 @@ PAGES = {
             **CHECKPOINT,
             "--val_dataset FILE...": "answer these rows, in place of a chat",
             "--result_path FILE": "where the answers go, as JSON lines",
+            "--overwrite": "replace that file if it exists",
             **GENERATION,
         },
         SERVING_VARIABLES,
@@ -152,6 +154,7 @@ PAGES = {
             **CHECKPOINT,
             "--merge_lora true": "write the model with the adapter merged in",
             "--output_dir DIR": "CHECKPOINT-merged by default",
+            "--overwrite": "replace an older export in that folder",
             "--to_cached_dataset true": "in place of merging, store --dataset with its rows' lengths",
         },
         {},

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from importlib.resources import files
 from pathlib import Path
 
+from swift_ext.config import RECIPES
 from swift_ext.demo import cards, digits, picture
 from swift_ext.demo.cards import QUESTIONS, Card
 from swift_ext.demo.workspace import Row, ScoredRun, Workspace, chat, exact, inherited
 
-RECIPE = Path(str(files("swift_ext")), "cli", "configs", "smolvlm_lora.yaml")
+RECIPE = RECIPES / "smolvlm_lora.yaml"
 TRAINING_CARDS, HELD_OUT_CARDS = 40, 20
 EPOCHS = 5
 """After the recipe's three, the model still gets some of its training cards wrong."""

@@ -15,6 +15,7 @@ from typing import Any
 
 from PIL import Image
 
+from swift_ext.config import RECIPES
 from swift_ext.errors import SetupError
 from swift_ext.json_files import read_json, write_json
 from swift_ext.launch import swift_command
@@ -25,7 +26,7 @@ Row = dict[str, Any]
 ScoredRun = dict[str, Any]
 """One entry of `runs` in the JSON that `swift-ext score` writes."""
 
-FULL_TUNING, LORA = (Path(__file__).with_name(name) for name in ("demo.yaml", "demo_lora.yaml"))
+FULL_TUNING, LORA = RECIPES / "demo.yaml", RECIPES / "demo_lora.yaml"
 MARKER = ".made-by-swift-ext"
 RESULTS = ("results.json", "predictions.png", "report.html")
 NOT_INHERITED = {"NPROC_PER_NODE", "NNODES", "ROOT_IMAGE_DIR", *LIMIT_VARIABLES}

@@ -21,7 +21,9 @@ from tests.training import Run, weights_in, write_rows
 
 # tests/test_demo.py runs the demo's.
 RECIPES = {
-    path.stem: yaml.safe_load(path.read_text()) for path in sorted(ROOT.glob("configs/*.yaml")) if not path.is_symlink()
+    path.stem: yaml.safe_load(path.read_text())
+    for path in sorted(ROOT.glob("configs/*.yaml"))
+    if "demo" not in path.stem
 }
 DATASETS = {str(path.relative_to(ROOT)) for path in ROOT.glob("examples/data/*.jsonl")}
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from swift_ext import SetupError
 from swift_ext.demo import miniature
-from swift_ext.demo.workspace import FULL_TUNING, LORA, Workspace
+from swift_ext.demo.workspace import FULL_TUNING, Workspace
 from tests import jobs
 from tests.support import ROOT, load
 from tests.training import weights_in
@@ -48,7 +48,7 @@ def test_the_installed_demo_learns_to_read(tmp_path):
     assert Image.open(output / "predictions.png").width > 500
 
     work = output / "work"
-    assert str(site / "swift_ext" / "demo" / "demo.yaml") in result.log
+    assert str(site / "swift_ext" / "configs" / "demo.yaml") in result.log
     assert json.loads((work / "lora" / "args.json").read_text())["external_plugins"] == [
         str(site / "swift_ext" / "plugin" / "swift_ext_plugin.py")
     ]
@@ -57,11 +57,6 @@ def test_the_installed_demo_learns_to_read(tmp_path):
         for name in ("digits-and-parity", "after")
     )
     assert held_out and trained.isdisjoint(held_out)
-
-
-@pytest.mark.parametrize("shipped", [FULL_TUNING, LORA], ids=lambda path: path.name)
-def test_configs_shows_the_shipped_file(shipped):
-    assert (ROOT / "configs" / shipped.name).samefile(shipped)
 
 
 def test_a_folder_of_the_users_is_left_alone(tmp_path):

@@ -1,4 +1,4 @@
-"""The real SmolVLM-256M, from Hugging Face. These tests skip where it cannot be downloaded.
+"""The real SmolVLM-256M, from Hugging Face. These tests skip where it cannot be downloaded, and fail there in CI.
 
 They run one at a time, each on every core, and print their figures.
 """
@@ -47,7 +47,8 @@ def weights():
     command = [sys.executable, "-c", code, FAMILIES[SMOL].hub_id]
     done = subprocess.run(command, env={**os.environ, **ONLINE}, capture_output=True, text=True)
     if done.returncode:
-        pytest.skip(f"SmolVLM cannot be downloaded: {done.stderr.strip().splitlines()[-1]}")
+        give_up = pytest.fail if os.environ.get("REQUIRE_DOWNLOADS") else pytest.skip
+        give_up(f"SmolVLM cannot be downloaded: {done.stderr.strip().splitlines()[-1]}")
     torch.set_num_threads(os.cpu_count())
     return done.stdout.strip()
 

@@ -18,7 +18,6 @@ def check_grpo(args: RLHFArguments) -> None:
     refused = {
         "--streaming": (args.streaming, "Rows are planned before the first step."),
         "--packing": (args.packing, "Set SWIFT_EXT_SHARE_PREFIX=8 or --padding_free true to train without padding."),
-        "--use_liger_kernel": (args.use_liger_kernel, "Set SWIFT_EXT_SHARE_PREFIX=8 to train without full logits."),
         "--chord_sft_dataset": (args.chord_sft_dataset, "Run the supervised rows as a stage of their own."),
         "--neftune_noise_alpha": (args.neftune_noise_alpha, "The policy that is scored must be the one that sampled."),
         "--temperature 0": (not args.temperature, "A group's completions would all be the same."),

@@ -44,6 +44,7 @@ VARIABLES = (
     "SWIFT_EXT_MAX_IMAGE_PIXELS",
     "SWIFT_EXT_MAX_REQUEST_MB",
     "SWIFT_EXT_MAX_REQUEST_PIXELS",
+    "SWIFT_EXT_MAX_REQUESTS",
     "SWIFT_EXT_MAX_TEXT_MB",
     "SWIFT_EXT_NO_API_KEY",
     "SWIFT_EXT_SHARE_PREFIX",
@@ -185,6 +186,10 @@ class Settings:
     def cache_home(self) -> Path:
         """The folder for what swift_ext keeps between runs without being asked."""
         return Path(self.text("XDG_CACHE_HOME") or Path.home() / ".cache", "swift_ext")
+
+    def max_requests(self, default: int) -> int:
+        """The most requests that `deploy` holds at once, in progress or waiting."""
+        return self._count("SWIFT_EXT_MAX_REQUESTS", default)
 
     def vision_buckets(self, automatic: Sequence[int]) -> tuple[int, ...]:
         """The static sizes that the tower runs at. Empty when they are off, and `automatic` for "auto"."""

@@ -82,6 +82,7 @@ def _refuse_unsupported(args: BaseArguments, family: Family) -> None:
         "Tensor parallelism (--deepspeed_autotp_size)": (given("deepspeed_autotp_size") or 1) > 1,
         "Unsloth (--tuner_backend unsloth)": given("tuner_backend") == "unsloth",
         f"--rlhf_type {given('rlhf_type')}": given("rlhf_type") not in (None, *RLHF_METHODS),
+        f"--infer_backend {given('infer_backend')}": given("infer_backend") in ("sglang", "lmdeploy"),
         f"--task_type {given('task_type')}": given("task_type") not in (None, family.task),
         # Ranks would then gather weights module by module, while each generates from media of its own.
         "--ds3_gather_for_generation false": given("predict_with_generate") and not given("ds3_gather_for_generation"),

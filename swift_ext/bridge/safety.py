@@ -10,7 +10,6 @@ import ipaddress
 import json
 import logging
 import os
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from swift.pipelines.infer.deploy import SwiftDeploy
 from swift.utils import is_master, safe_snapshot_download
 
 from swift_ext import redaction
+from swift_ext.bridge.given import given_words, was_given
 from swift_ext.errors import SetupError
 from swift_ext.families.registry import FAMILIES
 from swift_ext.json_files import optional_json
@@ -53,6 +53,7 @@ def make_safe(original: Callable[[BaseArguments], None], args: BaseArguments) ->
     if args.ckpt_dir and args.load_args:
         _name_unloaded_plugins(args)
         _refuse_unnamed_code(args)
+        _refuse_unnamed_files(args)
     if isinstance(args, SftArguments):
         _make_training_private(args)
     if isinstance(args, DeployArguments):
@@ -77,7 +78,7 @@ def _name_unloaded_plugins(args: BaseArguments) -> None:
 def _refuse_unnamed_code(args: BaseArguments) -> None:
     """ms-swift runs the code that comes with a model of its own types. The user must have chosen such a model."""
     model = args.model
-    named = model in _models_named_in_python or any(word in (model, f"--model={model}") for word in sys.argv)
+    named = model in _models_named_in_python or _is_typed(args, "model")
     if not model or named or args.model_type in FAMILIES:
         return
     folder = Path(
@@ -93,9 +94,16 @@ def _refuse_unnamed_code(args: BaseArguments) -> None:
         )
 
 
+def _refuse_unnamed_files(args: BaseArguments) -> None:
+    """ms-swift reads a system prompt that ends in .txt from that file. Training saves the text, never the name."""
+    saved = optional_json(Path(args.ckpt_dir, "args.json")).get("system")
+    if args.system and args.system == saved and saved.endswith(".txt") and not _is_typed(args, "system"):
+        raise SetupError(f"{args.ckpt_dir} would have {saved} read as its system prompt. Give --system yourself.")
+
+
 def _make_training_private(args: SftArguments) -> None:
     # By default the trainer would describe the model to ModelScope, whichever hub it came from.
-    args.check_model = args.check_model and _on_command_line("check_model")
+    args.check_model = args.check_model and _is_typed(args, "check_model")
     if args.hub_token:
         # The arguments are pickled into every checkpoint. Each hub's client also reads a variable.
         os.environ["HF_TOKEN" if args.use_hf else "MODELSCOPE_API_TOKEN"] = args.hub_token
@@ -103,7 +111,7 @@ def _make_training_private(args: SftArguments) -> None:
 
 
 def _choose_host(args: DeployArguments) -> None:
-    if args.host == DeployArguments.host and not _on_command_line("host"):
+    if args.host == DeployArguments.host and not _is_typed(args, "host"):
         args.host = "127.0.0.1"
         logger.info("Only this machine can reach the server. For others, give --host and --api_key.")
     if not _is_loopback(args.host) and not args.api_key and not Settings.read().serves_without_key:
@@ -120,9 +128,9 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _on_command_line(flag: str) -> bool:
-    """Whether the user gave the flag, which its value cannot tell. `swift` puts a config's keys on the line too."""
-    return any(word.partition("=")[0].replace("-", "_") == f"__{flag}" for word in sys.argv)
+def _is_typed(args: BaseArguments, flag: str) -> bool:
+    """Whether the flag stands on a command line or in its config, which a value that equals the default cannot tell."""
+    return given_words() is not None and was_given(args, flag)
 
 
 def save_without_secrets(original: Callable[..., None], args: BaseArguments, output_dir: str | None = None) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from importlib import import_module
 
-from swift.arguments import BaseArguments, ExportArguments, InferArguments, SftArguments
+from swift.arguments import BaseArguments, DeployArguments, ExportArguments, InferArguments, SftArguments
 from swift.arguments.base_args.model_args import ModelArguments
 from swift.arguments.base_args.template_args import TemplateArguments
 from swift.dataset import (
@@ -28,7 +28,7 @@ from swift_ext.bridge import arguments, loader, outputs, safety, saving, termina
 from swift_ext.bridge.datasets import joining, loading, planned, preprocessing
 from swift_ext.bridge.job import job_of
 from swift_ext.bridge.patches import Patch, extend, family_of
-from swift_ext.bridge.serving import engine, vllm_backend
+from swift_ext.bridge.serving import engine, restored, vllm_backend
 from swift_ext.bridge.serving.deploy import DeployPipeline
 from swift_ext.bridge.serving.infer import InferPipeline
 from swift_ext.bridge.training import trainer
@@ -60,6 +60,7 @@ PATCHES = (
     Patch(BaseArguments, "_init_model_kwargs", safety.make_safe),
     Patch(BaseArguments, "save_args", safety.save_without_secrets),
     Patch(InferArguments, "_get_result_path", safety.results_outside_model),
+    Patch(DeployArguments, "_init_stream", restored.note_restored_flags),
     Patch(SwiftDeploy, "run", safety.serve_no_files_unasked),
     Patch(AutoConfig, "from_pretrained", loader.read_config_without_code),
     Patch(TemplateArguments, "__post_init__", arguments.start_up),

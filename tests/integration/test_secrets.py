@@ -35,7 +35,7 @@ def test_training_and_inference_hold_no_secret(tmp_path):
         log = jobs.cli("sft", tmp_path / "job.json", output_dir=out, **options).log
         assert "--hub_token <hidden>" in log and "download_failed" in (out / "skipped_rows.jsonl").read_text()
         assert_no_secret(log, out)
-        adapter = out / "checkpoint-1"
+        (adapter,) = out.glob("checkpoint-*")
         assert torch.load(adapter / "training_args.bin", weights_only=False).hub_token is None
 
         saved = set(adapter.rglob("*"))

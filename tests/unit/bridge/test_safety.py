@@ -2,12 +2,13 @@
 
 import json
 import shutil
-import sys
 
 import pytest
 from swift.arguments import DeployArguments, InferArguments, SftArguments
+from swift.utils import parse_args
 
 from swift_ext import Chat, SetupError
+from tests import jobs
 from tests.engines import write_adapter
 from tests.support import SMOL, checkpoint
 
@@ -54,34 +55,40 @@ def test_no_code_runs_from_the_base_model_that_an_adapter_names(adapter, tmp_pat
     assert not mark.exists()
 
 
-def parse(kind, monkeypatch, **flags):
-    monkeypatch.setattr(sys, "argv", [f"--{name}={value}" for name, value in flags.items()])
-    return kind(model=str(checkpoint(SMOL)), **flags)
+def test_an_adapter_cannot_have_a_local_file_read_as_its_system_prompt(adapter, tmp_path):
+    (notes := tmp_path / "notes.txt").write_text("Private.")
+    edit_json(adapter / "args.json", system=str(notes))
+    with pytest.raises(SetupError, match="Give --system yourself"):
+        Chat(adapter)
+
+
+def parse(kind, **flags):
+    return parse_args(kind, jobs.flags({"model": checkpoint(SMOL), **flags}))[0]
 
 
 def test_a_server_listens_on_loopback_unless_it_has_a_key_or_an_opt_out(monkeypatch):
     """Only the flags are parsed: nothing listens."""
     monkeypatch.setattr("swift.arguments.deploy_args.find_free_port", lambda port: port)
-    assert parse(DeployArguments, monkeypatch).host == "127.0.0.1"
-    assert parse(DeployArguments, monkeypatch, api_key="k").host == "127.0.0.1"
-    assert parse(DeployArguments, monkeypatch, host="::1").host == "::1"
-    assert parse(DeployArguments, monkeypatch, host="0.0.0.0", api_key="k").host == "0.0.0.0"
+    assert parse(DeployArguments).host == "127.0.0.1"
+    assert parse(DeployArguments, api_key="k").host == "127.0.0.1"
+    assert parse(DeployArguments, host="::1").host == "::1"
+    assert parse(DeployArguments, host="0.0.0.0", api_key="k").host == "0.0.0.0"
     for host in "0.0.0.0", "::", "":
         with pytest.raises(SetupError, match="--api_key.*SWIFT_EXT_NO_API_KEY=1"):
-            parse(DeployArguments, monkeypatch, host=host, api_key="")
+            parse(DeployArguments, host=host, api_key="")
     monkeypatch.setenv("SWIFT_EXT_NO_API_KEY", "1")
-    assert parse(DeployArguments, monkeypatch, host="0.0.0.0").host == "0.0.0.0"
+    assert parse(DeployArguments, host="0.0.0.0").host == "0.0.0.0"
 
 
 def test_no_hub_is_asked_unbidden(monkeypatch, tmp_path):
     (rows := tmp_path / "rows.jsonl").touch()
     flags = {"dataset": [str(rows)], "output_dir": str(tmp_path / "out")}
-    assert not parse(SftArguments, monkeypatch, **flags).training_args.check_model
-    assert parse(SftArguments, monkeypatch, **flags, check_model=True).training_args.check_model
+    assert not parse(SftArguments, **flags).training_args.check_model
+    assert parse(SftArguments, **flags, check_model=True).training_args.check_model
     monkeypatch.delenv("USE_HF")
     monkeypatch.setattr("swift.hub.hub.MSHub.try_login", lambda token: pytest.fail("The token was sent."))
     with pytest.raises(SetupError, match="would be sent to ModelScope"):
-        parse(InferArguments, monkeypatch, hub_token="hf_0123456789")
+        parse(InferArguments, hub_token="hf_0123456789")
 
 
 def test_replies_are_not_saved_in_the_models_folder(adapter, monkeypatch):

@@ -5,6 +5,7 @@ Nothing here knows a model. Every fault in a file is a `RowError` that names it.
 
 from swift_ext.media.files import change_stamp, digest
 from swift_ext.media.image.read import ImageHeader, image_header, page_count, read_image
+from swift_ext.media.kept import keeping_downloads
 from swift_ext.media.limits import MAX_LISTED_FRAMES, MAX_MEDIA_PER_ROW
 from swift_ext.media.locate import ambiguity, resolve
 from swift_ext.media.source import Source
@@ -22,6 +23,7 @@ __all__ = [
     "digest",
     "image_header",
     "page_count",
+    "keeping_downloads",
     "read_frames",
     "read_image",
     "resolve",

@@ -165,6 +165,7 @@ def test_digest_is_of_the_content_and_read_once(tmp_path, monkeypatch):
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(download, "_FIRST_PAUSE", 0.001)
     with serving(PNG) as server:
         yield server
 
@@ -206,6 +207,5 @@ def test_a_body_that_takes_too_long(server, monkeypatch):
 def test_a_silent_server_times_out(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("SWIFT_TIMEOUT", "0.05")
-    monkeypatch.setattr(download, "_RETRY", 0)
     with socket.create_server(("127.0.0.1", 0)) as silent, refused("download_failed", "timed out", "SWIFT_TIMEOUT"):
         resolve(f"http://127.0.0.1:{silent.getsockname()[1]}/a.png")

@@ -23,6 +23,9 @@ from swift_ext.media.video.scanned import ScannedVideo
 # A seek throws away the frames that the decoder has in hand, so it must skip more than those.
 _MIN_FRAMES_SKIPPED = 4
 
+# A recording that was stopped abruptly loses its last few frames. The one before them stands in.
+_MOST_SECONDS_REPEATED = 1
+
 # The index of a frame and its pixels. The index is less than the one asked for where the video ended early.
 Sample = tuple[int, np.ndarray]
 
@@ -62,7 +65,7 @@ def _pass(
                     raise _Lost from None
                 raise
             if frame is None:
-                if sought and position + 1 < scanned.shown:
+                if sought and position + 1 < scanned.header.frames:
                     raise _Lost
                 break
             position, last = position + 1, frame
@@ -74,8 +77,9 @@ def _pass(
                 wanted.popleft()
                 yield position, _to_rgb(frame, scanned, reformatter)
         if wanted:
-            if last is None or 2 * (position + 1) < scanned.shown:
-                raise Broken(f"only {position + 1} of its {scanned.shown} frames decode")
+            decoded, listed = position + 1, scanned.header.frames
+            if last is None or listed - decoded > min(decoded, scanned.header.fps * _MOST_SECONDS_REPEATED):
+                raise Broken(f"only {decoded} of its {listed} frames decode")
             ending = position, _to_rgb(last, scanned, reformatter)
             yield from (ending for _ in wanted)
 

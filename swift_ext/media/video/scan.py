@@ -79,16 +79,22 @@ def scan(source: Source, demuxer: str, max_pixels: int, max_frames: int) -> Iter
         _check_pixels(name, first.width, first.height, max_pixels)
 
         stamps = np.unique(np.asarray(tally.stamps))
-        if len(stamps) != tally.shown:
+        frames = tally.shown
+        if len(stamps) != frames:
             stamps = stamps[:0]
-        fps, times = _timing(stream, stamps, tally.packets, exact_rate=demuxer == "mov")
+        elif demuxer in _SEEKABLE and first.pts in stamps:
+            # A recording may begin between key frames, with packets that give no picture.
+            stamps = stamps[stamps >= first.pts]
+            frames = len(stamps)
+        fps, times = _timing(stream, stamps, exact_rate=demuxer == "mov" and stream.frames in (0, frames))
         orientation = _orientation(first)
-        header = VideoHeader(*upright_size(first.width, first.height, orientation), tally.packets, fps, times)
+        header = VideoHeader(*upright_size(first.width, first.height, orientation), frames, fps, times)
         if demuxer not in _SEEKABLE:
             stamps = stamps[:0]
         keys = np.flatnonzero(np.isin(stamps, tally.key_stamps))
-        declared = stream.frames
-    yield ScannedVideo(header, demuxer, orientation, declared, tally.shown, array("q", stamps), array("q", keys))
+        # An MP4 counts the frames that its edit list cuts away too.
+        declared = 0 if demuxer == "mov" else stream.frames
+    yield ScannedVideo(header, demuxer, orientation, declared, array("q", stamps), array("q", keys))
 
 
 def _index_overruns(stream: VideoStream, length: int | None) -> bool:
@@ -98,9 +104,7 @@ def _index_overruns(stream: VideoStream, length: int | None) -> bool:
     return last is not None and length is not None and last.pos + last.size > length
 
 
-def _timing(
-    stream: VideoStream, stamps: np.ndarray, frames: int, exact_rate: bool
-) -> tuple[float, tuple[float, ...] | None]:
+def _timing(stream: VideoStream, stamps: np.ndarray, exact_rate: bool) -> tuple[float, tuple[float, ...] | None]:
     """The average rate, and the times if they are uneven. Only MP4 and MOV measure the rate that they declare."""
     declared = float(stream.average_rate or stream.guessed_rate or _DEFAULT_FPS)
     if len(stamps) < 2 or stream.time_base is None:
@@ -114,8 +118,7 @@ def _timing(
     fps = declared if believed else 1 / step
     if np.abs(times - steps * step).max() <= slack:
         return fps, None
-    repeats = times[-1] + step * np.arange(1, frames - len(times) + 1)
-    return fps, tuple(np.concatenate([times, repeats]).tolist())
+    return fps, tuple(times.tolist())
 
 
 def _orientation(frame: av.VideoFrame) -> int:

@@ -24,7 +24,7 @@ class VideoHeader:
 class ScannedVideo:
     """A header, and what the decoder needs to find a frame again.
 
-    `declared` is the container's own count of frames, or 0. `shown` counts the packets that no edit list hides.
+    `declared` is the container's own count of frames, or 0. The header counts those that a player shows.
     `stamps` holds their timestamps in the order of presentation, and `keys` the indices of the key frames among
     them. Both are empty where the timestamps cannot be trusted for seeking.
     """
@@ -33,6 +33,5 @@ class ScannedVideo:
     demuxer: str
     orientation: int
     declared: int
-    shown: int
     stamps: Sequence[int]
     keys: Sequence[int]

@@ -224,15 +224,38 @@ def test_frames_that_do_not_decode_at_the_end_repeat_the_last(tmp_path, caplog, 
 def test_a_clip_cut_without_reencoding(tmp_path, caplog):
     whole = write_video(tmp_path / "whole.mp4", numbered_frames(40), options=SHORT_GOP)
     path = remux([whole], tmp_path / "cut.mp4", shift=3)
-    assert numbers_of(path) == [*range(3, 40), 39, 39, 39]
-    assert numbers_of(path, [30, 39]) == [33, 39]
-    assert f"{path} lists 40 frames, but only 37 decode" in caplog.text
+    assert numbers_of(path) == list(range(3, 40))
+    assert numbers_of(path, [30, 36]) == [33, 39]
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(("start", "frames"), [(0, 15), (14, 11), (26, 14)])
+def test_an_edit_list_gives_the_frames_that_a_player_shows(tmp_path, caplog, start, frames):
+    path = write_video(tmp_path / "a.mp4", numbered_frames(40), options=SHORT_GOP)
+    data = bytearray(path.read_bytes())
+    movie_scale, track_scale = (struct.unpack_from(">I", data, data.index(box) + 16)[0] for box in (b"mvhd", b"mdhd"))
+    edit = data.index(b"elst") + 12
+    _, delay = struct.unpack_from(">Ii", data, edit)
+    struct.pack_into(">Ii", data, edit, frames * movie_scale // 10, delay + start * track_scale // 10)
+    path.write_bytes(data)
+    header = video_header(resolve(path))
+    assert (header.frames, header.fps, header.times) == (frames, pytest.approx(10), None)
+    assert numbers_of(path) == list(range(start, start + frames))
+    assert numbers_of(resolve(path).between(0.5, 0.8)) == list(range(start + 5, start + 8))
+    assert not caplog.records
 
 
 def test_a_recording_that_starts_between_key_frames(tmp_path):
     whole = write_video(tmp_path / "whole.mp4", numbered_frames(48), options=SHORT_GOP)
     path = remux([whole], tmp_path / "late.mkv", skip=9)
-    assert numbers_of(path, [0, 30, 38]) == [12, 42, 47]
+    assert numbers_of(path) == list(range(12, 48))
+    assert numbers_of(path, [0, 30, 35]) == [12, 42, 47]
+
+
+def test_no_more_than_a_second_of_missing_frames_is_made_up(tmp_path):
+    path = write_video(tmp_path / "a.mp4", numbered_frames(40), options={"bf": "0", "g": "12"})
+    with refused("damaged_file", blank_packets(path, range(29, 40)), "only 29 of its 40"):
+        frames_of(path)
 
 
 def test_a_count_above_the_packets_is_corrected(tmp_path, caplog):

@@ -9,11 +9,13 @@ import ast
 import json
 import re
 from collections.abc import Mapping
-from typing import Any, TypeGuard
+from typing import Any
 
-from swift_ext.data import entries
+from swift_ext.data import entries, unused
+from swift_ext.data.answers import as_votes, commonest_first, is_list_of_texts, listed_in_cell
+from swift_ext.data.pages import take_page_column
 from swift_ext.data.parts import is_conversation
-from swift_ext.data.records import KEPT_SOLUTION, Message, Record, describe, own_columns, without_nulls
+from swift_ext.data.records import KEPT_SOLUTION, Message, Record, add_fault, describe, own_columns, without_nulls
 from swift_ext.errors import ORIGIN_KEY, RowError
 from swift_ext.nesting import parse_nested
 
@@ -28,7 +30,10 @@ REMEDY = (
     '--columns \'{"COLUMN": "query", "OTHER": "response", "THIRD": "images"}\'.'
 )
 _FROM_TABLE = re.compile(r"\.[ct]sv(\.gz)?:\d+$", re.IGNORECASE)
-_TURN_COLUMNS = ("query", "response", "chosen", "rejected", "rejected_response")
+_EXCHANGE = ("user", "assistant")
+_QUESTION_COLUMNS = ("query", "instruction", "input", "history")
+_ANSWER_COLUMNS = ("answers", "answer", "solution", KEPT_SOLUTION, "label")
+_TURN_COLUMNS = ("query", "response", "chosen", "rejected", "rejected_response", "texts")
 """These hold text or messages. Only in CSV can text be the spelling of messages."""
 
 
@@ -63,21 +68,26 @@ def convert(given: Record, aliases: Mapping[str, str]) -> Record:
     row = without_nulls(parse_cells(given))
     if "__key__" in row:
         _unpack_sample(row)
+    _list_answers(row)
+    is_caption = any(name.lower() in ("text", "content") for name in row)
     _take_aliases(row, aliases)
     if _FROM_TABLE.search(row.get(ORIGIN_KEY, "")):
         row.update({name: _parsed(name, row[name]) for name in _TURN_COLUMNS if _spells_turns(row.get(name))})
+    _take_exchanges(row)
+    take_page_column(row)
     reply = row.get("response")
-    if isinstance(reply, list | dict) and reply == row.get(KEPT_SOLUTION) and not _lists_replies(reply):
+    if isinstance(reply, list | dict) and reply == row.get(KEPT_SOLUTION) and not is_list_of_texts(reply):
         # A solution such as a box is for a reward function, and is no reply.
         del row["response"]
-    if "messages" not in row and _lists_replies(row.get("response")):
-        # ms-swift takes one of them, and scoring needs them all.
-        row.setdefault("answers", row["response"])
+    if "messages" not in row:
+        _choose_reply(row)
+        if "response" in row and not any(row.get(name) is not None for name in _QUESTION_COLUMNS):
+            add_fault(row, unused.missing_question(row, [*STRUCTURED, *aliases], is_caption))
     if _is_pair(row):
         _join_pair(row)
     elif "messages" not in row and _has_structure(row):
         reply = row.pop("response", None)
-        row["messages"] = _prompt(row) + _turns(reply[0] if _lists_replies(reply) else reply, "assistant")
+        row["messages"] = _prompt(row) + _turns(reply[0] if is_list_of_texts(reply) else reply, "assistant")
     _share_system(row)
     return row
 
@@ -99,8 +109,37 @@ def _unpack_sample(row: Record) -> None:
         row["response"] = row.pop("txt")
 
 
+def _list_answers(row: Record) -> None:
+    """Make a list of texts of each column that holds several right answers."""
+    if _FROM_TABLE.search(row.get(ORIGIN_KEY, "")):
+        for name in filter(row.__contains__, _ANSWER_COLUMNS):
+            row[name] = listed_in_cell(row[name], json_too=name == "answers")
+    if "answers" in row:
+        row["answers"] = as_votes(row["answers"])
+
+
+def _choose_reply(row: Record) -> None:
+    """ms-swift trains on the first of several answers. That becomes the commonest, and scoring keeps them all."""
+    if "response" not in row and is_list_of_texts(row.get("label")):
+        # ChartQA's name for them.
+        row["response"] = row.pop("label")
+    if is_list_of_texts(row.get("response")):
+        row.setdefault("answers", row["response"])
+        row["response"] = commonest_first(row["response"])
+
+
+def _take_exchanges(row: Record) -> None:
+    """The Cauldron's `texts` lists the questions about one image, each with its reply. They are one conversation."""
+    exchanges = row.get("texts")
+    if "messages" in row or not isinstance(exchanges, list) or not exchanges:
+        return
+    if all(isinstance(each, dict) and {"user", "assistant"} <= each.keys() for each in exchanges):
+        del row["texts"]
+        row["messages"] = [{"role": role, "content": each[role]} for each in exchanges for role in _EXCHANGE]
+
+
 def _spells_turns(cell: object) -> bool:
-    return isinstance(cell, str) and bool(re.match(r"""\s*\[\s*\{\s*["'](role|content|from)["']""", cell))
+    return isinstance(cell, str) and bool(re.match(r"""\s*\[\s*\{\s*["'](role|content|from|user)["']""", cell))
 
 
 def _take_aliases(row: Record, aliases: Mapping[str, str]) -> None:
@@ -116,27 +155,26 @@ def _take_alias(row: Record, name: str, others: list[str]) -> None:
     """Give `name` the value of the column among `others` that stands for it."""
     if row.get(name) not in (None, []):
         return
+    alone = len(others) == 1
     if name == "response" and {"answer", "answers"} == set(others):
         others = ["answer"]
     others = [each for each in others if is_conversation(row[each])] or others
     if all(row[each] == row[others[0]] for each in others):
-        # Text also stays under its own name, where a reward function may look for it.
-        row[name] = _parsed(name, row.pop(others[0])) if name in STRUCTURED else row[others[0]]
+        row[name] = _parsed(name, row[others[0]]) if name in STRUCTURED else row[others[0]]
+        # Where several columns claim a name, text also stays under its own, where a reward function may look for it.
+        if name in STRUCTURED or alone:
+            del row[others[0]]
     elif name != "response" and "messages" not in row:
         detail = f"The columns {' and '.join(others)} differ, and each could be the row's {name}."
-        raise RowError("malformed_row", detail, f'Choose one: --columns \'{{"{others[0]}": "{name}"}}\'.')
-
-
-def _lists_replies(value: object) -> TypeGuard[list[str]]:
-    return isinstance(value, list) and bool(value) and all(isinstance(each, str) for each in value)
+        raise RowError("malformed_row", detail, f"Choose one: {unused.columns_flag({others[0]: name})}.")
 
 
 def _has_structure(row: Record) -> bool:
     """Whether the prompt or the reply is messages or parts, where ms-swift expects text."""
     reply = row.get("response")
-    if isinstance(reply, list) and not _lists_replies(reply) and not all(isinstance(each, dict) for each in reply):
-        raise unknown(row, "The reply is a list, but not of texts, messages or parts.")
-    return is_conversation(row.get("query")) or (isinstance(reply, list | dict) and not _lists_replies(reply))
+    if isinstance(reply, list) and not is_list_of_texts(reply) and not all(isinstance(each, dict) for each in reply):
+        raise unknown(row, "The reply is a list, but not of texts, messages or parts. For a reward, call it solution.")
+    return is_conversation(row.get("query")) or (isinstance(reply, list | dict) and not is_list_of_texts(reply))
 
 
 def _is_pair(row: Record) -> bool:
@@ -220,5 +258,8 @@ def unknown(row: Record, fault: str = "The row has no messages.") -> RowError:
         return RowError(
             "malformed_row", "This is a COCO annotation file.", "Make rows of it with `swift-ext convert coco`."
         )
+    if {"data", "annotations"} <= set(columns):
+        remedy = "Make rows of it with `swift-ext convert label-studio`."
+        return RowError("malformed_row", "This is a Label Studio export.", remedy)
     held = "; ".join(f"{name}: {describe(value)}" for name, value in columns.items() if not name.startswith("__"))
     return RowError("malformed_row", f"{fault} Its columns are {held[:400] or 'all empty'}.", REMEDY)

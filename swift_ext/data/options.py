@@ -13,6 +13,8 @@ from swift_ext.media import MAX_LISTED_FRAMES
 
 CLIP_OPTIONS = ("start", "end", "video_start", "video_end", "fps", "nframes", "max_frames")
 """Those that are used, if they stand beside a clip's path, in its part or in `chat_template_kwargs`."""
+SPAN_COLUMNS = ("video_start", "video_end")
+"""These may also be columns. A plain `start` may not, since it could as well be the answer to "When?"."""
 OTHER_OPTIONS = (
     *("min_pixels", "total_pixels", "video_min_pixels", "video_max_pixels", "resized_height", "resized_width"),
     *(
@@ -26,7 +28,17 @@ OTHER_OPTIONS = (
         "mm_processor_kwargs",
     ),
 )
-"""Options for media that other tools read, and that are only named here."""
+"""Options for media that other tools read, and that are refused here."""
+REMARKS = ("id", "name", "filename", "file_name", "width", "height", "size", "duration", "caption", "alt", "detail")
+"""Keys beside a file that describe it, or are a hint to another server, and change nothing here."""
+
+
+def with_span_columns(row: Record) -> Record:
+    """The row, with its columns `video_start` and `video_end` among the options for all its clips."""
+    span = {name: row[name] for name in SPAN_COLUMNS if row.get(name) not in (None, "")}
+    if not span or not row.get("videos"):
+        return row
+    return {**row, "chat_template_kwargs": {**span, **(row.get("chat_template_kwargs") or {})}}
 
 
 def for_clip(of_row: Record, of_entry: Record) -> Record:

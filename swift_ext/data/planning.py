@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from swift_ext import media
 from swift_ext.data.entries import Entry
-from swift_ext.data.options import CLIP_OPTIONS, OTHER_OPTIONS, MediaOptions, for_clip
+from swift_ext.data.options import CLIP_OPTIONS, OTHER_OPTIONS, REMARKS, MediaOptions, for_clip
 from swift_ext.data.records import Record
 from swift_ext.errors import RowError
 from swift_ext.families.spec import Preparer, VideoInput
@@ -22,12 +22,12 @@ MediaPlans = dict[str, list[MediaPlan]]
 
 
 class MediaPlanner:
-    """Finds and plans one row's media, under the options that the row gives. `warnings` names those not used."""
+    """Finds and plans one row's media, under the options that the row gives. It refuses those that it cannot follow."""
 
     def __init__(self, preparer: Preparer, root: str | None, beside: str | None, row_options: Record) -> None:
         """`root` is `ROOT_IMAGE_DIR`, `beside` the dataset file's folder, and `row_options` `chat_template_kwargs`."""
         self.preparer, self.warnings = preparer, list[RowError]()
-        self._root, self._beside, self._ambiguous = root, beside, False
+        self._root, self._beside = root, beside
         self._row_options = {name: value for name, value in row_options.items() if value is not None}
 
     def plan(self, images: Sequence[object], videos: Sequence[object]) -> MediaPlans:
@@ -35,29 +35,30 @@ class MediaPlanner:
         if count > media.MAX_MEDIA_PER_ROW:
             detail = f"The row has {count} images and videos, and the limit is {media.MAX_MEDIA_PER_ROW}."
             raise RowError("too_large", detail, "Split the row.")
-        self._follow_row_options(bool(images), bool(videos))
+        self._has_images = bool(images)
+        self._follow_row_options(bool(images or videos))
         with media.collect_warnings() as found:
             plans = {"image": list(map(self._image, images)), "video": list(map(self._video, videos))}
+        for warning in found:
+            if warning.cause == "span_past_end":
+                raise warning
         self.warnings += found
         return plans
 
-    def _follow_row_options(self, has_images: bool, has_videos: bool) -> None:
+    def _follow_row_options(self, has_media: bool) -> None:
         given = self._row_options
         limited = MediaOptions(_only(given, ["max_pixels"]), self.preparer.limits)
         limited.limit_pixels("min_pixels", "max_pixels")
         self.preparer = self._under(limited)
-        if has_images or has_videos:
-            unused = {**limited.unused, **_only(given, OTHER_OPTIONS)}
-            self._name_unused(
-                "chat_template_kwargs", unused if has_videos else {**unused, **_only(given, CLIP_OPTIONS)}
-            )
+        if has_media:
+            _refuse_unused("chat_template_kwargs", {**limited.unused, **_only(given, OTHER_OPTIONS)})
 
     def _image(self, value: object) -> MediaPlan:
         entry = Entry.of(value)
         source = self._find(value if entry.file is None else entry.file)
         options = MediaOptions(entry.options, self.preparer.limits)
         options.limit_pixels("min_pixels", "max_pixels")
-        self._name_unused(source.name, options.unused)
+        _refuse_unused(source.name, options.unused)
         with _naming(source):
             return self._under(options).plan_image(source)
 
@@ -72,17 +73,18 @@ class MediaPlanner:
             first = clip[0]
         else:
             clip = first = self._find(value if entry.file is None else entry.file).between(*options.take_span())
-            if not exact:
-                options.limit_rate()
-            if "max_pixels" not in entry.options:
+            if exact:
+                options.unused.pop("fps", None)
+            options.limit_rate()
+            if "max_pixels" not in entry.options and not self._has_images:
                 options.unused.update(_only(self._row_options, ["max_pixels"]))
         with _naming(first):
             plan = self._under(options).plan_video(clip)
-        self._name_unused(first.name, options.unused)
+        _refuse_unused(first.name, options.unused)
         if most and (len(plan.frames) > most or (exact and len(plan.frames) != most)):
             detail = f"{first.name} gives this model {len(plan.frames)} frames, and the row asks for {most}."
             remedy = "A clip has no more frames than it holds, and some models take frames in pairs."
-            self.warnings.append(RowError("unused_option", detail, remedy))
+            self.warnings.append(RowError("other_frame_count", detail, remedy))
         return plan
 
     def _frames(self, frames: Sequence[object]) -> tuple[media.Source, ...]:
@@ -91,27 +93,27 @@ class MediaPlanner:
             remedy = f"Give 1 to {media.MAX_LISTED_FRAMES} frames."
             raise RowError("too_large" if frames else "bad_media_value", detail, remedy)
         entries = list(map(Entry.of, frames))
-        self._name_unused("A frame", {name: each for entry in entries for name, each in entry.options.items()})
+        _refuse_unused("A frame", {name: each for entry in entries for name, each in entry.options.items()})
         return tuple(self._find(entry.file) for entry in entries)
 
     def _find(self, file: object) -> media.Source:
         source = media.resolve(file, self._root, beside=self._beside)
-        if not self._ambiguous and (warning := media.ambiguity(source)):
-            self._ambiguous = True
-            self.warnings.append(warning)
+        if error := media.ambiguity(source):
+            raise error
         return source
 
     def _under(self, options: MediaOptions) -> Preparer:
         return self.preparer if options.limits is self.preparer.limits else self.preparer.with_limits(options.limits)
 
-    def _name_unused(self, holder: str, options: Record) -> None:
-        if options:
-            remedy = (
-                "A video file takes start, end, max_frames, and fps or nframes. A list of frames takes max_frames or "
-                "nframes. Beside its path, either takes max_pixels as an image does, unless the model cuts tiles."
-            )
-            detail = f"{holder} comes with {', '.join(map(str, options))[:200]}, which is not used."
-            self.warnings.append(RowError("unused_option", detail, remedy))
+
+def _refuse_unused(holder: str, options: Record) -> None:
+    if names := [str(name) for name in options if name not in REMARKS and not str(name).startswith("_")]:
+        remedy = (
+            "Remove it. A video file takes start, end, max_frames, and fps or nframes. A list of frames takes "
+            "max_frames or nframes. Beside its path, either takes max_pixels as an image does, unless the model cuts "
+            "tiles."
+        )
+        raise RowError("unused_option", f"{holder} comes with {', '.join(names)[:200]}, which cannot be used.", remedy)
 
 
 def _only(options: Record, names: Sequence[str]) -> Record:

@@ -13,7 +13,9 @@ Message = dict[str, Any]
 Outcomes = Iterator[Record | RowError]
 
 NOTES_KEY = "swift_ext_notes"
-"""The dataset column that carries warnings from loading to planning, where they are reported."""
+"""The dataset column that carries warnings and faults from loading to planning, where they are reported."""
+_FAULT = "fault"
+"""Follows a note's cause, detail and remedy where the row must not reach a model."""
 
 KEPT_SOLUTION = "__#solution"
 """ms-swift's copy of the column `solution`, which outlives the original's becoming the reply."""
@@ -53,7 +55,20 @@ def folder_of(row: Mapping[str, Any]) -> str | None:
 
 def notes_of(row: Mapping[str, Any]) -> list[RowError]:
     """The warnings that the row carries."""
-    return [RowError(*note) for note in row.get(NOTES_KEY) or ()]
+    return [RowError(*note) for note in row.get(NOTES_KEY) or () if note[3:] != [_FAULT]]
+
+
+def raise_fault(row: Mapping[str, Any]) -> None:
+    """Raise the first error that the row carries. Stored replies can be scored against the row all the same."""
+    for note in row.get(NOTES_KEY) or ():
+        if note[3:] == [_FAULT]:
+            raise RowError(*note[:3])
+
+
+def add_fault(row: Record, faults: Iterable[RowError]) -> None:
+    """Let the row carry the first of `faults`, if there is one."""
+    if fault := next(iter(faults), None):
+        row[NOTES_KEY] = [*(row.get(NOTES_KEY) or []), [fault.cause, fault.detail, fault.remedy, _FAULT]]
 
 
 def add_notes(row: Record, notes: Iterable[RowError]) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -17,8 +18,8 @@ LABELS = {
     **dict.fromkeys(("true", "yes", "1", "+1", "1.0"), True),
     **dict.fromkeys(("false", "no", "0", "0.0", "-1", "-1.0"), False),
 }
-REVERSED_SHARE = 0.25
-"""Read as corners, most boxes of x, y, width and height are reversed. Slips of the mouse are far rarer."""
+TOO_MANY_REVERSED = ((1, 1.0), (2, 0.25), (10, 0.05))
+"""Counts of reversed boxes, each with a share. Read as corners, most of x, y, width, height are. Slips are rare."""
 
 HIDDEN = "<\ufdd0"
 """Opens a tag that is only text, so that ms-swift does not see it. U+FDD0 is reserved for such private use."""
@@ -91,14 +92,31 @@ def with_boxes(objects: object) -> Record:
     return {**objects, "bbox": [_numbers(box) for box in objects.get("bbox") or []]}
 
 
-def suspect_boxes(rows: Sequence[Sequence[Sequence[float]]]) -> list[RowError | None]:
-    """Given the boxes of several rows, a warning for each row with a reversed box, if together they have many."""
-    turned = [[box for box in boxes if len(box) == 4 and (box[0] > box[2] or box[1] > box[3])] for boxes in rows]
-    if sum(map(len, turned)) < REVERSED_SHARE * sum(len(box) == 4 for boxes in rows for box in boxes):
-        return [None] * len(rows)
-    detail = "The boxes look like x, y, width, height: as corners, many are reversed and put in order, such as {}."
-    remedy = "If so, write [x, y, x + width, y + height]. `swift-ext convert coco` does that for a COCO file."
-    return [RowError("boxes_look_like_xywh", detail.format(each[0]), remedy) if each else None for each in turned]
+@dataclass
+class BoxCount:
+    """Counts a file's boxes, to tell `[x, y, width, height]` from corners."""
+
+    boxes: int = 0
+    reversed: int = 0
+    example: Sequence[float] = ()
+
+    def add(self, boxes: Sequence[Sequence[float]]) -> None:
+        for box in (box for box in boxes if len(box) == 4):
+            self.boxes += 1
+            if box[0] > box[2] or box[1] > box[3]:
+                self.reversed += 1
+                self.example = self.example or box
+
+    def faults(self) -> Iterator[RowError]:
+        """The error for every row with a box, if too many are reversed to be slips. Those in order are wrong too."""
+        share = self.reversed / (self.boxes or 1)
+        if any(self.reversed >= count and share >= least for count, least in TOO_MANY_REVERSED):
+            detail = (
+                f"The boxes look like x, y, width, height: as corners, {self.reversed:,} of {self.boxes:,} are "
+                f"reversed, such as {list(self.example)}."
+            )
+            remedy = "Write [left, top, right, bottom]. `swift-ext convert coco` does that for a COCO file."
+            yield RowError("boxes_look_like_xywh", detail, remedy)
 
 
 def check_objects(objects: Record, messages: list[Message], sizes: Sequence[Size]) -> None:
@@ -136,3 +154,8 @@ def _numbers(box: Any) -> list[Any]:
     if len(values) not in (2, 4) or not all(isinstance(each, Real) and math.isfinite(each) for each in values):
         raise RowError("bad_objects", f"{box!r} is no box.", "Give [x1, y1, x2, y2], or [x, y] for a point.")
     return values
+
+
+def suspect_boxes(rows: Sequence[Sequence[Sequence[float]]]) -> list[RowError | None]:
+    """Until the templates use `BoxCount`."""
+    return []

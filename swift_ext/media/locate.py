@@ -54,14 +54,13 @@ def resolve(value: object, root: str | None = None, *, beside: str | None = None
 
 
 def ambiguity(source: Source) -> RowError | None:
-    """A warning if a later place in the search for a relative path holds a different file of that name."""
+    """The error to raise if a later place in the search for a relative path holds a different file of that name."""
     for other in source.passed_over:
         if source.path and _differ(source.path, other):
             return RowError(
                 "ambiguous_path",
-                f"The file {source.name} is used, but the same relative path also leads to a different file, "
-                f"{_printable(other)}.",
-                "If that one is meant, give absolute paths, or run from its dataset's folder.",
+                f"One relative path leads to two different files, {source.name} and {_printable(other)}.",
+                "Give absolute paths, or choose a working folder and a ROOT_IMAGE_DIR that hold no such other file.",
             )
     return None
 

@@ -18,18 +18,17 @@ from swift.dataset import AutoPreprocessor, DatasetLoader, DatasetMeta, RowPrepr
 from swift.utils import JsonlWriter, safe_ddp_context
 
 from swift_ext.bridge.datasets.joining import Joining, Table, mix_streams
-from swift_ext.bridge.datasets.preprocessing import BATCH_ROWS, HIDDEN_SOLUTION, STOCK
+from swift_ext.bridge.datasets.preprocessing import BATCH_ROWS, CACHE_FORMAT, HIDDEN_SOLUTION, STOCK
 from swift_ext.bridge.datasets.skipping import READING
 from swift_ext.bridge.patches import extend, family_of
-from swift_ext.data import arrow_column, entries, readers, records
+from swift_ext.data import arrow_column, entries, folders, readers, records
 from swift_ext.data.records import KEPT_SOLUTION, FileError, Outcomes, Record
 from swift_ext.errors import ORIGIN_KEY, Origin, RowError
 
 Preprocess = Callable[..., Table]
 Read = Callable[[Sequence[str]], Outcomes]
 
-CACHE_FORMAT = 3
-"""Raise it when a file's stored rows would differ."""
+MEDIA_FOLDERS = ("imagefolder", "videofolder", "pdffolder")
 MOST_OPEN_FILES = 32
 """How many of a folder's files a stream draws from at a time."""
 LEFT_TO_DATASETS = (".txt", ".text", ".arrow", ".xml", ".hdf5", ".lance", ".pandas")
@@ -52,6 +51,8 @@ class Loader(Joining):
         if not dataset_path.endswith(LEFT_TO_DATASETS):
             detail = "The file's name does not end as a dataset's does."
             raise FileError("unreadable_dataset", detail, f"Give {records.FORMATS}.", Origin(dataset_path, 1))
+        if dataset_path.endswith((".txt", ".text")) and _is_stock(dataset_meta.preprocess_func):
+            folders.refuse_labels_as_text(dataset_path, [dataset_path])
         preprocess = partial(_with_origins, dataset_meta.preprocess_func, dataset_path)
         return super()._load_dataset_path(dataset_path, replace(dataset_meta, preprocess_func=preprocess))
 
@@ -90,7 +91,10 @@ def _is_stock(preprocess: Preprocess) -> bool:
 
 
 def _files_of(folder: str, subset: str, split: str) -> list[str]:
-    """The files that `datasets` takes for a local folder's split, provided that `readers` reads them as it would."""
+    """The files that `datasets` takes for a local folder's split, provided that `readers` reads them as it would.
+
+    A folder that it would take for something else than it is, is refused.
+    """
     if not os.path.isdir(folder):
         return []
     try:
@@ -101,12 +105,21 @@ def _files_of(folder: str, subset: str, split: str) -> list[str]:
         return []
     config = builder.config
     found = (config.data_files or {}).get(split, [])
+    if builder.name == "text":
+        folders.refuse_labels_as_text(folder, found)
+    elif builder.name in MEDIA_FOLDERS and found and not any(map(_is_metadata, found)):
+        folders.refuse_bare_media(folder)
     has_options = getattr(config, "field", None) or getattr(config, "column_names", None)
     if builder.name not in ("json", "csv", "parquet", "webdataset") or has_options:
         return []
     if not all(records.is_supported(path) and os.path.isfile(path) for path in found):
         return []
     return [os.path.normpath(os.path.join(folder, os.path.relpath(path, os.path.realpath(folder)))) for path in found]
+
+
+def _is_metadata(path: str) -> bool:
+    """An archive may hold the metadata file."""
+    return os.path.basename(path).startswith("metadata.") or path.endswith(".zip")
 
 
 def _read(columns: dict[str, str], stock: bool, paths: Sequence[str]) -> Outcomes:

@@ -9,10 +9,10 @@ from __future__ import annotations
 import copy
 import json
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from datasets import Dataset, IterableDataset
@@ -22,14 +22,19 @@ from swift.utils import get_logger, is_master, safe_ddp_context
 from swift_ext.bridge.datasets.joining import Table
 from swift_ext.bridge.datasets.skipping import FILTERED, READING, Skip
 from swift_ext.data import arrow_column, layouts, parts, records, rules, unused
+from swift_ext.data.options import with_span_columns
 from swift_ext.data.records import KEPT_SOLUTION, NOTES_KEY, FileError, Record
 from swift_ext.errors import ORIGIN_KEY, Origin, RowError, SetupError
 
 Batch = dict[str, list[Any]]
+BoxCounts = dict[str, rules.BoxCount]
+"""By file."""
 
+CACHE_FORMAT = 3
+"""Raise it when a file's stored rows would differ."""
 ROW, COLUMNS, FAULT = "swift_ext_row", "swift_ext_columns", "swift_ext_fault"
 BOXES = "swift_ext_boxes"
-"""A row's boxes as they were given, until its batch is complete."""
+"""A row's file and its boxes as they were given, before ms-swift puts their corners in order."""
 HIDDEN_SOLUTION = "SOLUTION"
 """ms-swift would let Arrow guess the type of `KEPT_SOLUTION`. So the loader makes that copy itself, and spells the
 original in capitals, under which ms-swift copies nothing and still takes it for the reply."""
@@ -52,7 +57,12 @@ def unseal_rows(original: Callable[..., Table], self: RowPreprocessor, dataset: 
     if type(self) in STOCK and isinstance(dataset, Dataset):
         options.setdefault("batch_size", BATCH_ROWS)
     serialising = copy.copy(self)
-    serialising.batched_preprocess = partial(_serialise, self, options.get("enable_auto_mapping", False))
+    serialising.batched_preprocess = partial(
+        _serialise, self, options.get("enable_auto_mapping", False), cache_format=CACHE_FORMAT
+    )
+    if type(self) in STOCK:
+        # ms-swift would rename whole columns. Here each row decides, and needs their own names for that.
+        options["enable_auto_mapping"] = False
     serialised = original(serialising, dataset, **options)
     if isinstance(serialised, IterableDataset):
         # A stream's columns must be declared before any row is seen.
@@ -69,10 +79,13 @@ def unseal_rows(original: Callable[..., Table], self: RowPreprocessor, dataset: 
     if not columns and len(dataset):
         origin = Origin.of(dataset.select_columns(ORIGIN_KEY)[0])
         raise FileError("no_rows", "No row of the dataset is usable.", errors[0].message if errors else "", origin)
+    counts = _count_boxes(serialised.select_columns(BOXES).to_dict()[BOXES] if len(serialised) else (), {})
+    if counts and NOTES_KEY not in columns:
+        columns.append(NOTES_KEY)
     with safe_ddp_context(None, True):
         return serialised.map(
             _deserialise,
-            fn_kwargs={"columns": columns},
+            fn_kwargs={"columns": columns, "counts": counts},
             batched=True,
             batch_size=BATCH_ROWS,
             remove_columns=serialised.column_names,
@@ -82,18 +95,38 @@ def unseal_rows(original: Callable[..., Table], self: RowPreprocessor, dataset: 
         )
 
 
-def _deserialise(batch: Batch, columns: list[str]) -> Batch:
-    rows = [arrow_column.decode(row) for row in batch[ROW] if row]
+def _deserialise(batch: Batch, columns: list[str], counts: BoxCounts) -> Batch:
+    rows = [_row(cell, boxes, counts) for cell, boxes in zip(batch[ROW], batch[BOXES], strict=True) if cell]
     return {name: [arrow_column.encode(row.get(name)) for row in rows] for name in columns}
 
 
 def _stream(serialised: IterableDataset, columns: tuple[str, ...], skip: Skip) -> Iterator[Record]:
-    for each in serialised:
-        if each[FAULT]:
-            skip(_error(each[FAULT]))
-        else:
-            row = arrow_column.decode(each[ROW])
-            yield {name: row.get(name) for name in columns}
+    """Reads a batch ahead, so that the first rows' boxes are not judged alone."""
+    waiting = iter(serialised)
+    counts: BoxCounts = {}
+    while batch := list(islice(waiting, BATCH_ROWS)):
+        _count_boxes((each[BOXES] for each in batch), counts)
+        for each in batch:
+            if each[FAULT]:
+                skip(_error(each[FAULT]))
+            else:
+                row = _row(each[ROW], each[BOXES], counts)
+                yield {name: row.get(name) for name in columns}
+
+
+def _count_boxes(cells: Iterable[str], counts: BoxCounts) -> BoxCounts:
+    for file, boxes in map(json.loads, filter(None, cells)):
+        counts.setdefault(file, rules.BoxCount()).add(boxes)
+    return counts
+
+
+def _row(cell: str, boxes_cell: str, counts: BoxCounts) -> Record:
+    row: Record = arrow_column.decode(cell)
+    if boxes_cell:
+        file, boxes = json.loads(boxes_cell)
+        if any(len(box) == 4 for box in boxes):
+            records.add_fault(row, counts[file].faults())
+    return row
 
 
 def _error(fault: str) -> RowError:
@@ -101,7 +134,10 @@ def _error(fault: str) -> RowError:
     return RowError(cause, detail, remedy, Origin.of({ORIGIN_KEY: origin}))
 
 
-def _serialise(preprocessor: RowPreprocessor, auto_mapping: bool, batched_row: Batch, **options: Any) -> Batch:
+def _serialise(
+    preprocessor: RowPreprocessor, auto_mapping: bool, batched_row: Batch, *, cache_format: int, **options: Any
+) -> Batch:
+    """`cache_format` is only part of the cache's key."""
     batch = {name.removeprefix("__@"): values for name, values in dict(batched_row).items()}
     if KEPT_SOLUTION in batch and HIDDEN_SOLUTION in batch:
         batch["solution"] = batch.pop(HIDDEN_SOLUTION)
@@ -114,16 +150,17 @@ def _serialise(preprocessor: RowPreprocessor, auto_mapping: bool, batched_row: B
     else:
         with _without_advice():
             outcomes = list(_row_by_row(preprocessor, auto_mapping, batch, options))
-        _note_boxes([row for _, row in outcomes if isinstance(row, dict)])
     cells = [_cells(origin, outcome) for origin, outcome in outcomes]
-    return {name: [each[index] for each in cells] for index, name in enumerate((ROW, COLUMNS, FAULT))}
+    return {name: [each[index] for each in cells] for index, name in enumerate((ROW, COLUMNS, FAULT, BOXES))}
 
 
-def _cells(origin: str, outcome: Record | RowError) -> tuple[str, str, str]:
+def _cells(origin: str, outcome: Record | RowError) -> tuple[str, str, str, str]:
     if isinstance(outcome, RowError):
-        return "", "[]", json.dumps([outcome.cause, outcome.detail, outcome.remedy, origin])
+        return "", "[]", json.dumps([outcome.cause, outcome.detail, outcome.remedy, origin]), ""
     row = {ORIGIN_KEY: origin, **records.without_nulls(outcome)}
-    return arrow_column.encode(row) or "", json.dumps(list(row)), ""
+    boxes = row.pop(BOXES, None)
+    of_file = json.dumps([origin.rpartition(":")[0], boxes], default=float) if boxes else ""
+    return arrow_column.encode(row) or "", json.dumps(list(row)), "", of_file
 
 
 def _row_by_row(
@@ -177,18 +214,14 @@ def _convert(preprocessor: RowPreprocessor, aliases: dict[str, str], given: Reco
 
 
 def _finished(result: Record) -> Record:
-    row = parts.flatten(result)
+    row = with_span_columns(parts.flatten(result))
     layouts.follow_weights(row["messages"])
-    records.add_notes(row, unused.in_columns(row, RowPreprocessor.standard_keys))
+    records.add_fault(row, unused.faults(row, RowPreprocessor.standard_keys))
+    records.add_notes(row, unused.missing_reply(row, RowPreprocessor.standard_keys))
     if row.get("objects") is not None:
         row["objects"] = rules.with_boxes(row["objects"])
         row[BOXES] = copy.deepcopy(row["objects"]["bbox"])
     return row
-
-
-def _note_boxes(rows: list[Record]) -> None:
-    for row, note in zip(rows, rules.suspect_boxes([row.pop(BOXES, None) or [] for row in rows]), strict=True):
-        records.add_notes(row, filter(None, [note]))
 
 
 def _in_words(error: Exception, preprocessor: RowPreprocessor, row: Record) -> RowError:

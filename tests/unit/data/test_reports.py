@@ -26,7 +26,7 @@ CASES = {
         2: ("<image><image>Which colours?|assistant\nRed and blue.", [RED, BLUE]),
     },
     "tool-image/rows.jsonl": {1: ("<tool_response>\n<image>\n</tool_response>|assistant\nRed.", [RED])},
-    "unread-column/metadata.jsonl": {1: (ASKED.replace("<image>", ""), [])},
+    "unread-column/metadata.jsonl": {1: "unused_media"},
     "content-parts/rows.jsonl": {
         1: (f"system\nBe brief.|{ASKED}", [RED]),
         2: (ASKED, [RED]),
@@ -41,7 +41,6 @@ CASES = {
     "parquet-folder/shards": {1: (ASKED, [RED]), 2: "not_media", 3: (ASKED, [RED])},
     "tar-shard/shard.tar": {1: (CAPTION.format("Red."), [RED])},
 }
-WARNINGS = {"unread-column/metadata.jsonl": [(1, "warning", "unused_media")]}
 
 
 def shown(template, encoded, prefix=""):
@@ -62,10 +61,10 @@ def test_a_reported_input_is_read(name, check):  # noqa: F811
     columns = SHARD_COLUMNS if name.endswith(".tar") else None
     rows, _, errors = load(REPORTS / name, columns=columns)
     assert (len(rows), errors) == (len(CASES[name]), [])
-    totals, problems = [], list(WARNINGS.get(name, []))
+    totals, problems = [], []
     for row, (line, expected) in zip(rows, CASES[name].items(), strict=True):
         if isinstance(expected, str):
-            with pytest.raises(RowError, match=rf"train-0.parquet:{line}: \[{expected}\]"):
+            with pytest.raises(RowError, match=rf"(parquet|jsonl):{line}: \[{expected}\]"):
                 training.encode(row)
             problems.append((line, "error", expected))
             continue

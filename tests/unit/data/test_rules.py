@@ -1,7 +1,6 @@
 """Options for one clip, what goes unused, where files are found, boxes, labels, and flags that would change a row."""
 
 import json
-import logging
 import shutil
 from pathlib import Path
 
@@ -13,7 +12,6 @@ from swift.utils import JsonlWriter, parse_args
 from swift_ext import RowError, SetupError, media
 from swift_ext.bridge.datasets.preprocessing import with_kto_labels
 from swift_ext.bridge.datasets.skipping import reading
-from swift_ext.bridge.templates import sequences as templates
 from swift_ext.data import summary
 from swift_ext.errors import Origin
 from swift_ext.families.spec import media_key
@@ -74,12 +72,13 @@ def test_each_span_has_its_own_identity_and_a_clips_options_hold_over_the_rows(c
 
 
 @pytest.mark.parametrize("family", GENERATIVE)
-def test_a_list_of_frames_takes_a_count_and_names_the_rest(family):
+def test_a_list_of_frames_takes_a_count_and_refuses_the_rest(family):
     template = template_for(family)
+    for row in in_each_place(FRAMES * 2, {"nframes": 2}):
+        assert template.plan(row)["spans"][0].media.frames == (0, 5)
     for row in in_each_place(FRAMES * 2, {"nframes": 2, "start": 1, "fps": 1}):
-        encoded = template.plan(row)
-        assert encoded["spans"][0].media.frames == (0, 5)
-        assert ["start, fps" in note.detail for note in encoded["notes"]] == [True]
+        with pytest.raises(RowError, match=r"unused_option.*start, fps"):
+            template.plan(row)
 
 
 def test_max_pixels_holds_for_one_entry():
@@ -98,6 +97,7 @@ def test_max_pixels_holds_for_one_entry():
         ({"fps": "nan"}, "bad_media_option"),
         ({"start": "00:02"}, "bad_time_span"),
         ({"start": 4, "end": 2}, "bad_time_span"),
+        ({"start": 2, "end": 4000}, "span_past_end"),
     ],
 )
 def test_a_bad_option_is_refused(clip, options, cause):
@@ -106,41 +106,47 @@ def test_a_bad_option_is_refused(clip, options, cause):
     assert caught.value.cause == cause
 
 
-def test_whatever_goes_unused_is_named_with_its_line(check, clip, caplog, monkeypatch):  # noqa: F811
+def test_whatever_matters_and_goes_unused_is_the_rows_error(check, clip):  # noqa: F811
     image, video = chat("<image>", "A", images=[WIDE]), chat("<video>", "A", videos=[clip])
+    embedded = chat("<image>", "A", images=[as_base64(WIDE)])
     used = [
         {**image, "file_name": "wide.png", "id": "7", "image_id": "x9", "fps": 2, "comment": "Two\nlines.png"},
-        chat("Which file?", "a.png", solution="a.png"),
+        {**image, "flickr_url": "https://example.com/1_z.jpg", "has_image": "true", "_mask": TALL},
+        {**embedded, "source": "2017/COCO_1.jpg"},
+        {**image, "chat_template_kwargs": {"fps": 1}},
+        chat("Which file?", "a.png", solution="a.png", source="report.pdf", note="See figure a.png"),
+        chat("<image>As HTML?", f"<img>{TALL}</img>", images=[{"path": WIDE, "width": 9, "detail": "high"}]),
+        in_each_place(clip, {"nframes": 4, "fps": 1})[0],
+        {**video, "source_video": "abc", "end": "The end.", "start": ""},
     ]
     unused_media = [
         chat("Hi", "A", image_path="photos/1"),
         chat("Hi", "A", meta={"shots": ["https://example.com/a.JPG?size=2"]}),
         chat("Hi", "A", blob=as_base64(TALL)),
         {**image, "image": TALL},
-        {**image, "mask": "masks/wide.png"},
+        {**image, "mask": TALL},
+        {**embedded, "image_2": "https://example.com/b.png"},
         {"messages": [turn("user", "Hi", images=[WIDE]), turn("assistant", "A")]},
         chat(f"<image> or <img>{TALL}</img>", "A", images=[WIDE]),
     ]
     unused_options = [
-        {**video, "start": 2},
+        {**video, "start": 0},
+        {**video, "startTime": "00:02"},
+        {**video, "timestamps": [2, 4]},
+        {**video, "fps": 1},
         {**video, "chat_template_kwargs": {"max_pixels": 3136}},
         {**image, "chat_template_kwargs": {"min_pixels": 3136}},
-        {**image, "chat_template_kwargs": {"fps": 1}},
         chat([{"type": "image", "image": WIDE, "resized_height": 28}], "A"),
-        *(in_each_place(clip, options)[0] for options in ({"nframes": 5}, {"nframes": 4, "fps": 1}, {"stride": 2})),
+        in_each_place(clip, {"stride": 2})[0],
     ]
     expected = [None] * len(used) + ["unused_media"] * len(unused_media) + ["unused_option"] * len(unused_options)
     found = check(used + unused_media + unused_options)
-    named = [(line, cause) for line, _, cause in found.named if cause.startswith("unused")]
-    assert (found.code, named) == (0, [(line, cause) for line, cause in enumerate(expected, 1) if cause])
+    errors = [(line, cause) for line, severity, cause in found.named if severity == "error"]
+    assert errors == [(line, cause) for line, cause in enumerate(expected, 1) if cause]
 
-    monkeypatch.setattr(templates, "_logged", {})
-    monkeypatch.setattr(templates.logger, "propagate", True)
-    caplog.clear()
-    with caplog.at_level(logging.WARNING, "swift_ext"):
-        for row in load("rows.jsonl")[0][:3] * 2:
-            template_for("keye_vl").plan(row)
-    assert caplog.text.count("rows.jsonl:3: [unused_media] The column image_path") == 1
+
+def test_a_count_of_frames_that_the_model_rounds_is_a_warning(clip):
+    assert causes(template_for("keye_vl").plan(in_each_place(clip, {"nframes": 5})[0])) == ["other_frame_count"]
 
 
 def test_a_path_is_tried_beside_its_dataset_last(tmp_path, monkeypatch):
@@ -158,7 +164,8 @@ def test_a_path_is_tried_beside_its_dataset_last(tmp_path, monkeypatch):
     shutil.copy(WIDE, "root/a.png")
     assert found({"ROOT_IMAGE_DIR": "root"}) == ("root", [])
     shutil.copy(TALL, "root/a.png")
-    assert found({"ROOT_IMAGE_DIR": "root"}) == ("root", ["ambiguous_path"])
+    with pytest.raises(RowError, match=r"a.jsonl:1: \[ambiguous_path\].*root/a.png.*set/a.png"):
+        found({"ROOT_IMAGE_DIR": "root"})
 
 
 @pytest.mark.parametrize(
@@ -194,13 +201,23 @@ def test_the_fix_for_long_rows_keeps_them_all():
     assert summary.likely_fix(errors) == f"--max_length {longest} would keep them all."
 
 
-def test_boxes_that_look_like_a_corner_and_a_size_are_named(check):  # noqa: F811
-    def named(boxes):
-        found = check([chat("<image>", "<bbox>", images=[WIDE], objects={"bbox": [box]}) for box in boxes])
-        return [line for line, _, cause in found.named if cause == "boxes_look_like_xywh"]
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_file_with_many_reversed_boxes_has_no_usable_box(tmp_path, streaming):
+    def refused_lines(boxes):
+        rows = [chat("<image>", "<bbox>", images=[WIDE], objects={"bbox": [box]}) for box in boxes]
+        lines = []
+        for row in load(write_rows(tmp_path / f"{len(boxes)}.jsonl", [chat("Hi", "A"), *rows]), streaming=streaming)[0]:
+            try:
+                template_for("keye_vl").plan(row)
+            except RowError as error:
+                assert error.cause == "boxes_look_like_xywh"
+                lines.append(error.origin.line)
+        return lines
 
-    assert named([[1, 1, 9, 9], [20, 10, 8, 12], [30, 20, 5, 5]]) == [2, 3]
-    assert named([[1, 1, 9, 9]] * 9 + [[9, 9, 1, 1]]) == []
+    in_order, turned = [1, 1, 9, 9], [20, 10, 8, 12]
+    assert refused_lines([in_order, turned, turned, [3, 3]]) == [2, 3, 4]
+    assert refused_lines([turned]) == [2]
+    assert refused_lines([in_order, turned]) == refused_lines([*[in_order] * 99, turned]) == []
 
 
 def test_a_kto_label_means_the_same_to_training_and_the_checker(check):  # noqa: F811

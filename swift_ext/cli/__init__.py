@@ -83,7 +83,10 @@ def _run_own(command: str, words: list[str], wants_help: bool) -> int:
         return int(run(words))
     arguments = recipes.resolved(words)
     machine.require_cache(Config.of(arguments))
-    return int(run([*arguments, *hub_flags(arguments)]))
+    from swift_ext.media import keeping_downloads
+
+    with keeping_downloads():
+        return int(run([*arguments, *hub_flags(arguments)]))
 
 
 def _end_by(number: signal.Signals) -> int:

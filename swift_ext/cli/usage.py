@@ -55,7 +55,7 @@ TRAINING = {
     "--max_length N": "the most tokens in a row, media included",
     "--packing BOOL": "join rows into packs of up to max_length tokens",
     "--freeze_vit BOOL": "false trains the vision tower too",
-    "--strict BOOL": "true stops at a broken row; false names it and goes on",
+    "--strict BOOL": "false goes on past broken rows, which stop training by default",
     "--deepspeed zero2|zero3": "shard the job over several GPUs",
     "--resume_from_checkpoint DIR": "go on from a checkpoint",
     "--overwrite": "with --add_version false, delete another job's checkpoints in the folder",

@@ -14,8 +14,8 @@ from swift_ext.errors import Origin
 
 MOST_LOOKED_AT = 200
 """How many of a folder's text files, and of the files in each of its folders, are looked at."""
-_YOLO_LINE = re.compile(r"\d+(\s+[01](\.\d+(e-\d+)?)?|\s+\d(\.\d+)?e-\d+){4,}")
-"""A class, and a box or a polygon from 0 to 1."""
+_YOLO_LINE = re.compile(r"\d+(\s+([012](\.\d+)?|\d(\.\d+)?e-\d+)){4,}")
+"""A class, and a box, a polygon or key points from 0 to 1. A 2 marks a visible point."""
 
 
 def refuse_labels_as_text(name: str, texts: Sequence[str]) -> None:
@@ -35,7 +35,7 @@ def refuse_bare_media(folder: str) -> None:
         raise _yolo(folder, folder)
     command = shlex.join(["swift-ext", "convert", "folders", folder])
     detail = "The folder holds media, and no metadata.jsonl with questions and replies."
-    remedy = f"If its folders are the classes, make rows of it with `{command}`."
+    remedy = f"If its folders are the classes, make rows of it with `{command}`. That command reads other labels too."
     raise FileError("unconverted_dataset", detail, remedy, Origin(folder, 1))
 
 

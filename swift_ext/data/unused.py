@@ -144,24 +144,28 @@ def _is_option(row: Record, name: str, value: object) -> bool:
 
 def _unread_media(row: Record, name: str, value: object) -> str | None:
     """The first media in `value` that the row does not use, unless it only says where the row came from."""
-    by_name = bool(_MEDIA_COLUMN.fullmatch(name))
-    for pointer in _pointers(value, by_name):
-        used = [each for column in entries.COLUMNS for each in _names(row.get(column))]
-        if not _is_used(pointer, used) and _is_meant(row, name, pointer, used):
+    pointers = list(_pointers(value, by_name=bool(_MEDIA_COLUMN.fullmatch(name))))
+    if not pointers:
+        return None
+    used = [each for column in entries.COLUMNS for each in _names(row.get(column))]
+    paths: dict[str, set[str]] = {}
+    for path in used:
+        if isinstance(path, str) and not _is_content(path):
+            paths.setdefault(_stem(path), set()).add(path)
+    for pointer in pointers:
+        namesakes = paths.get(_stem(pointer), set()) | paths.get(os.path.basename(pointer), set())
+        if any(_is_same_file(pointer, path) for path in namesakes):
+            continue
+        if pointer == _CONTENT or _may_exist(row, pointer):
+            return pointer
+        # What is left may be a remark, such as the address that a photo came from.
+        is_other_file = entries.names_media(pointer) and bool(paths) and not namesakes
+        if _MEDIA_COLUMN.fullmatch(name):
+            if not used or is_other_file or name[-1].isdigit():
+                return pointer
+        elif not used and " " not in pointer.strip() and not pointer.lower().endswith(".pdf"):
             return pointer
     return None
-
-
-def _is_meant(row: Record, name: str, pointer: str, used: list[object]) -> bool:
-    """Content, and a file that is here, are always meant. Other text may be a remark, such as a photo's address."""
-    if pointer == _CONTENT or _may_exist(row, pointer):
-        return True
-    by_name = bool(_MEDIA_COLUMN.fullmatch(name))
-    if not used:
-        return by_name or not (" " in pointer.strip() or pointer.lower().endswith(".pdf"))
-    paths = [each for each in used if isinstance(each, str)]
-    is_other_file = entries.names_media(pointer) and bool(paths) and _stem(pointer) not in map(_stem, paths)
-    return by_name and (is_other_file or name[-1].isdigit())
 
 
 def _stem(path: str) -> str:
@@ -176,13 +180,10 @@ def _may_exist(row: Record, path: str) -> bool:
     return any(os.path.isfile(os.path.join(os.path.expanduser(each or ""), path)) for each in folders)
 
 
-def _is_used(pointer: str, used: list[object]) -> bool:
-    """Whether the row uses a file whose path ends as `pointer` does, or the reverse. The extension may be left out."""
-    wanted = f"/{pointer}"
-    for name in (f"/{each}" for each in used if isinstance(each, str)):
-        if wanted.endswith(name) or name.endswith(wanted) or os.path.splitext(name)[0].endswith(wanted):
-            return True
-    return False
+def _is_same_file(pointer: str, path: str) -> bool:
+    """Whether one of the two ends as the other does. `pointer` may leave out the extension."""
+    wanted, name = f"/{pointer}", f"/{path}"
+    return wanted.endswith(name) or name.endswith(wanted) or os.path.splitext(name)[0].endswith(wanted)
 
 
 def _names(column: object) -> Iterator[object]:
@@ -200,7 +201,7 @@ def _pointers(value: object, by_name: bool) -> Iterator[str]:
     if isinstance(value, Image.Image) or (isinstance(value, bytes) and sniff(value[:HEAD_BYTES])):
         yield _CONTENT
     elif isinstance(value, str):
-        if value.startswith("data:") and entries.names_media(value) or _is_base64_media(value):
+        if _is_content(value):
             yield _CONTENT
         elif entries.names_media(value) or (by_name and len(value.split()) == 1 and not _NO_NAME.fullmatch(value)):
             yield value
@@ -211,7 +212,10 @@ def _pointers(value: object, by_name: bool) -> Iterator[str]:
             yield from _pointers(each, by_name)
 
 
-def _is_base64_media(text: str) -> bool:
+def _is_content(text: str) -> bool:
+    """Whether `text` is media itself, as a data URI or as base64."""
+    if text.startswith("data:"):
+        return entries.names_media(text)
     with suppress(ValueError):
         return len(text) >= 64 and bool(sniff(base64.b64decode(text[:64], validate=True)))
     return False

@@ -36,13 +36,15 @@ def _parser() -> argparse.ArgumentParser:
 
     several("--adapters", metavar="CHECKPOINT", text="checkpoints, or a run's output folder for all of its own")
     several("--model", metavar="MODEL", text="whole models or output folders; with --adapters, their base model")
-    several("--predictions", metavar="FILE", text="stored replies: `response` on each line, in the rows' order")
+    several("--predictions", metavar="FILE", text="stored replies: a `response` for each row")
     several("--dataset", metavar="FILE", text="the rows, in any form that training reads")
-    choices = "exact, anls, cer, wer, json, iou, retrieval or your own"
+    choices = "exact, anls, cer, wer, vqa, relaxed, json, iou, point, call, retrieval or your own"
     several("--metric", metavar="NAME", text=f"{choices}; the first ranks (default: chosen from the rows)")
     parser.add_argument("--against", metavar="base", help="compare with the untuned model, or a given folder or file")
     parser.add_argument("--control", choices=["blank"], help="answer again with black images and frames")
     several("--by", metavar="COLUMN", text="split the scores by this column's values")
+    scales = ["1000", "100", "1", "pixels"]
+    parser.add_argument("--box_scale", choices=scales, help="what the boxes and points of --predictions run up to")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the scores and every reply as JSON")
     parser.add_argument("--report", type=Path, metavar="FILE", help="write one HTML page, with the rows to look at")
     add_overwrite_flag(parser)

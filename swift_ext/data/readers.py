@@ -152,7 +152,9 @@ def _table(path: str, text: TextIO) -> Outcomes:
         delimiter = max(DELIMITERS, key=re.sub(r'"[^"]*"', "", head).count)
     spaced = f"{delimiter} " in head
     parsed = csv.reader(chain([head], text), delimiter=delimiter, skipinitialspace=spaced, strict=True)
-    rows = (cells for cells in parsed if "".join(cells).strip(_SPACE))
+    # In a table of one column, `""` is how an empty cell is written.
+    empty_cell = [""] if delimiter not in head and not declared else None
+    rows = (cells for cells in parsed if "".join(cells).strip(_SPACE) or (head and cells == empty_cell))
     number = 0
     try:
         names = [name.strip() for name in next(rows, [])]

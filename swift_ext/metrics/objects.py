@@ -78,7 +78,7 @@ class Objects:
         """Return `text` as training teaches it, with its tags written out. In a tool call a box is a list."""
 
         def write_box(box: Box, in_call: bool) -> str:
-            whole = list(map(int, box.taught))
+            whole = list(map(round, box.taught))
             return str(whole) if in_call else self._notation.write_box(whole)
 
         return self._filled(text, write_box, self._notation.write_name)
@@ -142,4 +142,6 @@ class Objects:
         xs, ys = sorted(given[::2]), sorted(given[1::2])
         ordered = [value for point in zip(xs, ys, strict=True) for value in point]
         corners = self._notation.scaled(ordered, image, self._extent)
-        return Box(corners, "", image, tuple(map(round, corners)))
+        # No model is taught shares of the image in whole numbers, but stored replies may hold them.
+        in_shares = max(self._notation.scale(image)) <= 1
+        return Box(corners, "", image, corners if in_shares else tuple(map(round, corners)))

@@ -10,8 +10,11 @@ from swift_ext.bridge.serving.scored_rows import ScoredRow
 from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.data.entries import as_list
 from swift_ext.errors import RowError
+from swift_ext.metrics.lengths import check_reply
 from swift_ext.metrics.objects import THOUSANDTHS, Notation
 from swift_ext.metrics.reference import Reference
+from swift_ext.metrics.replies import without_reasoning
+from swift_ext.metrics.selftest import UNSCORABLE
 from swift_ext.metrics.tally import Tally
 
 
@@ -24,10 +27,25 @@ class Answer:
     error: RowError | None = None
     cut: bool = False
     """Whether the limit on new tokens ended the reply."""
+    passed_over: tuple[str, ...] = ()
+    """The metrics that were chosen for other kinds of row."""
     places: tuple[int, ...] = ()
     """For an embedder: where the row's own passages rank, from 1."""
     nearest: ScoredRow | None = None
     """For an embedder: the passage that ranks first."""
+
+    @property
+    def is_scored(self) -> bool:
+        """A row that fails counts as wrong, unless the fault is that a metric cannot use its reference."""
+        return self.error is None or self.error.cause not in (UNSCORABLE, "reference_too_long")
+
+    def replied(self, reply: str, row: ScoredRow, cut: bool = False) -> Answer:
+        """This answer with a reply, or with a fault if that is too long to compare."""
+        try:
+            check_reply(without_reasoning(reply))
+        except RowError as error:
+            return self.failed(error, row)
+        return replace(self, reply=reply, cut=cut)
 
     def failed(self, error: RowError, row: ScoredRow) -> Answer:
         """This answer with a fault. An image's error is shared by its rows, so each gets its own copy."""
@@ -42,6 +60,8 @@ class Run:
     answers: list[Answer]
     role: Literal["scored", "baseline", "control"] = "scored"
     template: MediaTemplate | None = None
+    path: str | None = None
+    """The checkpoint's folder, or the file of replies."""
     control: Run | None = None
     """The same model on blank media."""
     tallies: dict[str, list[Tally]] = field(default_factory=dict)
@@ -66,6 +86,6 @@ def _for_counting(record: dict[str, object]) -> Reference | None:
     """A row whose image is missing still has a number of boxes, all of which count as missed."""
     try:
         with MediaTemplate.naming(record):
-            return Reference.of(record, Notation([THOUSANDTHS] * len(as_list(record.get("images")))))
+            return Reference.of(record, Notation([THOUSANDTHS] * len(as_list(record.get("images")))), reply_first=True)
     except RowError:
         return None

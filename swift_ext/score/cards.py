@@ -10,7 +10,7 @@ from PIL import Image
 from rapidfuzz.distance import Indel
 
 from swift_ext import media
-from swift_ext.bridge.serving.references import find_media, notation_of
+from swift_ext.bridge.serving.references import find_media
 from swift_ext.bridge.serving.scored_rows import ScoredRow
 from swift_ext.data.entries import Entry, as_list
 from swift_ext.errors import RowError
@@ -19,12 +19,14 @@ from swift_ext.metrics import Box
 from swift_ext.metrics.replies import final_answer
 from swift_ext.report.pictures import FRAME_PIXELS, Figure, Frame, Outline, Picture
 from swift_ext.score.answers import Run
-from swift_ext.score.results import Results
+from swift_ext.score.results import Results, drawn_notation
 from swift_ext.score.searches import passages
 
 MOST_FIGURES = 4
 MOST_FRAMES = 8
 MOST_CHARACTERS = 3000
+DOT = 0.006
+"""Half the side of the box that shows a point, as a share of the image."""
 
 Pieces = list[tuple[str, bool]]
 """Stretches of text, and whether each is marked."""
@@ -51,7 +53,8 @@ def card(results: Results, index: int, runs: Sequence[Run]) -> Card:
     row = results.rows[index]
     if runs[-1].answers[index].reference is None:
         return _search_card(row, index, runs)
-    figures = list(_figures(runs[-1], row, _outlines(row, index, runs) if "iou" in results.metrics else []))
+    has_places = not {"iou", "point", "call"}.isdisjoint(results.metrics)
+    figures = list(_figures(runs[-1], row, _outlines(row, index, runs) if has_places else []))
     return Card(str(row.origin), figures, [Text("Question", _plain(_question(row))), *_replies(results, index, runs)])
 
 
@@ -119,18 +122,19 @@ def _outlines(row: ScoredRow, index: int, runs: Sequence[Run]) -> list[tuple[int
     outlines = []
     for run in runs:
         reference, reply = run.answers[index].reference, final_answer(run.answers[index].reply or "")
-        try:
-            notation = notation_of(run.template, row.record)
-        except RowError:
+        notation = drawn_notation(run, run.answers[index], row)
+        if reference is None or notation is None or not notation.sizes:
             continue
-        if reference is None or not notation.sizes:
-            continue
-        drawn: list[tuple[Box, str, str]] = [(box, "true", "true") for box in reference.boxes if run is runs[-1]]
+        true = (*reference.boxes, *reference.points)
+        drawn: list[tuple[Box, str, str]] = [(box, "true", "true") for box in true if run is runs[-1]]
         kind, who = ("predicted", "predicted") if run is runs[-1] else ("earlier", run.name)
         drawn += [(each.box, kind, who) for each in reference.match(reply)]
+        drawn += [(each, kind, who) for each in reference.places(reply).points if true]
         for box, kind, who in drawn:
             pixels, size = notation.pixels(box.corners, box.image), notation.sizes[box.image]
             corners = [value / size[axis % 2] for axis, value in enumerate(pixels)]
+            if box.is_point:
+                corners = [value + side * DOT for side in (-1, 1) for value in corners]
             outlines.append((box.image, Outline(corners, f"{who}: {box.name}" if box.name else who, kind)))
     return outlines
 

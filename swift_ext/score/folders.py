@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import logging
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+
 from swift_ext.bridge.serving.checkpoints import Checkpoint
 from swift_ext.errors import SetupError
+from swift_ext.json_files import optional_json
+from swift_ext.limits import SAVED_FILE
+from swift_ext.score.labels import BASE, CHECKPOINT, checkpoint_names
 
-BASE = "base"
+logger = logging.getLogger("swift_ext")
+
+SAVED_LAST = ("args.json", SAVED_FILE, "trainer_state.json")
+"""A checkpoint that lacks one of these where its neighbours have it was not saved to the end."""
 
 
 def find_checkpoints(adapters: Sequence[str], models: Sequence[str], against: str | None) -> list[Checkpoint]:
@@ -29,21 +37,11 @@ def find_checkpoints(adapters: Sequence[str], models: Sequence[str], against: st
             raise SetupError(f"--against {against} is the only checkpoint, so there is nothing to compare it with.")
     checkpoints = [
         Checkpoint(name, base, folder) if _is_adapter(folder, folder in adapters) else Checkpoint(name, folder)
-        for name, folder in zip(short_names(folders), folders, strict=True)
+        for name, folder in zip(checkpoint_names(folders), folders, strict=True)
     ]
     if against == BASE:
         checkpoints.append(Checkpoint(BASE, checkpoints[0].model, checkpoints[0].adapter, untuned=True))
     return checkpoints
-
-
-def short_names(paths: Sequence[str]) -> list[str]:
-    """The ends of `paths`, as short as they can be and still tell each from the others, and from the base."""
-    parts = [Path(os.path.abspath(path)).parts for path in paths]
-    for count in range(1, max(map(len, parts)) + 1):
-        names = [str(Path(*each[-count:])) for each in parts]
-        if len({BASE, *names}) == len(set(parts)) + 1:
-            break
-    return names
 
 
 def _is_adapter(folder: str, given_as_one: bool) -> bool:
@@ -64,11 +62,54 @@ def _expand(given: str) -> list[str]:
         if folder.exists() or folder.is_absolute() or folder.parent.is_dir() or given.count("/") != 1:
             raise SetupError(f"There is no checkpoint folder {os.path.abspath(given)}.")
         return [given]
+    if CHECKPOINT.fullmatch(folder.name) and (fault := _unfinished(folder, ())):
+        raise SetupError(f"{os.path.abspath(given)} was not saved to the end: {fault}. Score an earlier checkpoint.")
     if _is_checkpoint(folder):
         return [given]
     # ms-swift puts each run in a folder such as v0-20250101-120000.
     for pattern in ("checkpoint-*", "v*/checkpoint-*"):
-        steps = [each for each in folder.glob(pattern) if re.fullmatch(r"checkpoint-\d+", each.name)]
-        if steps := [each for each in steps if _is_checkpoint(each)]:
-            return [str(each) for each in sorted(steps, key=lambda each: (each.parent, int(each.name[11:])))]
-    raise SetupError(f"{os.path.abspath(given)} is no checkpoint, and holds no checkpoint-N folder.")
+        steps = [each for each in folder.glob(pattern) if CHECKPOINT.fullmatch(each.name) and each.is_dir()]
+        if whole := _whole(sorted(steps, key=lambda each: (each.parent, int(each.name.rpartition("-")[2])))):
+            return whole
+    raise SetupError(f"{os.path.abspath(given)} is no checkpoint, and holds no checkpoint-N folder that is whole.")
+
+
+def _whole(checkpoints: Sequence[Path]) -> list[str]:
+    """Pass over those that a killed run left half-written, and name them."""
+    whole = []
+    for checkpoint in checkpoints:
+        run = checkpoint.parent
+        expected = [name for name in SAVED_LAST if any(run.glob(f"checkpoint-*/{name}"))]
+        if (run / "args.json").is_file():
+            expected.append("args.json")
+        if fault := _unfinished(checkpoint, expected):
+            logger.warning("%s is passed over, since it was not saved to the end: %s.", checkpoint, fault)
+        else:
+            whole.append(str(checkpoint))
+    return whole
+
+
+def _unfinished(checkpoint: Path, expected: Sequence[str]) -> str:
+    """Return what shows that a checkpoint is half-written, if anything does."""
+    if not _is_checkpoint(checkpoint):
+        return "it has no config"
+    weights = [*checkpoint.glob("*.safetensors"), *checkpoint.glob("default/*.safetensors")]
+    if not weights and not any(checkpoint.rglob("*model*.bin")):
+        return "it has no weights"
+    try:
+        shards = optional_json(checkpoint / "model.safetensors.index.json").get("weight_map", {}).values()
+        if any("-of-" in path.name for path in weights) and not shards:
+            return "it has no index of its weights"
+        for name in dict.fromkeys([*expected, *shards]):
+            if not (checkpoint / name).is_file():
+                return f"it has no {name}"
+        for name in (*SAVED_LAST, "config.json", "adapter_config.json"):
+            optional_json(checkpoint / name)
+    except SetupError:
+        return "one of its JSON files is cut short"
+    for path in weights:
+        try:
+            safe_open(path, framework="numpy")
+        except SafetensorError:
+            return f"{path.name} is cut short"
+    return ""

@@ -17,8 +17,7 @@ REFUSED = {
     **dict.fromkeys(("val_dataset_sample", "split_dataset_ratio"), _SAMPLE),
     **dict.fromkeys(("infer_backend", "vllm", "sglang", "lmdeploy", "merge_lora", "structured_outputs_regex"), _STORED),
     **dict.fromkeys(("result_path", "write_batch_size", "stream", "logprobs", "top_logprobs"), _REPLIES),
-    **dict.fromkeys(("strict", "streaming", "load_data_args", "cached", "interleave_prob"), _ALL_ROWS),
-    **dict.fromkeys(("dataset_shuffle", "val_dataset_shuffle", "data_seed", "remove_unused_columns"), _ALL_ROWS),
+    **dict.fromkeys(("load_data_args", "cached", "interleave_prob"), _ALL_ROWS),
 }
 """Flags of `swift infer` that would do nothing here, by their name or its first word, each with what to do instead."""
 
@@ -35,6 +34,7 @@ class ScoreOptions:
     against: str | None = None
     control: Literal["blank"] | None = None
     by: Sequence[str] = ()
+    box_scale: str | None = None
     max_batch_size: int = 16
     fresh: bool = False
 
@@ -45,6 +45,8 @@ class ScoreOptions:
             raise SetupError(
                 "--predictions runs no model, so it takes no --adapters, --model, --control or --against base."
             )
+        if self.box_scale and not self.predictions:
+            raise SetupError("--box_scale is for --predictions. A model's own scale is known.")
         if self.max_batch_size < 1:
             raise SetupError("--max_batch_size must be 1 or more.")
 

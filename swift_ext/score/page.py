@@ -50,18 +50,20 @@ def _sections(results: Results) -> list[Section]:
         return Section(anchor, title, about, len(rows), [card(results, row, shown) for row in rows[:MOST_CARDS]])
 
     now = _merits(results, best)
-    wrong = sorted((row for row in now if now[row] < 1), key=now.__getitem__)
-    worst = section("worst", "Worst rows", f"Where {best.name} does worst by {metric}.", wrong)
+    wrong = sorted((row for row in now if not results.is_right(best, row)), key=now.__getitem__)
+    worst = section("worst", "Rows that are still wrong", f"Where {best.name} does worst by {metric}.", wrong)
     if before is None:
         return [worst]
     then = _merits(results, before)
     gains = {row: round(now[row] - then[row], 9) for row in now if row in then}
-    fixed = sorted((row for row in gains if gains[row] > 0), key=lambda row: -gains[row])
-    broke = sorted((row for row in gains if gains[row] < 0), key=gains.__getitem__)
+    broke = [row for row in gains if gains[row] < 0 and not results.is_right(best, row)]
+    fixed = [row for row in gains if results.is_right(best, row) and not results.is_right(before, row)]
+    broke.sort(key=gains.__getitem__)
+    fixed.sort(key=lambda row: -gains[row])
     return [
-        section("fixed", "Rows that tuning fixed", f"Where {best.name} gains most on {before.name}.", fixed),
-        section("broke", "Rows that tuning broke", f"Where {best.name} loses most to {before.name}.", broke),
         worst,
+        section("broke", "Rows that tuning made worse", f"Where {best.name} loses most to {before.name}.", broke),
+        section("fixed", "Rows that tuning fixed", f"Where {best.name} is right and {before.name} is not.", fixed),
     ]
 
 

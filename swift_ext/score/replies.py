@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 
 from swift_ext.bridge.serving.batches import Prompt
 from swift_ext.bridge.serving.scored_rows import ScoredRow
 from swift_ext.bridge.templates.rows import MediaTemplate
-from swift_ext.data import readers
-from swift_ext.data.records import FileError, Record
-from swift_ext.errors import Origin, RowError, SetupError
+from swift_ext.errors import RowError
+from swift_ext.metrics.reference import reply_text, split_reply
 from swift_ext.score.answers import Answer, expected
 from swift_ext.score.asking import Outputs
+from swift_ext.score.judging import Judge
+from swift_ext.score.scales import on_stored_scale
+from swift_ext.score.stored import stored_replies
 
 LEAST_TOKENS = 128
 
@@ -21,9 +22,9 @@ LEAST_TOKENS = 128
 class Questions:
     """A dataset's rows as one template asks them."""
 
-    def __init__(self, rows: Sequence[ScoredRow], template: MediaTemplate) -> None:
+    def __init__(self, rows: Sequence[ScoredRow], template: MediaTemplate, judge: Judge) -> None:
         self.rows, self.template = rows, template
-        self.expected = [expected(row, template) for row in rows]
+        self.expected = judge.checked([expected(row, template) for row in rows])
         self._asked: dict[int, Prompt] = {}
         for index, row in enumerate(rows):
             try:
@@ -38,8 +39,7 @@ class Questions:
     def most_tokens(self) -> int:
         """Twice the longest reference, reasoning included. An untuned model might otherwise write for hours."""
         texts = [text for each in self.expected if each.reference for text in each.reference.answers]
-        lasts = (self.rows[index].record["messages"][-1] for index in self._asked)
-        texts += [str(last["content"]) for last in lasts if last["role"] == "assistant"]
+        texts += [reply_text(split_reply(self.rows[index].record["messages"])[1]) for index in self._asked]
         return max([LEAST_TOKENS, *(2 * len(self.template.tokenizer.tokenize(text)) for text in set(texts))])
 
     def answers(self, outputs: Outputs, blank: bool) -> list[Answer]:
@@ -49,34 +49,23 @@ class Questions:
             if isinstance(output, RowError):
                 answers[index] = answers[index].failed(output, self.rows[index])
             else:
-                answers[index] = replace(answers[index], reply=output.text, cut=output.cut)
+                answers[index] = answers[index].replied(output.text, self.rows[index], output.cut)
         return answers
 
 
-def stored_answers(path: str, rows: Sequence[ScoredRow]) -> list[Answer]:
-    """The `response` of each record in the file, for the row in the same place."""
-    if not os.path.isfile(path):
-        raise SetupError(f"There is no file of predictions {os.path.abspath(path)}.")
-    try:
-        stored = list(readers.read(path))
-    except FileError as error:
-        raise SetupError(str(error)) from error
-    if len(stored) != len(rows):
-        raise SetupError(
-            f"{path} has {len(stored):,} replies, and the dataset has {len(rows):,} rows. "
-            'Give one line with a "response" for each row, in the same order.'
-        )
-    if not any(isinstance(each, dict) and "response" in each for each in stored):
-        raise SetupError(f'No line of {path} has a "response". Write each as {{"response": "the reply"}}.')
-    return [_stored(expected(row, None), record) for row, record in zip(rows, stored, strict=True)]
-
-
-def _stored(answer: Answer, record: Record | RowError) -> Answer:
-    if answer.error:
-        return answer
-    if isinstance(record, RowError):
-        return replace(answer, error=record)
-    if not isinstance(reply := record.get("response"), str):
-        detail = f'The "response" is {reply!r:.60}, which is no text.'
-        return replace(answer, error=RowError("no_response", detail, "Give the reply as a string.", Origin.of(record)))
-    return replace(answer, reply=reply)
+def stored_answers(path: str, rows: Sequence[ScoredRow], judge: Judge, box_scale: str | None) -> list[Answer]:
+    """Each row's answer from a file of replies."""
+    replies = stored_replies(path, rows)
+    answers = judge.checked([expected(row, None) for row in rows])
+    references = on_stored_scale(path, [None if each.error else each.reference for each in answers], replies, box_scale)
+    for index, (row, reply, reference) in enumerate(zip(rows, replies, references, strict=True)):
+        if answers[index].error:
+            continue
+        answer = replace(answers[index], reference=reference)
+        if reply.error:
+            answers[index] = (
+                replace(answer, error=reply.error) if reply.error.origin else answer.failed(reply.error, row)
+            )
+        else:
+            answers[index] = answer.replied(reply.text or "", row)
+    return answers

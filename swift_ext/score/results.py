@@ -12,9 +12,11 @@ from swift_ext import media, metrics
 from swift_ext.bridge.serving.references import find_media, notation_of
 from swift_ext.bridge.serving.scored_rows import ScoredRow
 from swift_ext.data.entries import Entry, as_list
-from swift_ext.errors import RowError, SetupError
+from swift_ext.errors import SOURCE_KEY, RowError, SetupError
 from swift_ext.metrics import Score
+from swift_ext.metrics.fields import WHOLE
 from swift_ext.metrics.intervals import summarise
+from swift_ext.metrics.objects import Notation
 from swift_ext.metrics.replies import final_answer
 from swift_ext.metrics.retrieval import NAME as RETRIEVAL
 from swift_ext.metrics.tally import MAIN
@@ -27,16 +29,18 @@ Split = dict[str, list[int]]
 Json = dict[str, object]
 
 MEDIA_COLUMNS = ("images", "videos", "positive_images")
+TEXT_COLUMNS = ("messages", "tools", "positive_messages")
 
 
 def split_rows(rows: Sequence[ScoredRow], column: str) -> Split:
     """The rows by their value in `column`, which at least one must have."""
-    if not any(column in row.record for row in rows):
-        known = sorted({name for row in rows for name in row.record if not name.startswith("swift_ext_")})
+    records = [{**(row.record.get(SOURCE_KEY) or {}), **row.record} for row in rows]
+    if not any(column in record for record in records):
+        known = sorted({name for record in records for name in record if not name.startswith("swift_ext_")})
         raise SetupError(f"No row has the column {column!r} for --by. They have: {', '.join(known)}.")
     split = defaultdict(list)
-    for index, row in enumerate(rows):
-        value = row.record.get(column, "(none)")
+    for index, record in enumerate(records):
+        value = record.get(column, "(none)")
         split[value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)].append(index)
     return dict(sorted(split.items()))
 
@@ -67,14 +71,18 @@ class Results:
 
     @cached_property
     def draws(self) -> list[Hashable]:
-        """For each row, what it is about: its media, or else only itself."""
-        columns = (
-            [value for name in MEDIA_COLUMNS for value in as_list(row.record.get(name)) if value] for row in self.rows
-        )
-        return [
-            _identity(self.runs[0], self.rows[index], values) if values else index
-            for index, values in enumerate(columns)
-        ]
+        """For each row, what it is about: its media, or else its text, so that repeated rows are one."""
+        draws: list[Hashable] = []
+        for index, row in enumerate(self.rows):
+            values = [value for name in MEDIA_COLUMNS for value in as_list(row.record.get(name)) if value]
+            if values:
+                draws.append(frozenset(_identity(self.runs[0], row, value) for value in values))
+            elif row.record:
+                reference = self.runs[0].answers[index].reference
+                draws.append(repr((reference and reference.answers, [row.record.get(name) for name in TEXT_COLUMNS])))
+            else:
+                draws.append(index)
+        return draws
 
     @property
     def baseline(self) -> Run | None:
@@ -106,6 +114,23 @@ class Results:
             return metrics.get(metric).reward(tally)
         return tally[MAIN].amount / (tally[MAIN].total or 1) if tally else None
 
+    def is_right(self, run: Run, row: int) -> bool | None:
+        """Whether the row is wholly right by the first metric. None where that does not apply to it."""
+        name, answer = self.metrics[0], run.answers[row]
+        if not (tally := run.tallies[name][row]):
+            return None
+        if answer.error:
+            return False
+        if name == "json":
+            return bool(tally[WHOLE].amount)
+        if name == "iou":
+            # No box overlaps wholly, so it is enough that each is found and none is spare.
+            return all(tally[part].amount == tally[part].total for part in ("precision", "recall"))
+        if answer.reference is None:
+            return tally[MAIN].amount >= tally[MAIN].total
+        metric = metrics.get(name)
+        return (metric.reward(tally) or 0) >= metric.best(answer.reference) - 1e-9
+
     @cached_property
     def ranking(self) -> list[Run]:
         """The scored runs, best first by the first metric. Of equal ones, the earlier comes first."""
@@ -128,7 +153,7 @@ class Results:
         }
 
     def _run_json(self, run: Run) -> Json:
-        found: Json = {"name": run.name, "role": run.role, "scores": _scores_json(self.scores(run))}
+        found: Json = {"name": run.name, "role": run.role, "path": run.path, "scores": _scores_json(self.scores(run))}
         if self.baseline and run.role == "scored":
             found["difference"] = _scores_json(self.scores(run, self.baseline), counts=False)
         if run.control:
@@ -155,13 +180,20 @@ class Results:
         return found
 
 
+def drawn_notation(run: Run, answer: Answer, row: ScoredRow) -> Notation | None:
+    """What takes the reply's boxes to the pixels of the stored images. None if those cannot be read."""
+    if answer.reference and answer.reference.notation.sizes:
+        return answer.reference.notation
+    try:
+        return notation_of(run.template, row.record)
+    except RowError:
+        return None
+
+
 def boxes_in_pixels(run: Run, answer: Answer, row: ScoredRow) -> list[Json]:
     """The reply's boxes on the stored images. One that matches no true box is taken to be on the first image."""
     matches = answer.reference.match(final_answer(answer.reply)) if answer.reference and answer.reply else []
-    try:
-        notation = notation_of(run.template, row.record) if matches else None
-    except RowError:
-        notation = None
+    notation = drawn_notation(run, answer, row) if matches else None
     boxes: list[Json] = []
     for match in matches:
         image = match.box.image
@@ -176,7 +208,8 @@ def _scores_json(scores: Scores, counts: bool = True) -> Json:
 
 
 def _score_json(score: Score, counts: bool) -> Json:
-    found: Json = {"value": score.value, "low": score.low, "high": score.high}
+    low, high = (score.low, score.high) if score.has_enough_draws else (None, None)
+    found: Json = {"value": score.value, "low": low, "high": high}
     if counts:
         found.update(amount=score.amount, total=score.total)
     return {**found, "parts": _scores_json(score.parts, counts)} if score.parts else found

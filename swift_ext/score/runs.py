@@ -8,19 +8,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from swift_ext import metrics
 from swift_ext.bridge.serving.checkpoints import Checkpoint, CheckpointSettings, SharedModel
 from swift_ext.bridge.serving.scored_rows import ScoredRow, load_rows
 from swift_ext.errors import SetupError
 from swift_ext.job import Job
-from swift_ext.metrics.choice import metrics_for
-from swift_ext.metrics.fields import reference_document
-from swift_ext.metrics.retrieval import NAME as RETRIEVAL
-from swift_ext.metrics.tally import Tally
 from swift_ext.score import searches
-from swift_ext.score.answers import Answer, Run
+from swift_ext.score.answers import Run
 from swift_ext.score.asking import Asking
-from swift_ext.score.folders import find_checkpoints, short_names
+from swift_ext.score.folders import find_checkpoints
+from swift_ext.score.judging import Judge
+from swift_ext.score.labels import short_names
 from swift_ext.score.options import ScoreOptions, refuse_idle_flags
 from swift_ext.score.replies import Questions, stored_answers
 from swift_ext.score.results import Results, split_rows
@@ -48,14 +45,13 @@ def score(job: Job, options: ScoreOptions) -> Results:
 
 def _score(job: Job, members: Sequence[CheckpointSettings], options: ScoreOptions) -> Results:
     embeds = any(member.job.embeds for member in members)
-    named = _named_metrics(options.metric, embeds)
+    judge = Judge(options.metric, embeds)
     rows = load_rows(job, options.dataset)
     splits = {column: split_rows(rows, column) for column in options.by}
-    runs = _answer(members, rows, options, named) if members else _read(rows, options, named)
-    chosen = named or metrics_for([each.reference for each in runs[0].answers if each.reference])
+    runs = _answer(members, rows, options, judge) if members else _read(rows, options, judge)
     for run in runs:
-        run.tallies = {name: _tally(name, run.answers) for name in chosen}
-    return Results(rows, runs, chosen, not options.metric, splits)
+        run.tallies = judge.tallies(run.answers)
+    return Results(rows, runs, judge.names, not options.metric, splits)
 
 
 def _check_comparable(members: Sequence[CheckpointSettings]) -> None:
@@ -71,45 +67,18 @@ def _check_comparable(members: Sequence[CheckpointSettings]) -> None:
             )
 
 
-def _named_metrics(given: Sequence[str], embeds: bool) -> list[str]:
-    names = list(dict.fromkeys(name.strip() for each in given for name in each.split(",") if name.strip()))
-    if embeds:
-        if others := [name for name in names if name != RETRIEVAL]:
-            raise SetupError(f"An embedder writes no replies for --metric {others[0]}. Use --metric {RETRIEVAL}.")
-        return [RETRIEVAL]
-    if RETRIEVAL in names:
-        raise SetupError(f"--metric {RETRIEVAL} needs an embedding model. For replies: {', '.join(metrics.names())}.")
-    return [metrics.get(name).name for name in names]
-
-
-def _check_references(answers: Sequence[Answer], named: Sequence[str]) -> None:
-    """Fail before the model runs, and not after."""
-    references = [answer.reference for answer in answers if answer.reference]
-    if not references:
-        raise SetupError(f"No row has an answer to compare with. The first: {answers[0].error}")
-    if "iou" in named and not any(reference.boxes for reference in references):
-        raise SetupError('--metric iou needs boxes, and no row\'s answer has one. Add "objects" and <bbox> tags.')
-    if "json" in named and not any(reference_document(text) for reference in references for text in reference.answers):
-        raise SetupError("--metric json needs answers that are JSON objects or lists, and no row's is.")
-
-
-def _tally(name: str, answers: Sequence[Answer]) -> list[Tally]:
-    if name == RETRIEVAL:
-        return [searches.tally(answer) for answer in answers]
-    return metrics.get(name).tallies([each.reply for each in answers], [each.reference for each in answers])
-
-
-def _read(rows: Sequence[ScoredRow], options: ScoreOptions, named: Sequence[str]) -> list[Run]:
+def _read(rows: Sequence[ScoredRow], options: ScoreOptions, judge: Judge) -> list[Run]:
     files = [*options.predictions, *filter(None, [options.against])]
-    runs = [Run(name, stored_answers(file, rows)) for name, file in zip(short_names(files), files, strict=True)]
-    _check_references(runs[0].answers, named)
+    runs = []
+    for name, file in zip(short_names(files), files, strict=True):
+        runs.append(Run(name, stored_answers(file, rows, judge, options.box_scale), path=file))
     if options.against:
         runs[-1].role = "baseline"
     return runs
 
 
 def _answer(
-    members: Sequence[CheckpointSettings], rows: Sequence[ScoredRow], options: ScoreOptions, named: Sequence[str]
+    members: Sequence[CheckpointSettings], rows: Sequence[ScoredRow], options: ScoreOptions, judge: Judge
 ) -> list[Run]:
     sharing = defaultdict(list)
     for member in members:
@@ -120,7 +89,7 @@ def _answer(
         if runs:
             # This model needs the last one's memory.
             gc.collect()
-        runs.update(_answer_together(SharedModel(group), rows, options, named, baseline))
+        runs.update(_answer_together(SharedModel(group), rows, options, judge, baseline))
     ordered = [runs[member] for member in members]
     return [*ordered, *(run.control for run in ordered if run.control)]
 
@@ -129,12 +98,10 @@ def _answer_together(
     shared: SharedModel,
     rows: Sequence[ScoredRow],
     options: ScoreOptions,
-    named: Sequence[str],
+    judge: Judge,
     baseline: Checkpoint | None,
 ) -> dict[CheckpointSettings, Run]:
-    task = searches.Searches(rows, shared.template) if shared.embeds else Questions(rows, shared.template)
-    if not shared.embeds:
-        _check_references(task.expected, named)
+    task = searches.Searches(rows, shared.template) if shared.embeds else Questions(rows, shared.template, judge)
     plain, blank = task.prompts(False), task.prompts(True) if options.control else []
     if plain and options.control and not any(prompt.plan.spans for prompt in plain):
         raise SetupError("--control blank replaces images and videos, and no row has any.")
@@ -143,6 +110,7 @@ def _answer_together(
     runs = {}
     for member, own in outputs.items():
         run = runs[member] = Run(member.checkpoint.name, task.answers(own, False), template=shared.template)
+        run.path = member.adapter or member.weights
         if member.checkpoint is baseline:
             run.role = "baseline"
         elif options.control:

@@ -7,12 +7,20 @@ from dataclasses import dataclass
 
 from swift_ext.metrics import Score
 from swift_ext.metrics.fields import FAULTS
+from swift_ext.metrics.intervals import LEAST_DRAWS
+from swift_ext.metrics.reference import truth_column
 from swift_ext.metrics.retrieval import DEPTH
 from swift_ext.score.answers import Run
 from swift_ext.score.results import Results, Scores
 
 MOST_PARTS = 30
-LABELS = {"retrieval": f"retrieval (nDCG@{DEPTH})", "unparsable": "unparsable replies", "invented": "invented fields"}
+TOO_FEW = "too few draws for an interval"
+LABELS = {
+    "retrieval": f"retrieval (nDCG@{DEPTH})",
+    "whole": "wholly right documents",
+    "unparsable": "unparsable replies",
+    "invented": "invented fields",
+}
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,8 @@ class Cell:
 
     @property
     def interval(self) -> str:
+        if not self.score.has_enough_draws:
+            return TOO_FEW
         form = "+.1f" if self.signed else ".1f"
         return f"{100 * self.score.low:{form}} to {100 * self.score.high:{form}}"
 
@@ -100,7 +110,7 @@ def _difference(score: Score, higher_is_better: bool) -> Cell:
 
 def heading(results: Results) -> str:
     draws = len(set(results.draws))
-    groups = f", in {_count(draws, 'group')} by their media" if draws < len(results.rows) else ""
+    groups = f", in {_count(draws, 'group')} by their media or text" if draws < len(results.rows) else ""
     chosen = ", chosen from the rows" if results.chosen_from_rows else ""
     return (
         f"{_count(len(results.rows), 'row')}{groups}. Metrics: {', '.join(results.metrics)}{chosen}. "
@@ -109,13 +119,18 @@ def heading(results: Results) -> str:
 
 
 def verdicts(results: Results) -> list[str]:
-    """What the first metric says: whether tuning helped, which checkpoint is best, and whether it uses the media."""
-    metric, best, found = results.metrics[0], results.ranking[0], []
+    """What the first metric says: what is still wrong, which run is best, and whether tuning and the media help."""
+    metric, best = results.metrics[0], results.ranking[0]
+    rights = [results.is_right(best, row) for row in range(len(results.rows))]
+    judged = _count(len(rights) - rights.count(None), "row")
+    found = [f"{best.name} is still wrong on {rights.count(False):,} of {judged}, by {metric}."]
     higher = results.higher_is_better(metric)
     if lead := results.lead:
         found.append(f"Ranking by {metric}: {', '.join(run.name for run in results.ranking)}.")
         how = "better than" if lead.differs_from_zero else "within the noise of"
         found.append(f"{best.name} is {how} the next, {results.ranking[1].name}: {_points(lead, metric)}.")
+        if best.path and not best.path.endswith(best.name):
+            found.append(f"{best.name} is in {best.path}.")
     for run in results.ranking:
         if (other := results.baseline) and (change := results.scores(run, other).get(metric)):
             verdict = _difference(change, higher).verdict
@@ -132,16 +147,21 @@ def cautions(results: Results) -> list[str]:
     """What makes the scores say less than they seem to."""
     found, total = [], len(results.rows)
     for run in results.runs:
-        if run.failures:
-            found.append(f"{run.name}: {len(run.failures):,} of {_count(total, 'row')} failed, and count as wrong.")
+        unscored = sum(not answer.is_scored for answer in run.answers)
+        if failed := len(run.failures) - unscored:
+            found.append(f"{run.name}: {failed:,} of {_count(total, 'row')} failed, and count as wrong.")
+        if unscored:
+            found.append(f"{run.name}: {unscored:,} of {_count(total, 'row')} have an answer that cannot be scored.")
         if cut := sum(answer.cut for answer in run.answers):
             found.append(f"{run.name}: {cut:,} of {total:,} replies were cut off. --max_new_tokens raises the limit.")
     scores = results.scores(results.ranking[0])
     for metric in results.metrics:
         if (rows := scores[metric].rows if metric in scores else 0) < total:
             found.append(f"{metric} applies to {rows:,} of the {_count(total, 'row')}.")
-    if len(set(results.draws)) == 1:
-        found.append("There is only one row, or one image, so the intervals say nothing.")
+    for column in sorted({truth_column(row.record) or "" for row in results.rows} - {""}):
+        found.append(f"The rows hold a model's replies, so the right answers are taken from their column {column}.")
+    if len(set(results.draws)) < LEAST_DRAWS:
+        found.append(f"An interval needs at least {LEAST_DRAWS} draws: different rows, about different media.")
     return found
 
 

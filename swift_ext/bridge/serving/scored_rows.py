@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,12 +13,27 @@ from swift.dataset.dataset_syntax import DatasetSyntax
 from swift.utils import import_external_file, json_parse_to_dict
 
 from swift_ext.bridge.datasets.skipping import FILTERED, reading
+from swift_ext.bridge.flags import defaults
 from swift_ext.bridge.job import lent_variables, parse_flags, read_job
 from swift_ext.bridge.register import register_all
+from swift_ext.config import flags_in
 from swift_ext.data import records
 from swift_ext.data.records import Record
 from swift_ext.errors import Origin, RowError, SetupError
 from swift_ext.job import Job
+
+logger = logging.getLogger("swift_ext")
+
+ORDER_FLAGS = (
+    "strict",
+    "streaming",
+    "packing",
+    "dataset_shuffle",
+    "val_dataset_shuffle",
+    "data_seed",
+    "remove_unused_columns",
+)
+"""`swift infer` takes these too, but scoring reads every row whole and in order."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +65,24 @@ class RowArguments:
 def read_scoring_job(words: Sequence[str]) -> Job:
     """The job that `words`, flags of `swift infer`, ask for. It has no model yet."""
     register_all()
+    words = _without_training_flags(words)
     return read_job(lambda: _parse(words), words)
+
+
+def _without_training_flags(words: Sequence[str]) -> list[str]:
+    """Leave out, and name, the flags of a recipe that bear only on training, so that one list serves each command."""
+    of_training = (defaults("sft").keys() | defaults("rlhf").keys()) - defaults("infer").keys() | set(ORDER_FLAGS)
+    kept: list[str] = []
+    left_out: list[str] = []
+    current = kept
+    for word in words:
+        for name in flags_in([word]):
+            current = left_out if name in of_training else kept
+        current.append(word)
+    if left_out:
+        names = ", ".join(f"--{name}" for name in flags_in(left_out))
+        logger.warning("These flags are for training, and change nothing here: %s.", names)
+    return kept
 
 
 def _parse(words: Sequence[str]) -> RowArguments:

@@ -1,6 +1,7 @@
 """Scoring with a model: what runs how often, what fails alone, and what is kept."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from swift_ext.bridge.serving.batches import Answerer
 from swift_ext.bridge.serving.references import reference_of
 from swift_ext.metrics import reward
 from swift_ext.modeling.vision.encoder import VisionEncoder
+from swift_ext.score.folders import find_checkpoints
 from tests.engines import write_adapter, write_picture, write_undecodable
 from tests.support import ANSWERING, EMBED, QWEN, WIDE, chat, checkpoint, load, template_for
 
@@ -89,6 +91,31 @@ def test_each_checkpoint_keeps_its_own_system_prompt_and_changes_no_others_weigh
     assert found.replies["a"] != found.replies["b"] == found.replies["moved"]
     assert [found.replies[name] for name in "abc"] == [plain_replies(name, rows) for name in "abc"]
     assert found.replies["base"] == plain_replies(MODEL["model"], rows, system="Be brief.")
+
+
+def test_runs_are_named_by_their_settings_and_half_written_checkpoints_are_passed_over(tmp_path, caplog):
+    for number, rate in enumerate((1e-4, 2e-4, 2e-4)):
+        run = tmp_path / f"v{number}-20250101-12000{number}"
+        write_decoder_adapter(run / "checkpoint-1", 1, {"learning_rate": rate, "output_dir": str(run)})
+    for step in range(2, 6):
+        shutil.copytree(run / "checkpoint-1", run / f"checkpoint-{step}")
+    (run / "checkpoint-2/args.json").unlink()
+    (run / "checkpoint-3/adapter_model.safetensors").unlink()
+    os.truncate(run / "checkpoint-4/adapter_model.safetensors", 3000)
+    (run / "checkpoint-5/adapter_config.json").write_text("{")
+    names = ["learning_rate=0.0001", "v1 learning_rate=0.0002", "v2 learning_rate=0.0002"]
+    assert [each.name for each in find_checkpoints([str(tmp_path)], [], None)] == [f"{n}/checkpoint-1" for n in names]
+    assert all(f"checkpoint-{step} is passed over" in caplog.text for step in range(2, 6))
+
+
+def test_adapters_over_different_modules_answer_as_they_do_alone(score):
+    write_decoder_adapter("whole", 1, modules_to_save=["mlp_AR"])
+    write_decoder_adapter("low_rank", 2, target_modules=r"mlp_AR\.linear_.", lora_alpha=400)
+    rows = pages(2)
+    alone = {name: plain_replies(name, rows) for name in ("whole", "low_rank")}
+    assert alone["low_rank"] != plain_replies(MODEL["model"], rows)
+    for order in (list(alone), list(alone)[::-1]):
+        assert score(rows, "--fresh", **MODEL, adapters=order, check_model="false").replies == alone
 
 
 def test_a_whole_checkpoint_is_compared_with_what_it_was_tuned_from(score):

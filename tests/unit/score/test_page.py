@@ -29,9 +29,16 @@ def test_fixed_broken_and_worst_rows_show_their_differences(report):
         for name in ("fixed", "broke", "worst")
     }
     assert lines == {"fixed": ["1"], "broke": ["2"], "worst": ["4", "2"]}
+    assert page.locator(".verdict").first.inner_text() == "after is still wrong on 2 of 4 rows, by anls."
+    assert page.locator("section:has(article)").first.get_attribute("id") == "worst"
     assert [page.locator(f"#broke .{kind} mark").all_inner_texts() for kind in ("reply", "reference")] == [["7"], ["1"]]
     assert page.locator(".scores b").all_inner_texts() == ["50.0%", "73.5%", "+23.5"]
     assert page.locator("#fixed .frame").count() == 8 + 3 and "absent.png" in page.inner_text("#fixed figcaption")
+
+
+def test_a_row_that_is_better_and_still_wrong_is_not_fixed(report):
+    page = report([chat("?", '{"a": 1, "b": 2}')], ['{"a": 1, "b": 2, "c": 3}'], ["{}"])
+    assert (page.locator("#fixed article").count(), page.locator("#worst article").count()) == (0, 1)
 
 
 def test_boxes_lie_in_their_places_in_a_turned_photo_small_and_enlarged(report):

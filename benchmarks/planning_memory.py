@@ -28,9 +28,9 @@ from swift_ext.bridge.datasets import planned
 from swift_ext.bridge.datasets.job import open_job
 from swift_ext.bridge.templates.encoded import Encoded, as_encoded
 from swift_ext.data.records import Record
-from swift_ext.data.schedule import Options
 from swift_ext.families.spec import Preparer
 from swift_ext.geometry.plan import RowPlan, Span
+from swift_ext.runner.schedule import Options
 
 MINIATURE = Path(__file__).parent.parent / "tests" / "reference" / "keye-vl-preview" / "checkpoint"
 WARM_UP_ROWS = 200

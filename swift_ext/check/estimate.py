@@ -11,14 +11,14 @@ from functools import cached_property
 from swift_ext.bridge.datasets.job import Job
 from swift_ext.bridge.training import costs
 from swift_ext.bridge.training.costs import Arguments
-from swift_ext.data.epochs import Dealing
-from swift_ext.data.schedule import schedule
 from swift_ext.geometry.load import Load, RowSize, batch_load, largest_batch
 from swift_ext.geometry.packing import Pack, Signature
 from swift_ext.modeling.costs.memory import Memory, MemoryModel
 from swift_ext.modeling.costs.sizes import ModelSizes
 from swift_ext.modeling.speedups import fused_layers
 from swift_ext.modeling.speedups.saved_activations import CheckpointPolicy
+from swift_ext.runner.epochs import Dealing
+from swift_ext.runner.schedule import schedule
 
 RESERVED_SHARE, RESERVED_BYTES = 0.05, 1e9
 """What a card needs beyond the tensors, for the allocator's gaps and for CUDA's and NCCL's own buffers."""

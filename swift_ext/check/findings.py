@@ -13,13 +13,13 @@ from swift_ext.check.measure import MeasuredRow, training_sizes
 from swift_ext.check.plan import Plan, obstacle_to_plan, plan
 from swift_ext.check.problems import Problem, Severity
 from swift_ext.data.records import FileError
-from swift_ext.data.schedule import Schedule, schedule
 from swift_ext.data.shares import FileShare, shares_of
 from swift_ext.data.skipped import FILTERED
 from swift_ext.data.summary import sum_up
 from swift_ext.errors import RowError
 from swift_ext.geometry import packing
 from swift_ext.geometry.packing import Signature
+from swift_ext.runner.schedule import Schedule, schedule
 
 SUGGESTED_SHARING = 8
 TOKEN_KINDS: Final = ("total", "text", "image", "video", "supervised")

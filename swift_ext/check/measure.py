@@ -21,12 +21,12 @@ from swift_ext.bridge.datasets.job import Job
 from swift_ext.bridge.templates.encoded import row_plan, sequences, size_of
 from swift_ext.check.problems import Problem, resizing
 from swift_ext.data.records import Record
-from swift_ext.data.signatures import SignatureFile
 from swift_ext.errors import Origin, RowError
 from swift_ext.families.spec import media_key
 from swift_ext.geometry.load import RowSize
 from swift_ext.geometry.packing import Signature
 from swift_ext.geometry.plan import MediaPlan
+from swift_ext.runner.signatures import SignatureFile
 
 MOST_WORKERS = 32
 SAMPLE_BYTES = 8192

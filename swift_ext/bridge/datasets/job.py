@@ -24,9 +24,9 @@ from swift_ext.bridge.training.costs import zero_config
 from swift_ext.bridge.training.prompts import PromptTemplate
 from swift_ext.data import records
 from swift_ext.data.records import FileError
-from swift_ext.data.schedule import Options
 from swift_ext.errors import RowError, SetupError
 from swift_ext.families.registry import FAMILIES
+from swift_ext.runner.schedule import Options
 
 
 @dataclass(frozen=True)

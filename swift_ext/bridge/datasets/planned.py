@@ -19,14 +19,14 @@ from swift_ext.bridge.templates.encoded import Encoded, row_plan, size_of
 from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.bridge.training.loss import needs_full_logits
 from swift_ext.data.records import Record
-from swift_ext.data.schedule import Options, same_prefix, schedule
-from swift_ext.data.signatures import SignatureFile
 from swift_ext.data.skipped import SkippedRows
 from swift_ext.errors import ORIGIN_KEY, Origin, RowError, SetupError
 from swift_ext.families.spec import media_key
 from swift_ext.geometry import packing
 from swift_ext.geometry.load import Load, RowSize, batch_load, largest_batch
 from swift_ext.geometry.packing import Group, Pack, Signature
+from swift_ext.runner.schedule import Options, same_prefix, schedule
+from swift_ext.runner.signatures import SignatureFile
 
 logger = logging.getLogger("swift_ext")
 

@@ -31,11 +31,11 @@ from swift_ext.bridge.serving.checkpoints import CheckpointSettings, SharedModel
 from swift_ext.bridge.templates.encoded import row_plan
 from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.bridge.templates.sequences import PlannedInputs
-from swift_ext.data.collate import Loaded, LoadedRow, collate
 from swift_ext.data.records import Record
 from swift_ext.errors import RowError
 from swift_ext.families.spec import media_key
 from swift_ext.geometry.plan import MediaPlan, RowPlan
+from swift_ext.runner.collate import Loaded, LoadedRow, collate
 
 Batch = dict[str, Any]
 """The model's keyword arguments."""

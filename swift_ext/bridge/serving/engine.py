@@ -18,7 +18,7 @@ from swift_ext.bridge.patches import extend, family_of
 from swift_ext.bridge.serving.adapters import exclusive, load_adapter, switched
 from swift_ext.bridge.templates.chat import ChatTemplate, Turn
 from swift_ext.bridge.templates.rows import MediaTemplate
-from swift_ext.modeling.caches.prefix import PrefixCache
+from swift_ext.runner.prefix_cache import PrefixCache
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,10 @@ from swift_ext import limits
 from swift_ext.bridge import saving
 from swift_ext.bridge.patches import family_of
 from swift_ext.bridge.templates.encoded import Encoded, row_plan
-from swift_ext.data import collate
 from swift_ext.errors import SetupError
 from swift_ext.families.registry import FAMILIES
 from swift_ext.families.spec import Family, Preparer
+from swift_ext.runner import collate
 from swift_ext.settings import Settings
 
 logger = logging.getLogger("swift_ext")

@@ -14,13 +14,13 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from swift_ext.bridge.serving import adapters
 from swift_ext.bridge.templates.rows import MediaTemplate
-from swift_ext.data.collate import Loaded
 from swift_ext.families.spec import media_key
 from swift_ext.geometry.plan import MediaPlan
-from swift_ext.modeling.caches import recurrent
-from swift_ext.modeling.caches.prefix import MediaSpan, PrefixCache, Tokens
 from swift_ext.modeling.inputs import MediaItem
 from swift_ext.modeling.model import GenerativeModel
+from swift_ext.runner import recurrent
+from swift_ext.runner.collate import Loaded
+from swift_ext.runner.prefix_cache import MediaSpan, PrefixCache, Tokens
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,13 @@ from swift.template.template_inputs import normalize_openai_tool_calls
 from swift_ext.bridge.templates.encoded import Encoded
 from swift_ext.bridge.templates.sequences import PlannedInputs, SequenceTemplate
 from swift_ext.data import entries, layouts, parts, records, rules, unused
-from swift_ext.data.collate import Loaded
 from swift_ext.data.records import Record
 from swift_ext.errors import ORIGIN_KEY, Origin, RowError, SetupError
 from swift_ext.families.spec import media_key
 from swift_ext.geometry.plan import MediaPlan, Span
 from swift_ext.modeling.caches.features import FeatureCache
 from swift_ext.nesting import check_nesting, too_deep
+from swift_ext.runner.collate import Loaded
 
 Row: TypeAlias = Record | InferRequest | TemplateInputs
 

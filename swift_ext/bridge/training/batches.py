@@ -20,10 +20,10 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from swift_ext.bridge.datasets.planned import Rows
 from swift_ext.bridge.templates.encoded import Encoded, as_encoded
-from swift_ext.data.epochs import Dealing
 from swift_ext.errors import Origin
 from swift_ext.geometry.packing import Pack
 from swift_ext.geometry.plan import IGNORE, RowPlan
+from swift_ext.runner.epochs import Dealing
 
 NOTE = "swift_ext_rows"
 """The key of a batch's `Note`."""

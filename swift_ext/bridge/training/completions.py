@@ -15,8 +15,8 @@ from swift_ext.bridge.templates.chat import ChatTemplate
 from swift_ext.bridge.templates.encoded import Encoded, as_encoded, row_plan
 from swift_ext.bridge.training.prompts import REFERENCE, Prompt, Row
 from swift_ext.bridge.training.sharing import Batch, TowerOutputs, common_prefix, load_once, swapped, target_mask
-from swift_ext.data.collate import Loaded
 from swift_ext.geometry.plan import IGNORE, MediaPlan, RowPlan
+from swift_ext.runner.collate import Loaded
 
 SAMPLE = "swift_ext_sample"
 TOWER = "tower_outputs"

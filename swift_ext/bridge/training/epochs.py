@@ -19,8 +19,8 @@ from transformers.trainer import TRAINER_STATE_NAME
 from swift_ext.bridge.datasets.planned import MOST_FAILING_IN_A_ROW, Rows
 from swift_ext.bridge.training.batches import NOTE, Batch, EpochSampler, loader
 from swift_ext.bridge.training.fillers import Fillers
-from swift_ext.data.epochs import Dealing, Progress
 from swift_ext.modeling.costs.sizes import ModelSizes
+from swift_ext.runner.epochs import Dealing, Progress
 
 logger = logging.getLogger("swift_ext")
 

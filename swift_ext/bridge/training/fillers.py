@@ -21,8 +21,8 @@ from swift_ext.bridge.datasets.planned import Rows
 from swift_ext.bridge.datasets.survey import from_all_ranks
 from swift_ext.bridge.patches import TrainerMixin
 from swift_ext.bridge.training.batches import NOTE, Batch, EpochSampler, Note, NotingCollator, loader
-from swift_ext.data.epochs import Dealing
 from swift_ext.geometry.plan import IGNORE
+from swift_ext.runner.epochs import Dealing
 
 
 class Fillers(TrainerMixin):

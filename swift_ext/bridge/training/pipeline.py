@@ -15,8 +15,8 @@ from transformers import Trainer
 from swift_ext.bridge.datasets import planned, preprocessing, questions
 from swift_ext.bridge.datasets.skipping import reading, skipped_on_all_ranks
 from swift_ext.bridge.datasets.streaming import encoded_stream
-from swift_ext.data.schedule import Options
 from swift_ext.data.skipped import SkippedRows
+from swift_ext.runner.schedule import Options
 
 logger = logging.getLogger("swift_ext")
 

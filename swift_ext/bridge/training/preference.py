@@ -19,9 +19,9 @@ from swift_ext.bridge.training.sharing import (
     load_once,
     swapped,
 )
-from swift_ext.data.collate import Loaded
 from swift_ext.geometry.plan import MediaPlan
 from swift_ext.modeling.loss import Scoring
+from swift_ext.runner.collate import Loaded
 
 SIDES = ("chosen_", "rejected_")
 """In KTO the second is the same prompt with another row's reply, from which the KL term is estimated."""

@@ -16,14 +16,14 @@ from torch import Tensor, nn
 
 from swift_ext.bridge.patches import TrainerMixin
 from swift_ext.bridge.templates.chat import ChatTemplate
-from swift_ext.data.collate import Loaded
 from swift_ext.families.spec import media_key
 from swift_ext.geometry.plan import MediaPlan, RowPlan
-from swift_ext.modeling.caches.prefix import MediaSpan, Tokens
 from swift_ext.modeling.inputs import MediaItem
 from swift_ext.modeling.loss import Scoring
 from swift_ext.modeling.model import GenerativeModel
 from swift_ext.modeling.vision.stage import FeatureStore
+from swift_ext.runner.collate import Loaded
+from swift_ext.runner.prefix_cache import MediaSpan, Tokens
 
 logger = logging.getLogger("swift_ext")
 

@@ -8,8 +8,8 @@ from PIL import Image
 
 from swift_ext.bridge.datasets import planned
 from swift_ext.bridge.datasets.job import open_job
-from swift_ext.data.schedule import Options
 from swift_ext.errors import RowError
+from swift_ext.runner.schedule import Options
 from tests.support import chat, checkpoint
 from tests.training import write_rows
 

@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from swift_ext.data.epochs import ENOUGH_TO_BALANCE, PROGRESS_FILE, Dealing, Progress
-from swift_ext.data.schedule import Options, schedule
-from swift_ext.data.signatures import SignatureFile
 from swift_ext.data.skipped import SkippedRows
 from swift_ext.errors import Origin, RowError, SetupError
 from swift_ext.geometry import packing
 from swift_ext.geometry.plan import RowPlan
+from swift_ext.runner.epochs import ENOUGH_TO_BALANCE, PROGRESS_FILE, Dealing, Progress
+from swift_ext.runner.schedule import Options, schedule
+from swift_ext.runner.signatures import SignatureFile
 
 
 @given(st.integers(0, 60), st.integers(1, 5), st.integers(1, 5), st.booleans())

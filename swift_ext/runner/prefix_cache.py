@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicLayer, LinearAttentionLayer
 
-from swift_ext.modeling.caches.recurrent import Snapshot, snapshot, snapshot_bytes
+from swift_ext.runner.recurrent import Snapshot, snapshot, snapshot_bytes
 
 MOST_ENTRIES = 1024
 """Every lookup reads them all, however small they are."""

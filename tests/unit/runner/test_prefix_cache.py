@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from swift_ext.modeling.caches.prefix import MediaSpan, PrefixCache, Tokens
+from swift_ext.runner.prefix_cache import MediaSpan, PrefixCache, Tokens
 
 PER_TOKEN = 8
 CAT, DOG = MediaSpan(2, 5, "cat"), MediaSpan(2, 5, "dog")

@@ -21,9 +21,11 @@ from benchmarks.score import scoring
 from benchmarks.training import DEVICE, DTYPE, SHARED_ROWS, STOCK_LAYERS, Race, Variant, summary, template_of, timed
 from benchmarks.workloads import Maker
 from swift_ext.bridge.templates.encoded import row_plan
-from swift_ext.families.spec import media_key
 from swift_ext.geometry import packing
 from swift_ext.modeling.speedups.allocator import keep_freed_memory
+from swift_ext.runner.logprobs import supervised_loss
+from swift_ext.runner.prefixes import Tokens
+from swift_ext.runner.trees import find_groups
 
 Figures = dict[str, Any]
 
@@ -100,8 +102,8 @@ def scaling(folder: Path, scale: int, repeats: int) -> Figures:
     def prepare(count: int) -> None:
         plans = [row_plan(template.plan(row)) for row in rows[:count]]
         sizes = [*map(len, plans)]
-        signatures = [packing.Signature.of(plan, media_key) for plan in plans]
-        packing.fill_packs(packing.find_groups(signatures, sizes, SHARED_ROWS, 4096, 0), sizes, 4096)
+        starts = [Tokens.of(plan).shareable() for plan in plans]
+        packing.fill_packs(find_groups(starts, sizes, SHARED_ROWS, 4096, 0), sizes, 4096)
 
     model = get_model_processor(str(checkpoint), torch_dtype=DTYPE, device_map=DEVICE)[0].train()
     keep_freed_memory()  # As the trainer does.
@@ -109,7 +111,7 @@ def scaling(folder: Path, scale: int, repeats: int) -> Figures:
 
     def step(count: int) -> None:
         batch = template.data_collator([template.encode(row) for row in rows[: 4 * count : 4]])
-        model(**template.pre_forward_hook(model, (), batch)[1], supervised_only=True).loss.backward()
+        supervised_loss(model, template.pre_forward_hook(model, (), batch)[1])[0].backward()
 
     return {
         "preparing 10,000 rows over 1,000": ratios(lambda: prepare(10000), lambda: prepare(1000), repeats),

@@ -70,7 +70,7 @@ def measure(checkpoint: Path, workdir: Path, repeats: int) -> dict[str, Any]:
     for number in range(repeats + 1):
         if number:
             # Back to the end of turn 7, or turn 8 would find itself.
-            engines["reuse"].template.prefix_cache.clear()
+            engines["reuse"].prefix_cache.clear()
             ask("reuse", messages[:-1], REPLY_TOKENS)
         for name in sorted(engines, reverse=number % 2 == 1):
             fed.clear()

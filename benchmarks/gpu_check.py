@@ -30,6 +30,7 @@ from swift_ext.modeling.speedups.fused_lora import FusedLora
 from swift_ext.modeling.speedups.saved_activations import SavedActivations
 from swift_ext.modeling.speedups.selective_recompute import SelectiveRecompute
 from swift_ext.modeling.speedups.speedup import Speedup
+from swift_ext.runner.logprobs import supervised_loss
 
 TINY = models.Sizes(128, 2, 2, 1, 256, 512, 144, 2, 288)
 """Its heads have the 8B's sizes: 128 in the decoder and 72 in the tower."""
@@ -72,8 +73,9 @@ def gradient(
         [shared_pack(template, rows)] if fast else [template.data_collator([template.encode(r)]) for r in rows]
     ):
         with torch.autocast(DEVICE, dtype, enabled=dtype != torch.float32):
-            output = model(**template.pre_forward_hook(model, (), batch)[1], supervised_only=bool(fast))
-        (output.loss if fast else output.loss * len(batch["targets"]["ids"])).backward()
+            inputs = template.pre_forward_hook(model, (), batch)[1]
+            loss = supervised_loss(model, inputs)[0] if fast else model(**inputs).loss * len(batch["targets"]["ids"])
+        loss.backward()
     return torch.cat([each.grad.float().flatten() for each in model.parameters() if each.requires_grad])
 
 

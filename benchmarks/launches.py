@@ -17,6 +17,7 @@ from benchmarks.training import shared_pack, template_of
 from benchmarks.workloads import Maker
 from swift_ext.modeling.speedups.fused_lora import FusedLora
 from swift_ext.modeling.speedups.selective_recompute import SelectiveRecompute
+from swift_ext.runner.logprobs import supervised_loss
 
 
 class Launches(TorchDispatchMode):
@@ -76,7 +77,7 @@ def launches(sizes: models.Sizes, folder: Path, photos: int, questions: int) -> 
             Launches() as counter,
         ):
             model.zero_grad()
-            model(**batch, supervised_only=True).loss.backward()
+            supervised_loss(model, batch)[0].backward()
         return counter.count
 
     return {"a launch for each segment": step(False), "one launch a layer": step(True)}

@@ -26,10 +26,12 @@ from PIL import Image
 from swift_ext import media
 from swift_ext.bridge.datasets import planned
 from swift_ext.bridge.datasets.job import open_job
+from swift_ext.bridge.job import job_of
 from swift_ext.bridge.templates.encoded import Encoded, as_encoded
 from swift_ext.data.records import Record
 from swift_ext.families.spec import Preparer
 from swift_ext.geometry.plan import RowPlan, Span
+from swift_ext.runner.media import MediaLoader
 from swift_ext.runner.schedule import Options
 
 MINIATURE = Path(__file__).parent.parent / "tests" / "reference" / "keye-vl-preview" / "checkpoint"
@@ -75,14 +77,23 @@ def measure(count: int, rows_per_image: int, quick: bool) -> None:
         if quick:
             job.template.plan = partial(quick_plan, job.template.preparer)
         options = Options(packing=True, capacity=4096, share=8)
-        planned.prepare(job.template, rows.select(range(WARM_UP_ROWS)), job.args, options, "training")
+        planned.prepare(
+            job.template,
+            rows.select(range(WARM_UP_ROWS)),
+            job_of(job.args),
+            options,
+            "training",
+            MediaLoader(job.template.preparer),
+        )
         # The dataset is a mapped file, whose pages are not planning's. Touch them all before the peak is reset.
         for _ in rows.iter(1000):
             pass
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
         before = memory("VmRSS")
-        packs = planned.prepare(job.template, rows, job.args, options, "training")
+        packs = planned.prepare(
+            job.template, rows, job_of(job.args), options, "training", MediaLoader(job.template.preparer)
+        )
         added = memory("VmHWM") - before
         tokens = sum(sum(entry.lengths) for entry in packs.entries) / count
         print(f"{count:,} rows of {tokens:,.0f} tokens: {added / 1e6:.1f} MB more, {added / count:,.0f} bytes a row")

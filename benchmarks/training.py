@@ -19,8 +19,8 @@ import swift_ext
 from benchmarks import models, workloads
 from benchmarks.workloads import Row
 from swift_ext.bridge.templates.encoded import row_plan
-from swift_ext.families.spec import media_key
-from swift_ext.geometry.packing import Signature, find_groups
+from swift_ext.runner.prefixes import Tokens
+from swift_ext.runner.trees import find_groups
 from tests import jobs
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -84,11 +84,11 @@ def shared_pack(template: Template, rows: Sequence[Row]) -> dict[str, Any]:
     """All `rows` as one batch, grouped as training groups them."""
     planned = [template.plan(row) for row in rows]
     plans = [*map(row_plan, planned)]
-    signatures = [Signature.of(plan, media_key) for plan in plans]
-    groups = find_groups(signatures, [*map(len, plans)], SHARED_ROWS, sum(map(len, plans)), seed=0)
+    starts = [Tokens.of(plan).shareable() for plan in plans]
+    groups = find_groups(starts, [*map(len, plans)], SHARED_ROWS, sum(map(len, plans)), seed=0)
     for group in groups:
-        for place, index in enumerate(group.rows):
-            planned[index]["shared"] = group.prefix if place else 0
+        for index, shared in zip(group.rows, (0, *group.shared), strict=True):
+            planned[index]["shared"] = shared
             template.load(planned[index])
     return template.data_collator([planned[index] for group in groups for index in group.rows])
 

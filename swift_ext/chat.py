@@ -64,7 +64,7 @@ class Chat:
     def reset(self) -> None:
         """Start a new conversation, and free what was kept of this one."""
         self.messages, self.images, self.videos = [], [], []
-        if (prefix_cache := self._session.template.prefix_cache) is not None:
+        if (prefix_cache := self._session.engine.prefix_cache) is not None:
             prefix_cache.clear()
 
     def _find(self, value: object) -> media.Source | list[object]:

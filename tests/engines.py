@@ -6,8 +6,8 @@ from peft import LoraConfig, get_peft_model
 from PIL import Image
 from swift.infer_engine import AdapterRequest, RequestConfig, TransformersEngine
 
-from swift_ext.bridge.serving.adapters import exclusive
-from tests.support import EMBED, assert_same, environment, load, template_for
+from swift_ext.runner.adapters import exclusive
+from tests.support import EMBED, SMALL_VIDEO, assert_same, load, template_for
 
 NO_REUSE = {"SWIFT_EXT_CHAT_REUSE": 0}
 
@@ -59,9 +59,8 @@ class Rig:
 
     def __init__(self, family, env=None, **options):
         self.model, processor = load(family)
-        self.template = template_for(processor, mode="transformers")
-        with environment(env or {}):
-            self.engine = TransformersEngine(self.model, template=self.template, **options)
+        self.template = template_for(processor, {**SMALL_VIDEO, **(env or {})}, mode="transformers")
+        self.engine = TransformersEngine(self.model, template=self.template, **options)
         self.fed, self.decoded, self._in_pieces = [], [], False
         self.model.register_forward_pre_hook(self._record, with_kwargs=True)
         pixels = self.template.preparer.pixels

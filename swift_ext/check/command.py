@@ -72,8 +72,8 @@ def main(argv: Sequence[str]) -> int:
     files.spare(files_of_rows(chain(*job.splits.values()), job.template.root_image_dir))
     if options.gpu_memory and (obstacle := plan.obstacle_to_plan(job)):
         raise SetupError(f"Whether this job fits cannot be computed: {obstacle}. Leave out --gpu_memory.")
-    rows, signatures = measure.measure_all(job, options.decode == "true", options.workers)
-    found = findings.gather(job, rows, signatures, options.decode == "true", options.gpu_memory)
+    rows, starts = measure.measure_all(job, options.decode == "true", options.workers)
+    found = findings.gather(job, rows, starts, options.decode == "true", options.gpu_memory)
     if files.json:
         files.json.write_json_report(found.as_json())
     if files.page:

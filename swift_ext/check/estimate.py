@@ -12,12 +12,13 @@ from swift_ext.bridge.datasets.job import Job
 from swift_ext.bridge.training import costs
 from swift_ext.bridge.training.costs import Arguments
 from swift_ext.geometry.load import Load, RowSize, batch_load, largest_batch
-from swift_ext.geometry.packing import Pack, Signature
+from swift_ext.geometry.packing import Pack
 from swift_ext.modeling.costs.memory import Memory, MemoryModel
 from swift_ext.modeling.costs.sizes import ModelSizes
 from swift_ext.modeling.speedups import fused_layers
 from swift_ext.modeling.speedups.saved_activations import CheckpointPolicy
-from swift_ext.runner.epochs import Dealing
+from swift_ext.runner.prefixes import Tokens
+from swift_ext.runner.sampler import Dealing
 from swift_ext.runner.schedule import schedule
 
 RESERVED_SHARE, RESERVED_BYTES = 0.05, 1e9
@@ -30,7 +31,7 @@ class Estimate:
 
     job: Job
     sizes: Sequence[RowSize]
-    signatures: Sequence[Signature]
+    starts: Sequence[Tokens]
     ranks: int
     flags: tuple[tuple[str, object], ...] = ()
     activation_bytes: int | None = None
@@ -40,8 +41,8 @@ class Estimate:
     """Changed copies share these two, which are slow to compute."""
 
     @classmethod
-    def of(cls, job: Job, sizes: Sequence[RowSize], signatures: Sequence[Signature]) -> Estimate:
-        return cls(job, sizes, signatures, job.options.ranks, (), job.template.settings.activation_bytes)
+    def of(cls, job: Job, sizes: Sequence[RowSize], starts: Sequence[Tokens]) -> Estimate:
+        return cls(job, sizes, starts, job.options.ranks, (), job.template.settings.activation_bytes)
 
     def changed(self, **flags: object) -> Estimate:
         return replace(self, flags=tuple({**dict(self.flags), **flags}.items()))
@@ -58,7 +59,7 @@ class Estimate:
     def packs(self) -> list[Pack]:
         if (key := (self.capacity, self.ranks if self.args.packing else 1)) not in self._packs:
             options = replace(self.job.options, capacity=self.capacity, ranks=self.ranks)
-            self._packs[key] = schedule([sum(size.lengths) for size in self.sizes], self.signatures, options).packs
+            self._packs[key] = schedule([sum(size.lengths) for size in self.sizes], self.starts, options).packs
         return self._packs[key]
 
     @property

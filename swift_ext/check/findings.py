@@ -17,8 +17,8 @@ from swift_ext.data.shares import FileShare, shares_of
 from swift_ext.data.skipped import FILTERED
 from swift_ext.data.summary import sum_up
 from swift_ext.errors import RowError
-from swift_ext.geometry import packing
-from swift_ext.geometry.packing import Signature
+from swift_ext.runner import trees
+from swift_ext.runner.prefixes import Tokens
 from swift_ext.runner.schedule import Schedule, schedule
 
 SUGGESTED_SHARING = 8
@@ -101,12 +101,12 @@ class Findings:
 
 
 def gather(
-    job: Job, rows: Sequence[MeasuredRow], signatures: Sequence[Signature], decoded: bool, card_gb: float | None = None
+    job: Job, rows: Sequence[MeasuredRow], starts: Sequence[Tokens], decoded: bool, card_gb: float | None = None
 ) -> Findings:
     usable = [row for row in rows if row.lengths]
     items = _items(job, [row for row in usable if row.split == "training"])
     # A trainer that generates its own replies packs nothing, and its lengths are not known in advance.
-    packs = _packs(job, items, signatures) if items and job.template.is_training else None
+    packs = _packs(job, items, starts) if items and job.template.is_training else None
     sizes = training_sizes(rows)
     dropped = {Problem.of(error, "warning" if error.cause == FILTERED else "error") for error in job.dropped}
     files = {Problem.of(error, "error") for error in job.dropped if isinstance(error, FileError)}
@@ -126,8 +126,8 @@ def gather(
         tokens={kind: sum(row[kind] for row in per_row) for kind in TOKEN_KINDS},
         lengths={name: lengths[round(share * (len(lengths) - 1))] for name, share in quantiles.items()},
         packing=_packing(job, items, packs) if packs else None,
-        sharing=_sharing(job, items, signatures, packs) if packs and signatures else None,
-        plan=plan(Estimate.of(job, sizes, signatures), card_gb) if sizes and not obstacle_to_plan(job) else None,
+        sharing=_sharing(job, items, starts, packs) if packs and starts else None,
+        plan=plan(Estimate.of(job, sizes, starts), card_gb) if sizes and not obstacle_to_plan(job) else None,
         serving=list(_serving(job, usable)),
         row_tokens=per_row,
     )
@@ -163,10 +163,10 @@ def _items(job: Job, rows: Sequence[MeasuredRow]) -> list[tuple[int, ...]]:
     return [row.lengths for row in rows]
 
 
-def _packs(job: Job, items: Sequence[tuple[int, ...]], signatures: Sequence[Signature]) -> Schedule:
+def _packs(job: Job, items: Sequence[tuple[int, ...]], starts: Sequence[Tokens]) -> Schedule:
     """Training's packs, or those that it would make with `--packing true`."""
     options = job.options if job.options.packing else replace(job.options, packing=True, share=1)
-    return schedule([*map(sum, items)], signatures, options)
+    return schedule([*map(sum, items)], starts, options)
 
 
 def _packing(job: Job, items: Sequence[tuple[int, ...]], planned: Schedule) -> Packing:
@@ -185,19 +185,19 @@ def _packing(job: Job, items: Sequence[tuple[int, ...]], planned: Schedule) -> P
     return Packing(enabled=options.packing, batch_size=size, padding=padding, packs=packs, summary=summary)
 
 
-def _sharing(job: Job, items: Sequence[tuple[int, ...]], signatures: Sequence[Signature], planned: Schedule) -> Sharing:
+def _sharing(job: Job, items: Sequence[tuple[int, ...]], starts: Sequence[Tokens], planned: Schedule) -> Sharing:
     """What sharing saves in training, or else what it would save and why it is off."""
     options, lengths = job.options, [*map(sum, items)]
     enabled, most = options.sharing > 1, options.share if options.share > 1 else SUGGESTED_SHARING
     if not enabled:
         able = replace(options, packing=True, share=most, streaming=False, full_logits=False)
-        planned = schedule(lengths, signatures, able)
-    summary = packing.sharing_summary(signatures, lengths, planned.saved, most)
+        planned = schedule(lengths, starts, able)
+    summary = trees.sharing_summary(starts, lengths, planned.saved, most)
     if obstacle := replace(options, packing=True).obstacle:
         summary += f" It is off: {obstacle}."
     elif not enabled:
         summary += f" It is off: it needs SWIFT_EXT_SHARE_PREFIX={most} and --packing true."
-    more = packing.saved_by_media_first(signatures, most)
+    more = trees.saved_by_media_first(starts, most)
     return Sharing(enabled=enabled, rows=most, saved=planned.saved, more_with_media_first=more, summary=summary)
 
 

@@ -24,9 +24,8 @@ from swift_ext.data.records import Record
 from swift_ext.errors import Origin, RowError
 from swift_ext.families.spec import media_key
 from swift_ext.geometry.load import RowSize
-from swift_ext.geometry.packing import Signature
 from swift_ext.geometry.plan import MediaPlan
-from swift_ext.runner.signatures import SignatureFile
+from swift_ext.runner.prefixes import Tokens, TokensFile
 
 MOST_WORKERS = 32
 SAMPLE_BYTES = 8192
@@ -50,7 +49,7 @@ class MeasuredRow:
     supervised: int = 0
     has_system: bool = False
     has_boxes: bool = False
-    signatures: tuple[Signature, ...] = ()
+    starts: tuple[Tokens, ...] = ()
     """One for each piece. `measure_all` moves them to a file."""
     media: tuple[tuple[str, str], ...] = ()
     """The fingerprint and name of each file."""
@@ -58,7 +57,7 @@ class MeasuredRow:
 
 
 def training_sizes(rows: Sequence[MeasuredRow]) -> list[RowSize]:
-    """The size of each thing that is trained on, in the order of the signatures."""
+    """The size of each thing that is trained on, in the order of the starts."""
     return [size for row in rows if row.split == "training" for size in row.sizes]
 
 
@@ -103,7 +102,7 @@ def _count(job: Job, row: MeasuredRow, given: Record, decode: bool, warnings: li
         row.video_tokens += sum(span.length for span in plan.spans if span.media.kind == "video")
         row.supervised += plan.supervised
         if job.options.generative and row.split == "training":
-            row.signatures += (Signature.of(plan, identify),)
+            row.starts += (Tokens.of(plan, identify).shareable(),)
         plans.update(dict.fromkeys(span.media for span in plan.spans))
         warnings += sequence.get("notes") or ()
         if sequence.get("cut_from") and strategy != "split":
@@ -140,8 +139,8 @@ def _work(decode: bool, chunk: tuple[str, range]) -> list[MeasuredRow]:
     return _measure_chunk(_inherited["job"], decode, chunk)
 
 
-def measure_all(job: Job, decode: bool, workers: int | None) -> tuple[list[MeasuredRow], SignatureFile]:
-    """The rows of each split in order, and the signatures of the usable training rows."""
+def measure_all(job: Job, decode: bool, workers: int | None) -> tuple[list[MeasuredRow], TokensFile]:
+    """The rows of each split in order, and the starts of the usable training rows."""
     total = sum(map(len, job.splits.values()))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     workers = min(workers or min(cores, MOST_WORKERS), total)
@@ -152,7 +151,7 @@ def measure_all(job: Job, decode: bool, workers: int | None) -> tuple[list[Measu
         for start in range(0, len(rows), size)
     ]
     measured: list[MeasuredRow] = []
-    signatures = SignatureFile()
+    starts = TokensFile()
     with ExitStack() as stack:
         # Otherwise each full collection walks every imported module, and makes a worker copy their memory.
         gc.freeze()
@@ -164,8 +163,8 @@ def measure_all(job: Job, decode: bool, workers: int | None) -> tuple[list[Measu
             results = pool.map(partial(_work, decode), chunks)
         bar = stack.enter_context(tqdm(desc="Decoding" if decode else "Reading", total=total, unit="row", leave=False))
         for rows in results:
-            for signature in (signature for row in rows for signature in row.signatures):
-                signatures.append(signature)
-            measured += (replace(row, signatures=()) for row in rows)
+            for start in (start for row in rows for start in row.starts):
+                starts.append(start)
+            measured += (replace(row, starts=()) for row in rows)
             bar.update(len(rows))
-    return measured, signatures
+    return measured, starts

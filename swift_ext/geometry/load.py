@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from swift_ext.geometry.packing import Group, Pack
 from swift_ext.geometry.plan import RowPlan
-from swift_ext.geometry.segments import Segment, separate
+from swift_ext.geometry.segments import Segment, prefix_tree
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,21 +68,20 @@ class Load:
 def batch_load(groups: Sequence[Group], sizes: Sequence[RowSize], padded: bool, patches_per_token: int) -> Load:
     """The load of a batch of `groups`, whose rows index `sizes`. With `padded`, all take the longest one's length."""
     longest = max(length for group in groups for row in group.rows for length in sizes[row].lengths)
-    segments: list[Segment] = []
+    lengths: list[int] = []
+    shared: list[int] = []
     supervised = patches = patch_pairs = 0
     for group in groups:
-        rows = [sizes[row] for row in group.rows]
-        lengths = [longest if padded else length for row in rows for length in row.lengths]
-        supervised += sum(row.supervised for row in rows)
-        if group.saved:
-            segments += [Segment(group.prefix), *(Segment(each - group.prefix, len(segments)) for each in lengths)]
-        else:
-            segments += separate(lengths)
-        # All rows but the first leave out the media in their prefix, taken to be as much as it can hold.
-        for place, row in enumerate(rows):
-            own = max(0, row.patches - group.prefix * patches_per_token) if place else row.patches
+        for row, common in zip(group.rows, (0, *group.shared), strict=True):
+            size = sizes[row]
+            lengths += [longest] * len(size.lengths) if padded else size.lengths
+            shared += [common] * len(size.lengths)
+            supervised += size.supervised
+            # A row leaves out the media in what it shares, which is taken to be as much as that can hold.
+            own = max(0, size.patches - common * patches_per_token)
             patches += own
-            patch_pairs += row.patch_pairs * own // max(row.patches, 1)
+            patch_pairs += size.patch_pairs * own // max(size.patches, 1)
+    segments, _ = prefix_tree(lengths, shared)
     return replace(Load.of(segments), supervised=supervised, patches=patches, patch_pairs=patch_pairs)
 
 

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+from torch import Tensor
 
 from swift_ext.geometry.plan import MediaPlan, Span
 from swift_ext.geometry.segments import Segment
+
+Payload = Literal["pixels", "features", "nothing"]
+"""What stands for an image or clip: the tower's input, its output, or nothing, as that output is at hand."""
 
 
 @dataclass(frozen=True)
@@ -16,10 +21,10 @@ class MediaItem:
     row: int
     span: Span
     """Counted in the batch's columns."""
-    payload: Literal["pixels", "features", "nothing"]
+    payload: Payload
     """Whether it is next in `pixel_values`, next in `tower_features`, or left out because a cache has it."""
     key: str | None = None
-    """Its name in the feature store, if there is one."""
+    """A hash of what the tower sees, if its output is to be reused. The tower runs once for equal keys."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,8 @@ class MediaBatch:
     """The image that a rank without media runs instead, to keep its module calls equal to the others'."""
     sampled: bool = False
     """Whether the rows end in text that the model wrote, where a pad token is ordinary text."""
+    tower_outputs: dict[str, Tensor] | None = field(default=None, compare=False, repr=False)
+    """Lent by the caller, by key. The vision stage looks here before it uses pixels, and adds what it computes."""
 
     def reaches(self, column: int) -> bool:
         """Whether any media lies at or after `column`."""

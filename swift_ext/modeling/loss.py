@@ -1,4 +1,4 @@
-"""The loss, or each log-probability, of the supervised tokens alone, a chunk of logits at a time."""
+"""The log-probabilities of the supervised tokens alone, a chunk of logits at a time."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ CHUNK_LOGITS = {"cpu": 2**24, "accelerator": 2**27}
 
 @dataclass(frozen=True)
 class Scoring:
-    """Asks a model for `TokenScores` in place of a loss. Logits are divided by `temperature` first."""
+    """Asks a model for `TokenScores` in place of logits. Logits are divided by `temperature` first."""
 
     temperature: float = 1.0
     entropy: bool = False
@@ -33,26 +33,22 @@ class TokenScores(ModelOutput):
     logps: Tensor | None = None
     mean_logits: Tensor | None = None
     entropy: Tensor | None = None
+    correct: Tensor | None = None
+    """Whether the token was the likeliest."""
 
 
 class ChunkedHead(nn.Linear):
-    """A language-model head that can return the loss, or the tokens' scores, in place of logits.
+    """A language-model head that can return the tokens' scores in place of logits.
 
     The chunks run inside one `forward`, so ZeRO-3 gathers the weights once, however many tokens a rank has.
     """
 
     def forward(  # type: ignore[override]
-        self,
-        input: Tensor,
-        targets: Tensor | None = None,
-        weights: Tensor | None = None,
-        scoring: Scoring | None = None,
+        self, input: Tensor, targets: Tensor | None = None, scoring: Scoring | None = None
     ) -> Tensor | tuple[Tensor, ...]:
         if targets is None:
             return super().forward(input)
-        if scoring is not None:
-            return _ChunkedScores.apply(input, self.weight, targets, scoring, torch.is_grad_enabled())
-        return _ChunkedLoss.apply(input, self.weight, targets, weights, torch.is_grad_enabled())
+        return _ChunkedScores.apply(input, self.weight, targets, scoring, torch.is_grad_enabled())
 
 
 def _chunks(tokens: int, head: Tensor) -> Iterator[slice]:
@@ -65,51 +61,6 @@ def _sum_dtype(head: Tensor) -> torch.dtype:
     return torch.float32 if computed_in(head) == torch.float16 else head.dtype
 
 
-class _ChunkedLoss(torch.autograd.Function):
-    """Takes each chunk's gradients while its logits exist, so that none are kept or computed twice."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, learning: bool
-    ) -> tuple[Tensor, Tensor]:
-        device = hidden.device.type
-        dtype = computed_in(head)
-        ctx.dtypes = hidden.dtype, head.dtype
-        sum_dtype = _sum_dtype(head)
-        to_hidden = torch.empty_like(hidden) if learning and ctx.needs_input_grad[0] else None
-        to_head = torch.zeros_like(head, dtype=sum_dtype) if learning and ctx.needs_input_grad[1] else None
-        hidden, head = hidden.to(dtype), head.to(dtype)
-        loss = hidden.new_zeros((), dtype=torch.float32)
-        correct = torch.empty_like(targets, dtype=torch.bool)
-        with torch.autocast(device, enabled=False):
-            for chunk in _chunks(len(targets), head):
-                wanted, weight = targets[chunk, None], weights[chunk, None].float()
-                logits = F.linear(hidden[chunk], head).float()
-                top, guess = logits.max(-1, keepdim=True)
-                correct[chunk] = (guess == wanted)[:, 0]
-                below_top = logits.sub_(top).gather(1, wanted)
-                total = logits.exp_().sum(-1, keepdim=True)
-                loss += ((total.log() - below_top) * weight).sum()
-                if to_hidden is not None or to_head is not None:
-                    slope = logits.mul_(weight / total).scatter_add_(1, wanted, -weight)
-                    if to_hidden is not None:
-                        to_hidden[chunk] = slope.to(dtype) @ head
-                    if to_head is not None:
-                        to_head.addmm_(slope.to(sum_dtype).T, hidden[chunk].to(sum_dtype))
-                    del slope
-                del logits
-        ctx.gradients = to_hidden, to_head
-        ctx.mark_non_differentiable(correct)
-        return loss, correct
-
-    @staticmethod
-    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        # Scaled in place, since the head's gradient is as large as the head; so there is no second backward.
-        pairs = zip(ctx.gradients, ctx.dtypes, strict=True)
-        del ctx.gradients
-        return (*(None if each is None else each.mul_(scale).to(dtype) for each, dtype in pairs), None, None, None)
-
-
 class _ChunkedScores(torch.autograd.Function):
     """Keeps each token's gradient to its hidden state, since its weight in the loss is known only in `backward`.
 
@@ -119,16 +70,19 @@ class _ChunkedScores(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, scoring: Scoring, learning: bool
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         ctx.dtype, ctx.sum_dtype, ctx.temperature = computed_in(head), _sum_dtype(head), scoring.temperature
         to_hidden = torch.empty_like(hidden) if learning and ctx.needs_input_grad[0] else None
         logps, mean_logits, entropy = (hidden.new_zeros(len(targets), dtype=torch.float32) for _ in range(3))
+        correct = torch.empty_like(targets, dtype=torch.bool)
         weight = head.to(ctx.dtype)
         with torch.autocast(hidden.device.type, enabled=False):
             for chunk in _chunks(len(targets), head):
                 logits = F.linear(hidden[chunk].to(ctx.dtype), weight).float().div_(ctx.temperature)
                 mean_logits[chunk] = logits.mean(-1)
-                below_top = logits.sub_(logits.amax(-1, keepdim=True)).gather(1, targets[chunk, None])
+                top, guess = logits.max(-1, keepdim=True)
+                correct[chunk] = guess[:, 0] == targets[chunk]
+                below_top = logits.sub_(top).gather(1, targets[chunk, None])
                 total = logits.exp_().sum(-1, keepdim=True)
                 logps[chunk] = (below_top - total.log())[:, 0]
                 if scoring.entropy:
@@ -137,8 +91,8 @@ class _ChunkedScores(torch.autograd.Function):
                     to_hidden[chunk] = _slope(logits.div_(total), targets[chunk]).to(ctx.dtype) @ weight
                 del logits
         ctx.save_for_backward(hidden, head, targets, to_hidden)
-        ctx.mark_non_differentiable(mean_logits, entropy)
-        return logps, mean_logits, entropy
+        ctx.mark_non_differentiable(mean_logits, entropy, correct)
+        return logps, mean_logits, entropy, correct
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
@@ -165,21 +119,13 @@ def _runs_in_chunks(head: nn.Module) -> bool:
     return isinstance(inner, ChunkedHead) and inner.bias is None
 
 
-def supervised_loss(head: nn.Module, hidden: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """The weighted sum of the tokens' losses, and whether each was predicted. Calls `head` exactly once."""
-    if _runs_in_chunks(head):
-        return head(hidden, targets=targets, weights=weights)
-    logits = head(hidden).float()
-    targets, weights = targets.to(logits.device), weights.to(logits.device)
-    return (F.cross_entropy(logits, targets, reduction="none") * weights).sum(), logits.argmax(-1) == targets
-
-
 def token_scores(head: nn.Module, hidden: Tensor, targets: Tensor, scoring: Scoring) -> TokenScores:
     """How likely each of `targets` is after its hidden state. Calls `head` exactly once."""
     if _runs_in_chunks(head):
         return TokenScores(*head(hidden, targets=targets, scoring=scoring))
     logits = head(hidden).float() / scoring.temperature
-    logps = -F.cross_entropy(logits, targets.to(logits.device), reduction="none")
+    targets = targets.to(logits.device)
+    logps = -F.cross_entropy(logits, targets, reduction="none")
     logits = logits.detach()
     entropy = torch.special.entr(logits.softmax(-1)).sum(-1) if scoring.entropy else torch.zeros_like(logps)
-    return TokenScores(logps, logits.mean(-1), entropy)
+    return TokenScores(logps, logits.mean(-1), entropy, logits.argmax(-1) == targets)

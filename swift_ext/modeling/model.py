@@ -5,7 +5,6 @@ These classes add to a model and build none. `own_models` and `transformers_mode
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -18,7 +17,7 @@ from swift_ext.geometry.plan import IGNORE
 from swift_ext.modeling.attention import CuSeqLens
 from swift_ext.modeling.devices import avoid_cudnn_attention
 from swift_ext.modeling.inputs import BatchLayout, MediaBatch
-from swift_ext.modeling.loss import ChunkedHead, Scoring, TokenScores, supervised_loss, token_scores
+from swift_ext.modeling.loss import ChunkedHead, Scoring, TokenScores, token_scores
 from swift_ext.modeling.vision.encoder import VisionEncoder
 from swift_ext.modeling.vision.stage import VisionStage
 
@@ -96,13 +95,6 @@ class VisionLanguageModel(PreTrainedModel):
         return self.get_decoder()(inputs_embeds=embeds, attention_mask=attention_mask, **keywords)
 
 
-@dataclass
-class SupervisedOutput(CausalLMOutputWithPast):
-    """`loss` is the weighted sum over the targets, and `correct` says which of them were predicted."""
-
-    correct: Tensor | None = None
-
-
 class GenerativeModel(VisionLanguageModel, GenerationMixin):
     """A model with a language-model head."""
 
@@ -131,16 +123,14 @@ class GenerativeModel(VisionLanguageModel, GenerationMixin):
         tower_features: Tensor | None = None,
         layout: BatchLayout | None = None,
         targets: dict[str, Tensor] | None = None,
-        supervised_only: bool = False,
         scoring: Scoring | None = None,
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
         decoder_inputs: dict[str, object] | None = None,
         **others: object,
     ) -> CausalLMOutputWithPast | TokenScores:
-        """Full logits, and with `labels` their mean loss. `supervised_only` gives the loss of `targets` instead.
+        """Full logits, and with `labels` their mean loss. With `scoring`, the scores of `targets` instead.
 
-        With `scoring` too, it gives each target's log-probability.
         `media`, `layout` and `targets` are the collator's. `decoder_inputs` comes from `embed`, with `inputs_embeds`.
         """
         if media is None and (pixel_values is not None or others.get("pixel_values_videos") is not None):
@@ -160,18 +150,15 @@ class GenerativeModel(VisionLanguageModel, GenerationMixin):
             CuSeqLens(layout.segments, causal=True) if layout and layout.packed else None,
             position_ids=position_ids,
             past_key_values=past_key_values,
-            use_cache=False if supervised_only else use_cache,
+            use_cache=False if scoring else use_cache,
             output_hidden_states=output_hidden_states,
             output_attentions=output_attentions,
             **(decoder_inputs or {}),
         )
         hidden, head = decoded.last_hidden_state, self.get_output_embeddings()
-        if supervised_only and targets is not None:
+        if scoring is not None and targets is not None:
             hidden = hidden.flatten(0, 1).index_select(0, targets["index"].to(hidden.device))
-            if scoring is not None:
-                return token_scores(head, hidden, targets["ids"], scoring)
-            total, correct = supervised_loss(head, hidden, targets["ids"], targets["weights"])
-            return SupervisedOutput(loss=total, correct=correct)
+            return token_scores(head, hidden, targets["ids"], scoring)
 
         logits = head(hidden[:, slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep])
         loss = None

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,44 +13,51 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from swift_ext.families.spec import Preparer
-from swift_ext.geometry.plan import IGNORE, RowPlan, Span
-from swift_ext.geometry.segments import Segment
+from swift_ext.geometry.plan import IGNORE, RowPlan
+from swift_ext.geometry.segments import Segment, prefix_tree
 from swift_ext.modeling.inputs import BatchLayout, MediaBatch, MediaItem
+from swift_ext.runner.media import Loaded
+from swift_ext.runner.prefixes import Tokens, common_start
 
+Batch = dict[str, Any]
+"""A model's keyword arguments."""
 
-@dataclass(frozen=True)
-class Loaded:
-    """What the loader has for one span: uint8 pixels, a tower's stored output, or as yet nothing."""
-
-    data: Tensor | None = None
-    key: str | None = None
-
-    def item(self, row: int, span: Span) -> MediaItem:
-        if self.data is None:
-            return MediaItem(row, span, "nothing", self.key)
-        return MediaItem(row, span, "pixels" if self.data.dtype == torch.uint8 else "features", self.key)
+TENSOR_NAMES = {"pixels": "pixel_values", "features": "tower_features"}
 
 
 @dataclass(frozen=True)
 class LoadedRow:
+    """A sequence with its media."""
+
     plan: RowPlan
     loaded: Sequence[Loaded]
     """One for each span."""
     shared: int = 0
-    """In a pack: how many tokens it begins with in common with the last row for which this is 0."""
+    """In a pack: how many tokens it begins with in common with the row before."""
+
+
+def share_start(rows: Sequence[LoadedRow]) -> list[LoadedRow]:
+    """Replies to one prompt, for a pack that computes their common start once. Their media get their keys."""
+    tokens = [Tokens.of(row.plan) for row in rows]
+    start = common_start(tokens)
+    sharing = []
+    for place, row in enumerate(rows):
+        keyed = [replace(loaded, key=span.key) for loaded, span in zip(row.loaded, tokens[place].spans, strict=True)]
+        sharing.append(LoadedRow(row.plan, keyed, start if place else 0))
+    return sharing
+
+
+def on_device(batch: Batch, device: torch.device) -> Batch:
+    """The batch with its tensors on `device`."""
+    return {name: value.to(device) if isinstance(value, Tensor) else value for name, value in batch.items()}
 
 
 @dataclass(frozen=True)
 class _Placed:
-    """The row's tokens from `row.shared` on lie at `start` of the flattened batch, and those before at `prefix`."""
+    """A row whose own tokens, those from `row.shared` on, lie at `start` of the flattened batch."""
 
     row: LoadedRow
     start: int
-    prefix: int = 0
-
-    def slots(self) -> np.ndarray:
-        shared = self.row.shared
-        return np.r_[self.prefix : self.prefix + shared, self.start : self.start + len(self.row.plan) - shared]
 
 
 def collate(
@@ -60,7 +68,7 @@ def collate(
     packed: bool = False,
     pad_left: bool = False,
     pad_to: int = 0,
-) -> dict[str, Any]:
+) -> Batch:
     """The model's keyword arguments. Every row has the positions it would have alone."""
     width = sum(len(row.plan) - row.shared for row in rows) if packed else max(pad_to, *(len(r.plan) for r in rows))
     height = 1 if packed else len(rows)
@@ -77,7 +85,7 @@ def collate(
 
     plans = [row.plan for row in rows]
     tokens = sum(map(len, plans))
-    batch: dict[str, Any] = {
+    batch: Batch = {
         "input_ids": fill([plan.ids for plan in plans], pad_id, np.int64),
         "position_ids": fill([preparer.positions(plan) for plan in plans], 0, np.int64).squeeze(0),
         "layout": BatchLayout(segments, last_segments, packed, tokens, 0 if packed else height * width - tokens),
@@ -110,21 +118,13 @@ def _pad(
 
 def _pack(rows: Sequence[LoadedRow]) -> tuple[list[_Placed], tuple[Segment, ...], tuple[int, ...]]:
     placed: list[_Placed] = []
-    segments: list[Segment] = []
-    last_segments = []
-    done = parent = leader = 0
-    for index, row in enumerate(rows):
-        prefix = row.shared or (rows[index + 1].shared if index + 1 < len(rows) else 0)
-        if not row.shared:
-            parent, leader = len(segments), index
-            segments += [Segment(prefix)] if prefix else []
-        elif segments[parent].length != prefix or rows[leader].plan.ids[:prefix] != row.plan.ids[:prefix]:
+    done = 0
+    for row in rows:
+        if placed and placed[-1].row.plan.ids[: row.shared] != row.plan.ids[: row.shared]:
             raise ValueError("A row does not begin with the prefix that it is said to share.")
-        segments.append(Segment(len(row.plan) - prefix, parent if prefix else None))
-        last_segments.append(len(segments) - 1)
-        placed.append(_Placed(row, done, placed[leader].start if row.shared else 0))
+        placed.append(_Placed(row, done))
         done += len(row.plan) - row.shared
-    return placed, tuple(segments), tuple(last_segments)
+    return placed, *prefix_tree([len(row.plan) for row in rows], [row.shared for row in rows])
 
 
 def _weights(plan: RowPlan) -> np.ndarray:
@@ -137,25 +137,28 @@ def _targets(placed: Sequence[_Placed]) -> dict[str, Tensor]:
     A supervised token in a shared prefix is listed once for each row, as it would be unshared.
     """
     columns = []
+    slots = np.arange(0)
     for number, place in enumerate(placed):
+        own = len(place.row.plan) - place.row.shared
+        slots = np.concatenate([slots[: place.row.shared], place.start + np.arange(own)])
         labels = np.asarray(place.row.plan.labels, dtype=np.int64)
         wanted = np.flatnonzero(labels[1:] != IGNORE) + 1
         weights = _weights(place.row.plan)[wanted]
-        columns.append((place.slots()[wanted - 1], labels[wanted], weights, np.full(len(wanted), number)))
+        columns.append((slots[wanted - 1], labels[wanted], weights, np.full(len(wanted), number)))
     joined = (torch.from_numpy(np.concatenate(column)) for column in zip(*columns, strict=True))
     return dict(zip(("index", "ids", "weights", "rows"), joined, strict=True))
 
 
-def _media(placed: Sequence[_Placed], preparer: Preparer, height: int, width: int) -> dict[str, Any]:
+def _media(placed: Sequence[_Placed], preparer: Preparer, height: int, width: int) -> Batch:
     items = []
-    tensors: dict[str, list[Tensor]] = {}
+    tensors = defaultdict(list)
     for place in placed:
         row, column = divmod(place.start, width)
         for span, loaded in zip(place.row.plan.spans, place.row.loaded, strict=True):
-            if span.start >= place.row.shared:
-                items.append(loaded.item(row, span.moved(column - place.row.shared)))
-                if loaded.data is not None:
-                    name = "pixel_values" if items[-1].payload == "pixels" else "tower_features"
-                    tensors.setdefault(name, []).append(loaded.data)
+            if span.start < place.row.shared:
+                continue
+            items.append(MediaItem(row, span.moved(column - place.row.shared), loaded.payload, loaded.key))
+            if loaded.data is not None:
+                tensors[TENSOR_NAMES[loaded.payload]].append(loaded.data)
     media = MediaBatch(tuple(items), height, preparer.pad_ids, preparer.dummy())
     return {"media": media, **{name: torch.cat(parts) for name, parts in tensors.items()}}

@@ -9,52 +9,21 @@ from __future__ import annotations
 import copy
 import threading
 from collections import OrderedDict, defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicLayer, LinearAttentionLayer
 
+from swift_ext.runner.prefixes import Tokens, common_length
+from swift_ext.runner.prompts import Prompt
 from swift_ext.runner.recurrent import Snapshot, snapshot, snapshot_bytes
 
 MOST_ENTRIES = 1024
 """Every lookup reads them all, however small they are."""
 ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
 """What decides the output of a peft layer besides its weights."""
-
-
-class MediaSpan(NamedTuple):
-    """The tokens of one image or clip, and the hash of what the tower saw."""
-
-    start: int
-    end: int
-    identity: str
-
-
-@dataclass(frozen=True, eq=False)
-class Tokens:
-    """Ids and the media that they stand for. Positions follow from these two, so they need no comparing."""
-
-    ids: np.ndarray
-    spans: tuple[MediaSpan, ...] = ()
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    def first(self, most: int) -> Tokens:
-        """The longest start of at most `most` tokens that cuts no span."""
-        end = min((span.start for span in self.spans if span.start < most < span.end), default=most)
-        return Tokens(self.ids[:end], tuple(span for span in self.spans if span.end <= end))
-
-    def common(self, other: Tokens) -> int:
-        """How many tokens both begin with. Equal pad tokens count only if they stand for the same media."""
-        length = min(len(self), len(other))
-        differing = np.flatnonzero(self.ids[:length] != other.ids[:length])[:1].tolist()
-        unmatched = [span.start for span in set(self.spans) ^ set(other.spans)]
-        return len(self.first(min([length, *differing, *unmatched])))
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +38,7 @@ class _Covered:
 
     def reusable(self, wanted: Tokens) -> int:
         """How many of the first tokens of `wanted` need not be computed again."""
-        common = self.tokens.common(wanted)
+        common = common_length(self.tokens, wanted)
         return max((length for length in self.snapshots if length <= common), default=0) if self.snapshots else common
 
 
@@ -88,10 +57,6 @@ class PrefixCache:
         self._weights: object = None
         self._lock = threading.RLock()
 
-    def __reduce__(self) -> tuple[type, tuple[int]]:
-        """A copy, such as a loader's worker gets with the template, starts empty."""
-        return type(self), (self.capacity,)
-
     @property
     def size(self) -> int:
         with self._lock:
@@ -101,7 +66,7 @@ class PrefixCache:
         with self._lock:
             self._entries.clear()
 
-    def follow(self, model: nn.Module) -> None:
+    def clear_if_changed(self, model: nn.Module) -> None:
         """Forget everything unless `model` is as it was at the last call."""
         weights = _state_of(model)
         with self._lock:
@@ -112,16 +77,15 @@ class PrefixCache:
     def knows(self, identity: str) -> bool:
         """Whether this media has been through the tower, so that its pixels will hardly be needed."""
         with self._lock:
-            return any(
-                key.identity == identity
-                if isinstance(key, _Seen)
-                else any(span.identity == identity for span in key.tokens.spans)
-                for key in self._entries
-            )
+            for key in self._entries:
+                known = [key.identity] if isinstance(key, _Seen) else [span.key for span in key.tokens.spans]
+                if identity in known:
+                    return True
+        return False
 
     def resume(self, adapter: Hashable, prompt: Tokens) -> Cache | None:
         """A cache for the longest known start of `prompt`, or None. It leaves a token to predict the reply from."""
-        wanted = prompt.first(len(prompt) - 1)
+        wanted = prompt.shareable()
         with self._lock:
             found = [(key.reusable(wanted), key) for key in self._caches(adapter)]
             length, best = max(reversed(found), key=lambda each: each[0], default=(0, None))
@@ -130,7 +94,7 @@ class PrefixCache:
     def snapshots(self, adapter: Hashable, prompt: Tokens) -> dict[int, Snapshot]:
         """The known states of the recurrent layers within `prompt`, by the number of tokens before each."""
         with self._lock:
-            shared = [(key.tokens.common(prompt), key.snapshots) for key in self._caches(adapter)]
+            shared = [(common_length(key.tokens, prompt), key.snapshots) for key in self._caches(adapter)]
         return {length: state for common, states in shared for length, state in states.items() if length <= common}
 
     def keep(
@@ -166,13 +130,21 @@ class PrefixCache:
         with self._lock:
             # The conversation has moved on from its earlier turns, even where it holds their replies otherwise.
             for key in self._caches(adapter):
-                if key.tokens.common(tokens) >= key.asked:
+                if common_length(key.tokens, tokens) >= key.asked:
                     del self._entries[key]
             covered = _Covered(adapter, tokens, min(asked, len(tokens)), states)
             self._put(covered, cache, fixed + len(tokens) * per_token)
 
-    def features(self, adapter: Hashable) -> TowerOutputs:
-        return TowerOutputs(self, adapter)
+    def tower_outputs(self, adapter: Hashable, prompts: Sequence[Prompt]) -> dict[str, Tensor]:
+        """The known outputs for the prompts' media. They spare the tower when the text before an image changes."""
+        found = {key: self._get(_Seen(adapter, key)) for prompt in prompts for key in prompt.media_keys}
+        return {key: output for key, output in found.items() if output is not None}
+
+    def keep_tower_outputs(self, adapter: Hashable, outputs: Mapping[str, Tensor]) -> None:
+        for key, output in outputs.items():
+            if output.nbytes <= self.capacity and _Seen(adapter, key) not in self._entries:
+                # A view would keep the whole batch's output alive.
+                self._put(_Seen(adapter, key), output.clone(), output.nbytes)
 
     def _caches(self, adapter: Hashable) -> list[_Covered]:
         return [key for key in self._entries if isinstance(key, _Covered) and key.adapter == adapter]
@@ -190,26 +162,6 @@ class PrefixCache:
             excess = self.size - self.capacity
             while excess > 0 or len(self._entries) > MOST_ENTRIES:
                 excess -= self._entries.popitem(last=False)[1][1]
-
-
-@dataclass(frozen=True)
-class TowerOutputs:
-    """The vision stage's store under one adapter. It spares the tower when the text before an image changes."""
-
-    prefix_cache: PrefixCache
-    adapter: Hashable
-
-    def has(self, key: str | None) -> bool:
-        return key is not None and self.get(key) is not None
-
-    def get(self, key: str) -> Tensor | None:
-        return self.prefix_cache._get(_Seen(self.adapter, key))
-
-    def put(self, features: dict[str, Tensor]) -> None:
-        for key, output in features.items():
-            if output.nbytes <= self.prefix_cache.capacity:
-                # A view would keep the whole batch's output alive.
-                self.prefix_cache._put(_Seen(self.adapter, key), output.clone(), output.nbytes)
 
 
 def _growing(cache: Cache) -> list[DynamicLayer]:

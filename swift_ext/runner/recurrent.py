@@ -7,11 +7,8 @@ later prompt can go on only from a place where a copy of the state was taken.
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
 
-import torch
-from torch import Tensor, nn
-from transformers import Cache, DynamicCache, PreTrainedConfig
+from transformers import Cache, PreTrainedConfig
 from transformers.cache_utils import LinearAttentionLayer
 
 Snapshot = dict[int, LinearAttentionLayer]
@@ -32,20 +29,3 @@ def snapshot(cache: Cache) -> Snapshot:
 def snapshot_bytes(layers: Snapshot) -> int:
     states = (each for layer in layers.values() for each in (layer.conv_states, layer.recurrent_states))
     return sum(tensor.nbytes for state in states for tensor in state.values())
-
-
-@torch.no_grad()
-def prefill(model: nn.Module, batch: Mapping[str, Tensor], cache: Cache | None, end: int) -> Cache:
-    """Feed `model` a collated prompt from where `cache` ends up to column `end`, and return the cache."""
-    cache = DynamicCache(config=model.config) if cache is None else cache
-    fed = slice(cache.get_seq_length(), end)
-    model(
-        input_ids=batch["input_ids"][:, fed],
-        position_ids=batch["position_ids"][..., fed],
-        attention_mask=batch["attention_mask"][:, :end],
-        past_key_values=cache,
-        use_cache=True,
-        logits_to_keep=1,
-        **{name: batch[name] for name in ("media", "pixel_values") if name in batch},
-    )
-    return cache

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from swift_ext.families.spec import media_key
 from swift_ext.geometry import packing
-from swift_ext.geometry.packing import Group, Pack, Signature
-from swift_ext.geometry.plan import RowPlan
+from swift_ext.geometry.packing import Group, Pack
+from swift_ext.job import Job
+from swift_ext.runner.prefixes import Tokens
+from swift_ext.runner.trees import find_groups
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,22 @@ class Options:
     streaming: bool = False
     generative: bool = True
     full_logits: bool = False
+
+    @classmethod
+    def of(cls, job: Job, max_length: int) -> Options:
+        """`max_length` is the template's, which is the model's own where the job gives none."""
+        return cls(
+            packing=job.packing,
+            capacity=job.pack_length or max_length,
+            in_order=job.packs_in_order,
+            # Preference trainers share within each row, and never between rows.
+            share=1 if job.is_rlhf else job.settings.share_prefix,
+            seed=job.data_seed,
+            ranks=job.ranks,
+            streaming=job.streaming,
+            generative=job.teaches_replies,
+            full_logits=job.full_logits,
+        )
 
     @property
     def obstacle(self) -> str:
@@ -67,10 +84,10 @@ class Schedule:
         return sum(group.saved for pack in self.packs for group in pack)
 
 
-def schedule(lengths: Sequence[int], signatures: Sequence[Signature], options: Options) -> Schedule:
-    """Pack the rows. `signatures` are read only if `options.sharing` is above 1."""
+def schedule(lengths: Sequence[int], tokens: Sequence[Tokens], options: Options) -> Schedule:
+    """Pack the rows. `tokens` are what each may share, and are read only if `options.sharing` is above 1."""
     if options.sharing > 1:
-        groups = packing.find_groups(signatures, lengths, options.sharing, options.capacity, options.seed)
+        groups = find_groups(tokens, lengths, options.sharing, options.capacity, options.seed)
     else:
         groups = [Group((row,)) for row in range(len(lengths))]
     if options.packing:
@@ -79,17 +96,3 @@ def schedule(lengths: Sequence[int], signatures: Sequence[Signature], options: O
     else:
         packs = [[group] for group in groups]
     return Schedule(packs, options.sharing)
-
-
-def same_prefix(first: RowPlan, second: RowPlan, prefix: int) -> bool:
-    """Whether both rows begin with the same `prefix` tokens and the same pixels, as their files are now."""
-    ours, theirs = ([span for span in row.spans if span.start < prefix] for row in (first, second))
-    return (
-        min(len(first), len(second)) > prefix
-        and first.ids[:prefix] == second.ids[:prefix]
-        and len(ours) == len(theirs)
-        and all(
-            a.end == b.end <= prefix and (a.media == b.media or media_key(a.media) == media_key(b.media))
-            for a, b in zip(ours, theirs, strict=True)
-        )
-    )

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 
 from tqdm import tqdm
 
-from swift_ext.bridge.serving.batches import Answerer, Output, Prompt, in_batches
+from swift_ext.bridge.serving.batches import BatchGenerator, Output
 from swift_ext.bridge.serving.checkpoints import CheckpointSettings, SharedModel
+from swift_ext.bridge.templates.question import Question
 from swift_ext.errors import RowError
+from swift_ext.runner.prompts import in_batches
 from swift_ext.score.journal import Journal
 
 Outputs = dict[str, Output | RowError]
@@ -26,7 +28,7 @@ class Asking:
     """Whether to pass over what earlier runs have kept."""
 
     def ask(
-        self, shared: SharedModel, prompts: Mapping[CheckpointSettings, Sequence[Prompt]], most_tokens: int = 0
+        self, shared: SharedModel, prompts: Mapping[CheckpointSettings, Sequence[Question]], most_tokens: int = 0
     ) -> dict[CheckpointSettings, Outputs]:
         """Each member's outputs for its own prompts. The model is loaded only if some are not yet known."""
         request = shared.request(most_tokens)
@@ -40,12 +42,12 @@ class Asking:
         if not left:
             return results
         waiting = {each.key: each for member, own in prompts.items() for each in own if each.key in missing[member]}
-        answerer = Answerer(shared, request)
+        generator = BatchGenerator(shared, request)
         with tqdm(desc="Answering", total=total, initial=total - left, unit="row", dynamic_ncols=True) as bar:
             for batch in in_batches(waiting.values(), self.batch_size):
-                answerer.decode(batch)
+                generator.decode(batch)
                 for member, journal in journals.items():
-                    found = answerer.answer(member, [prompt for prompt in batch if prompt.key in missing[member]])
+                    found = generator.answer(member, [prompt for prompt in batch if prompt.key in missing[member]])
                     results[member].update({prompt.key: output for prompt, output in found.items()})
                     journal.add({prompt.key: output for prompt, output in found.items() if isinstance(output, Output)})
                     bar.update(len(found))

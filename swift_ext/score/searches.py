@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from swift_ext.bridge.serving.batches import Output, Prompt
+from swift_ext.bridge.serving.batches import Output
 from swift_ext.bridge.serving.scored_rows import ScoredRow
+from swift_ext.bridge.templates.question import Question
 from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.errors import ORIGIN_KEY, RowError
 from swift_ext.metrics.retrieval import Query, ranking_tally, search
@@ -36,9 +37,9 @@ def tally(answer: Answer) -> Tally:
 
 @dataclass(frozen=True)
 class _Search:
-    query: Prompt
-    passages: list[Prompt]
-    relevant: list[Prompt]
+    query: Question
+    passages: list[Question]
+    relevant: list[Question]
 
 
 class Searches:
@@ -48,7 +49,7 @@ class Searches:
         self.rows, self.template = rows, template
         self.expected = [Answer(error=row.error) for row in rows]
         self._searches: dict[int, _Search] = {}
-        self._passages: dict[str, tuple[Prompt, ScoredRow]] = {}
+        self._passages: dict[str, tuple[Question, ScoredRow]] = {}
         for index, row in enumerate(rows):
             try:
                 if not row.error:
@@ -62,12 +63,12 @@ class Searches:
             unrelated = float(row.record.get("label", 1)) <= 0
         if not positives:
             raise RowError("no_reference", "The row has no passage to find.", 'Add "positive_messages".')
-        prompts = [Prompt.of(self.template, each.record, passage=True) for each in (*positives, *negatives)]
+        prompts = [Question.of(self.template, each.record, passage=True) for each in (*positives, *negatives)]
         for prompt, passage in zip(prompts, (*positives, *negatives), strict=True):
             self._passages.setdefault(prompt.key, (prompt, passage))
-        return _Search(Prompt.of(self.template, row.record), prompts, [] if unrelated else prompts[: len(positives)])
+        return _Search(Question.of(self.template, row.record), prompts, [] if unrelated else prompts[: len(positives)])
 
-    def prompts(self, blank: bool) -> list[Prompt]:
+    def prompts(self, blank: bool) -> list[Question]:
         prompts = [*(each for each, _ in self._passages.values()), *(each.query for each in self._searches.values())]
         return [prompt.blanked() if blank else prompt for prompt in prompts]
 

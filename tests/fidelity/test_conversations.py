@@ -6,7 +6,7 @@ from itertools import takewhile
 
 import pytest
 
-from swift_ext.bridge.serving.adapters import exclusive
+from swift_ext.runner.adapters import exclusive
 from tests.engines import NO_REUSE, Rig, assert_same_answer, greedy, write_adapter, write_picture
 from tests.support import ANSWERING, CLIP, FOLDERS, FRAMES, NO_VIDEO, QWEN, chat
 
@@ -112,7 +112,7 @@ def test_random_conversations_match_fresh_requests(family, tmp_path):
         each.steer(choose)
         for adapter in adapters:
             each.ask(chat("Load."), adapter, max_tokens=1)
-    rig.template.prefix_cache.clear()
+    rig.engine.prefix_cache.clear()
     ledger, happened = Expected(fresh.template), Counter()
 
     for _ in range(2 if family in QWEN else 3):

@@ -21,12 +21,13 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from swift_ext import SetupError
 from swift_ext.bridge.templates.encoded import row_plan
-from swift_ext.families.spec import media_key
-from swift_ext.geometry.packing import Signature, find_groups
 from swift_ext.modeling import loss as chunked
 from swift_ext.modeling.speedups.fused_lora import FusedLora
 from swift_ext.modeling.speedups.selective_recompute import SelectiveRecompute
 from swift_ext.modeling.speedups.tower import Buckets, CompiledTower
+from swift_ext.runner.logprobs import supervised_loss
+from swift_ext.runner.prefixes import Tokens
+from swift_ext.runner.trees import find_groups
 from swift_ext.settings import Settings
 from tests.support import (
     ANSWERING,
@@ -83,8 +84,8 @@ def plain_loss(model, template, rows):
 
 
 def fast_loss(model, template, batch):
-    output = forward(model, template, batch, supervised_only=True)
-    return output.loss / len(output.correct), output.correct.tolist()
+    total, correct = supervised_loss(lambda **inputs: forward(model, template, inputs), batch)
+    return total / len(correct), correct.tolist()
 
 
 def assert_same_step(model, found, expected):
@@ -97,10 +98,10 @@ def shared_batch(template, rows, most=4):
     """The rows grouped as training groups them, and their order in the batch."""
     planned = [template.plan(row) for row in rows]
     plans = [row_plan(each) for each in planned]
-    groups = find_groups([Signature.of(plan, media_key) for plan in plans], [*map(len, plans)], most, 10**6, seed=0)
+    groups = find_groups([Tokens.of(plan).shareable() for plan in plans], [*map(len, plans)], most, 10**6, seed=0)
     for group in groups:
-        for place, index in enumerate(group.rows):
-            planned[index]["shared"] = group.prefix if place else 0
+        for index, shared in zip(group.rows, (0, *group.shared), strict=True):
+            planned[index]["shared"] = shared
             template.load(planned[index])
     order = [index for group in groups for index in group.rows]
     return template.data_collator([planned[index] for index in order]), order
@@ -197,14 +198,14 @@ def test_no_tensor_spans_the_pack_twice_or_the_vocabulary_and_the_length(monkeyp
     batch = shared_batch(template, mixed_rows() * 2 + some_rows("keye_vl"))[0]
     length, patches = batch["input_ids"].shape[1], len(batch["pixel_values"])
 
-    def wasteful(**options):
+    def wasteful(loss):
         with Shapes() as shapes:
-            forward(model, template, batch, **options).loss.backward()
+            loss().backward()
         assert not any(shape.count(length) > 1 or shape.count(patches) > 1 for shape in shapes.seen)
         return [shape for shape in shapes.seen if shape[-1:] == (288,) and math.prod(shape[:-1]) > 64]
 
-    assert not wasteful(supervised_only=True)
-    assert wasteful()
+    assert not wasteful(lambda: fast_loss(model, template, batch)[0])
+    assert wasteful(lambda: forward(model, template, batch).loss)
 
 
 def lean_layers(decoder):

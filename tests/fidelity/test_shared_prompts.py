@@ -8,33 +8,33 @@ import torch
 from swift.arguments import RLHFArguments
 from swift.infer_engine import RequestConfig, TransformersEngine
 
-from swift_ext.bridge.patches import extend
-from swift_ext.bridge.templates.encoded import as_encoded, row_plan
-from swift_ext.bridge.training.completions import TOWER, CompletionTemplate, Sample
+from swift_ext.bridge.templates.encoded import row_plan
+from swift_ext.bridge.training.completions import CompletionTemplate, Sample
 from swift_ext.bridge.training.grpo_arguments import check_grpo
-from swift_ext.bridge.training.preference import PairTemplate
+from swift_ext.bridge.training.preference import PairCollator
 from swift_ext.bridge.training.prompts import REFERENCE, PromptTemplate, metric_reward
 from swift_ext.bridge.training.rollouts import roll_out
-from swift_ext.bridge.training.sharing import TowerOutputs, common_prefix, load_once
 from swift_ext.errors import RowError, SetupError
 from swift_ext.modeling.loss import Scoring
+from swift_ext.runner.media import MediaLoader, MediaStore
+from swift_ext.runner.prefixes import Tokens, common_start
 from tests.support import ANSWERING, FRAMES, QWEN, WIDE, assert_same, chat, forward, load, mixed_rows, template_for
 
 KEYE = "keye_vl"
 
 
-def sample(model, template, prompts, counts, **options):
+def sample(model, template, prompts, counts, share=True, **options):
     """The choices of `counts` completions for each prompt, under one seed."""
-    rows = [{**as_encoded(each.plan), "loaded": load_once(template, each.plan, {})} for each in prompts]
+    repeated = [prompt for prompt, count in zip(prompts, counts, strict=True) for _ in range(count)]
     request = RequestConfig(**{"max_tokens": 4, "temperature": 1.0, "top_k": -1, "top_p": 1.0, **options})
     engine = TransformersEngine(model, template=template)
     torch.manual_seed(0)
-    outputs = roll_out(engine, model.eval(), template.data_collator(rows), prompts, counts, request)
+    outputs = roll_out(engine, model.eval(), repeated, request, MediaStore(MediaLoader(template.preparer)), share)
     return [output.response.choices[0] for output in outputs]
 
 
 def scored(model, template, batch):
-    return forward(model, template, {**batch, "labels": None}, supervised_only=True, scoring=Scoring()).logps
+    return forward(model, template, {**batch, "labels": None}, scoring=Scoring()).logps
 
 
 def from_full_logits(model, template, batch):
@@ -51,7 +51,7 @@ def test_rollouts_and_their_scores_are_those_of_separate_rows(family):
     repeated = [prompt for prompt, count in zip(prompts, counts, strict=True) for _ in range(count)]
 
     completions = [choice.token_ids for choice in sample(model, prompter, prompts, counts)]
-    assert completions == [choice.token_ids for choice in sample(model, prompter, repeated, [1] * len(repeated))]
+    assert completions == [choice.token_ids for choice in sample(model, prompter, prompts, counts, share=False)]
 
     # A media pad token in the middle of a completion, and a completion that is only an end token.
     completions[2].insert(1, template.preparer.pad_ids[0])
@@ -59,10 +59,11 @@ def test_rollouts_and_their_scores_are_those_of_separate_rows(family):
     samples = [Sample([], planned=p, response_token_ids=ids) for p, ids in zip(repeated, completions, strict=True)]
     batches = []
     for shares in (True, False):
-        batcher = CompletionTemplate.of(template, TowerOutputs(enabled=False), shares, one_reply=True)
+        batcher = CompletionTemplate.of(
+            template, MediaStore(MediaLoader(template.preparer), tower_outputs=None), shares, one_reply=True
+        )
         batches.append(batcher.data_collator([batcher.encode(each.to_template_dict()) for each in samples]))
     shared, plain = batches
-    del shared[TOWER]
     assert [row[row >= 0].tolist() for row in shared["labels"]] == completions
     assert shared["layout"].slots <= sum(len(prompt.plan) for prompt in prompts) + sum(map(len, completions))
     with torch.no_grad():
@@ -97,8 +98,7 @@ def test_pairs_score_as_separate_rows(family):
     encoded = [template.encode(row) for row in rows]
     sides = zip(*(template._fetch_inputs_startswith(encoded, side) for side in ("chosen_", "rejected_")), strict=True)
     plain = template._data_collator([row for pair in sides for row in pair])
-    extend(template, PairTemplate)
-    shared = template.data_collator([template.encode(row) for row in rows])
+    shared = PairCollator(template)([template.encode(row) for row in rows])
     assert len(shared["media"].items) == len(plain["media"].items) / 2 + 1
     with torch.no_grad():
         assert_same(scored(model, template, shared), from_full_logits(model, template, plain), 3e-5)
@@ -108,9 +108,8 @@ def test_a_common_prefix_ends_before_other_media_and_leaves_each_row_a_token():
     template = template_for(KEYE)
     first, second = (row_plan(template.plan(chat("Is <image> it?", "Yes.", images=[each]))) for each in FRAMES[:2])
     assert first.ids == second.ids
-    assert common_prefix([first, second]) == first.spans[0].start
-    assert common_prefix([first, first]) == len(first) - 1
-    assert common_prefix([first]) == 0
+    assert common_start([Tokens.of(first), Tokens.of(second)]) == first.spans[0].start
+    assert common_start([Tokens.of(first), Tokens.of(first)]) == len(first) - 1
 
 
 BOXED = {

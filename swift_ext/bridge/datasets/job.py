@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from datasets import Dataset
 from swift.arguments import BaseArguments, RLHFArguments, SftArguments
@@ -16,8 +16,8 @@ from swift.utils import parse_args, safe_snapshot_download
 from yaml import YAMLError
 
 from swift_ext import register
-from swift_ext.bridge.datasets.planned import options_of
 from swift_ext.bridge.datasets.skipping import reading
+from swift_ext.bridge.job import job_of
 from swift_ext.bridge.patches import family_of
 from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.bridge.training.costs import zero_config
@@ -87,7 +87,7 @@ def open_job(words: Sequence[str], ranks: int | None = None) -> Job:
     if method == "grpo":
         template = PromptTemplate.of(template, args.reward_funcs)
     ranks = ranks or int(os.environ.get("NPROC_PER_NODE") or 1) * int(os.environ.get("NNODES") or 1)
-    options = options_of(args, template, ranks)
+    options = replace(Options.of(job_of(args), template.max_length), ranks=ranks)
     if args.streaming:
         # Workers need rows by number. Unshuffled, `file#N` takes the first N as a stream does.
         args.streaming = args.dataset_shuffle = args.val_dataset_shuffle = False

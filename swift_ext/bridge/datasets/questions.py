@@ -14,11 +14,11 @@ from torch.utils.data import Dataset, IterableDataset
 
 from swift_ext.bridge.datasets.skipping import skipped_on_all_ranks
 from swift_ext.bridge.datasets.streaming import check_stream
-from swift_ext.bridge.datasets.survey import survey
 from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.data.records import Record
 from swift_ext.data.skipped import SkippedRows
 from swift_ext.errors import RowError, SetupError
+from swift_ext.runner.survey import Survey
 
 _TAG = re.compile("<bbox>|<ref-object>")
 
@@ -57,16 +57,11 @@ def _answerable(template: MediaTemplate, compares_text: bool, row: Record) -> ob
 
     Returns the taught reply where the metric `compares_text` with it. Our own metrics read the whole row.
     """
-    mode = template.mode
-    template.set_mode("transformers")
-    try:
-        with template.naming(row):
-            if compares_text and last_reply(row) is None:
-                raise RowError("no_reference", "The row has no reply to compare with.", "End it with the right reply.")
-            template.encode(question(row))
-            return taught_reply(template, row) if compares_text else None
-    finally:
-        template.set_mode(mode)
+    with template.naming(row):
+        if compares_text and last_reply(row) is None:
+            raise RowError("no_reference", "The row has no reply to compare with.", "End it with the right reply.")
+        template.encode(question(row))
+        return taught_reply(template, row) if compares_text else None
 
 
 def _with_reply(row: Record, reply: object) -> Record:
@@ -111,10 +106,12 @@ def for_generation(
 ) -> Dataset[Record]:
     """The validation rows that `--predict_with_generate` can answer. The others are skipped."""
     skipped = skipped_on_all_ranks(args, "validation")
-    answerable = partial(_answerable, template, not args.eval_metric or args.eval_metric in eval_metrics_map)
+    answerable = partial(
+        _answerable, template.for_inference(), not args.eval_metric or args.eval_metric in eval_metrics_map
+    )
     if isinstance(rows, datasets.IterableDataset):
         return _QuestionStream(rows, answerable, skipped)
-    replies = list(survey(rows, answerable, args, "validation"))
+    replies = list(Survey(skipped, args.dataset_num_proc or 1).usable(rows, answerable))
     if not replies:
         raise SetupError(f"No validation row can be answered. {skipped.path} says why.")
     return _Questions(rows, replies)

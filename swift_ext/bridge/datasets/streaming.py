@@ -17,6 +17,7 @@ from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.data.records import Record
 from swift_ext.data.skipped import SkippedRows
 from swift_ext.errors import Origin, RowError
+from swift_ext.runner.media import MediaLoader
 
 Sized = tuple[Encoded, int]
 """A piece of a row, and its length."""
@@ -42,13 +43,15 @@ class _Encoder:
     """
 
     template: MediaTemplate
+    media: MediaLoader
 
     def encode(self, row: Record, return_length: bool = True) -> list[Encoded]:
         try:
-            encoded = self.template.encode(row, return_length=return_length)
+            with self.template.naming(row):
+                pieces = [self.template.loaded(example, self.media) for example in self.template.examples(row)]
         except RowError as error:
             return [{"input_ids": [], FAULT: error}]
-        return [{**piece, "origin": Origin.of(row)} for piece in (encoded if isinstance(encoded, list) else [encoded])]
+        return [{**piece, "origin": Origin.of(row)} for piece in pieces]
 
 
 def _is_usable(piece: Encoded, skipped: SkippedRows) -> bool:
@@ -59,7 +62,7 @@ def _is_usable(piece: Encoded, skipped: SkippedRows) -> bool:
 
 class _Stream(IterableDataset[Encoded]):
     def __init__(self, encoder: _Encoder, rows: datasets.IterableDataset, skipped: SkippedRows) -> None:
-        self.encoder, self.rows, self.skipped = encoder, rows, skipped
+        self.encoder, self.rows, self.skipped, self.media = encoder, rows, skipped, encoder.media
 
     def __iter__(self) -> Iterator[Encoded]:
         read = 0
@@ -76,7 +79,7 @@ class _PackedStream(IterablePackingDataset):
     def __init__(
         self, encoder: _Encoder, rows: datasets.IterableDataset, skipped: SkippedRows, args: SftArguments
     ) -> None:
-        self.encoder, self.skipped, self._read = encoder, skipped, 0
+        self.encoder, self.skipped, self.media, self._read = encoder, skipped, encoder.media, 0
         super().__init__(
             encoder.template,
             rows,
@@ -101,8 +104,8 @@ class _PackedStream(IterablePackingDataset):
 
 
 def encoded_stream(
-    template: MediaTemplate, rows: datasets.IterableDataset, args: SftArguments, split: str
+    template: MediaTemplate, rows: datasets.IterableDataset, args: SftArguments, split: str, media: MediaLoader
 ) -> IterableDataset:
     """The rows as the trainer takes them: encoded as they are read, and packed if the flags say so."""
-    encoder, skipped = _Encoder(template), skipped_on_all_ranks(args, split)
+    encoder, skipped = _Encoder(template, media), skipped_on_all_ranks(args, split)
     return _PackedStream(encoder, rows, skipped, args) if args.packing else _Stream(encoder, rows, skipped)

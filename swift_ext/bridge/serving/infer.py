@@ -19,12 +19,12 @@ from tqdm import tqdm
 
 from swift_ext.bridge.datasets.questions import last_reply, question, taught_reply
 from swift_ext.bridge.datasets.skipping import reading, skipped_on_all_ranks
-from swift_ext.bridge.datasets.survey import from_all_ranks
 from swift_ext.data.records import Record, own_columns
 from swift_ext.data.skipped import FILTERED
 from swift_ext.data.summary import sum_up
 from swift_ext.errors import Origin, RowError
 from swift_ext.redaction import redact_urls
+from swift_ext.runner.survey import from_all_ranks
 
 logger = logging.getLogger("swift_ext")
 

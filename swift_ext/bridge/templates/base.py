@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from swift.template import Template, TemplateMeta
 from torch import nn
@@ -18,11 +18,11 @@ from transformers import PreTrainedTokenizerBase
 from swift_ext import limits
 from swift_ext.bridge import saving
 from swift_ext.bridge.patches import family_of
-from swift_ext.bridge.templates.encoded import Encoded, row_plan
+from swift_ext.bridge.templates.encoded import Encoded, loaded_row
 from swift_ext.errors import SetupError
 from swift_ext.families.registry import FAMILIES
 from swift_ext.families.spec import Family, Preparer
-from swift_ext.runner import collate
+from swift_ext.runner.collate import Batch, collate
 from swift_ext.settings import Settings
 
 logger = logging.getLogger("swift_ext")
@@ -80,6 +80,13 @@ class FamilyTemplate(Template):
         template._follow_training(template.checkpoint)
         return template
 
+    def for_inference(self: T) -> T:
+        """A new template that writes prompts, where this one may write training rows."""
+        template = copy.copy(self)
+        template.set_mode("transformers")
+        template.padding_free = template.packing = False
+        return template
+
     def _follow_training(self, folder: str) -> None:
         """The last step of building: take what `folder` or else its model remembers, where the user sets nothing."""
         model_dir = self.model_info.model_dir
@@ -98,14 +105,17 @@ class FamilyTemplate(Template):
         notes.preparer = self.preparer
         notes.root = root and os.path.abspath(os.path.expanduser(root))
 
-    def _data_collator(self, batch: list[Encoded], *, padding_to: int | None = None) -> dict[str, Any]:
+    @property
+    def pad_id(self) -> int:
+        return int(self.tokenizer.pad_token_id)
+
+    def _data_collator(self, batch: list[Encoded], *, padding_to: int | None = None) -> Batch:
         if self.use_megatron:
             raise SetupError(f"Megatron is not supported for {self.family.name}. Use --deepspeed zero3.")
-        rows = [collate.LoadedRow(row_plan(each), each.get("loaded") or (), each.get("shared") or 0) for each in batch]
-        collated = collate.collate(
-            rows,
+        collated = collate(
+            list(map(loaded_row, batch)),
             self.preparer,
-            self.tokenizer.pad_token_id,
+            self.pad_id,
             packed=bool(self.padding_free) and self.is_training,
             pad_left=self.padding_side == "left" or not self.is_training,
             pad_to=padding_to or 0,
@@ -113,7 +123,7 @@ class FamilyTemplate(Template):
         channels = [each.get("channel") for each in batch]
         return {**collated, "channel": channels} if any(channels) else collated
 
-    def _post_encode(self, model: nn.Module, inputs: dict[str, Any]) -> dict[str, Any]:
+    def _post_encode(self, model: nn.Module, inputs: Batch) -> Batch:
         """In training, run the vision stage. In generation `forward` does, once the request's adapter is on."""
         base = self.get_base_model(model)
         accepted = _parameters(type(base).forward)

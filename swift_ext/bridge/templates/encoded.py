@@ -7,6 +7,7 @@ from typing import Any
 
 from swift_ext.geometry.load import RowSize
 from swift_ext.geometry.plan import RowPlan
+from swift_ext.runner.collate import LoadedRow
 
 Encoded = dict[str, Any]
 """`input_ids`, `labels`, `loss_scale` and `spans`, under a prefix such as `chosen_` if a row has several sequences."""
@@ -16,6 +17,11 @@ def row_plan(encoded: Encoded, prefix: str = "") -> RowPlan:
     """The sequence that `encoded` holds under `prefix`."""
     ids, labels, weights, spans = (encoded.get(prefix + key) for key in ("input_ids", "labels", "loss_scale", "spans"))
     return RowPlan(list(ids or ()), labels, weights, tuple(spans or ()))
+
+
+def loaded_row(encoded: Encoded, prefix: str = "") -> LoadedRow:
+    """The sequence under `prefix`, with the media that the template has loaded for it."""
+    return LoadedRow(row_plan(encoded, prefix), encoded.get(f"{prefix}loaded") or (), encoded.get("shared") or 0)
 
 
 def sequences(planned: Encoded | list[Encoded]) -> Iterator[tuple[str, Encoded]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, TypeAlias
 
 from swift.dataset import RowPreprocessor
@@ -12,16 +13,16 @@ from swift.infer_engine import InferRequest
 from swift.template import Template, TemplateInputs
 from swift.template.template_inputs import normalize_openai_tool_calls
 
-from swift_ext.bridge.templates.encoded import Encoded
+from swift_ext.bridge.templates.encoded import Encoded, as_encoded, row_plan, sequences
 from swift_ext.bridge.templates.sequences import PlannedInputs, SequenceTemplate
 from swift_ext.data import entries, layouts, parts, records, rules, unused
 from swift_ext.data.records import Record
 from swift_ext.errors import ORIGIN_KEY, Origin, RowError, SetupError
-from swift_ext.families.spec import media_key
-from swift_ext.geometry.plan import MediaPlan, Span
-from swift_ext.modeling.caches.features import FeatureCache
+from swift_ext.geometry.load import RowSize
+from swift_ext.geometry.plan import IGNORE, RowPlan, Span
 from swift_ext.nesting import check_nesting, too_deep
-from swift_ext.runner.collate import Loaded
+from swift_ext.runner.media import Loaded, MediaLoader
+from swift_ext.runner.template import Example
 
 Row: TypeAlias = Record | InferRequest | TemplateInputs
 
@@ -38,9 +39,6 @@ class _OwnCopy(TemplateInputs):
 
 class MediaTemplate(SequenceTemplate):
     """The template that every family's derives from."""
-
-    feature_cache: FeatureCache | None = None
-    """Where `load` looks before it decodes."""
 
     def set_mode(self, mode: str) -> None:
         super().set_mode(mode)
@@ -89,23 +87,37 @@ class MediaTemplate(SequenceTemplate):
                 self.load(encoded)
         return planned
 
-    def load(self, encoded: Encoded) -> None:
+    def load(self, encoded: Encoded, media: MediaLoader | None = None) -> None:
         """Add what the tower needs to a planned row, except for media in a prefix that it shares."""
+        load_once = cache((media or MediaLoader(self.preparer)).load)
 
         def for_spans(spans: tuple[Span, ...]) -> list[Loaded]:
-            return [self._load(span.media) if span.start >= encoded.get("shared", 0) else Loaded() for span in spans]
+            return [load_once(span.media) if span.start >= encoded.get("shared", 0) else Loaded() for span in spans]
 
         for key in [key for key in encoded if key.endswith("spans")]:
             spans = encoded[key]
             loaded = [for_spans(each) for each in spans] if key == "negative_spans" else for_spans(spans)
             encoded[key.removesuffix("spans") + "loaded"] = loaded
 
-    def _load(self, plan: MediaPlan) -> Loaded:
-        if self.feature_cache is None:
-            return Loaded(self.preparer.pixels(plan))
-        key = self.feature_cache.key(media_key(plan))
-        stored = self.feature_cache.get(key)
-        return Loaded(self.preparer.pixels(plan) if stored is None else stored, key)
+    def examples(self, row: Record) -> list[Example]:
+        """What the row becomes, for the runner."""
+        planned = self.plan(row, return_length=True)
+        examples = []
+        for encoded in planned if isinstance(planned, list) else [planned]:
+            plans = tuple(row_plan(each) for _, each in sequences(encoded))
+            truncated = self.truncation_strategy != "split" and any(key.endswith("cut_from") for key in encoded)
+            examples.append(Example(plans, RowSize.of(plans, self.preparer.joined_frames), truncated, encoded))
+        return examples
+
+    def loaded(self, example: Example, media: MediaLoader, shared: int = 0) -> Encoded:
+        """The example with its media, as `data_collator` takes it."""
+        encoded = {**example.item, "shared": shared}
+        self.load(encoded, media)
+        return encoded
+
+    def filler(self) -> Encoded:
+        end = self.tokenizer.eos_token_id
+        return as_encoded(RowPlan([end, end], [IGNORE, end]))
 
     @staticmethod
     @contextmanager

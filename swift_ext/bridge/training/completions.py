@@ -13,21 +13,21 @@ from swift.rl_core.data import GRPOSample
 from swift_ext.bridge.patches import extend
 from swift_ext.bridge.templates.chat import ChatTemplate
 from swift_ext.bridge.templates.encoded import Encoded, as_encoded, row_plan
-from swift_ext.bridge.training.prompts import REFERENCE, Prompt, Row
-from swift_ext.bridge.training.sharing import Batch, TowerOutputs, common_prefix, load_once, swapped, target_mask
-from swift_ext.geometry.plan import IGNORE, MediaPlan, RowPlan
-from swift_ext.runner.collate import Loaded
+from swift_ext.bridge.training.prompts import REFERENCE, GroupPrompt, Row
+from swift_ext.bridge.training.sharing import swapped
+from swift_ext.geometry.plan import IGNORE, RowPlan
+from swift_ext.runner.collate import Batch, LoadedRow, collate, share_start
+from swift_ext.runner.logprobs import target_mask
+from swift_ext.runner.media import MediaStore
 
 SAMPLE = "swift_ext_sample"
-TOWER = "tower_outputs"
-"""The key of a shared batch's `TowerOutputs`."""
 
 
 @dataclass(kw_only=True)
 class Sample(GRPOSample):
     """A row on its way through rollout, reward and loss, with its planned prompt."""
 
-    planned: Prompt
+    planned: GroupPrompt
 
     def to_template_dict(self) -> Row:
         return {**super().to_template_dict(), SAMPLE: self}
@@ -47,16 +47,15 @@ class Sample(GRPOSample):
 class CompletionTemplate(ChatTemplate):
     """A copy of the trainer's template for one generation batch, whose media it decodes once."""
 
-    decoded: dict[MediaPlan, Loaded]
-    tower: TowerOutputs
+    media: MediaStore
     shares: bool
     one_reply: bool
     """Whether a sample is just its prompt and one reply. Otherwise ms-swift encodes its conversation anew."""
 
     @classmethod
-    def of(cls, template: ChatTemplate, tower: TowerOutputs, shares: bool, one_reply: bool) -> CompletionTemplate:
+    def of(cls, template: ChatTemplate, media: MediaStore, shares: bool, one_reply: bool) -> CompletionTemplate:
         own = extend(copy.copy(template), cls)
-        own.decoded, own.tower, own.shares, own.one_reply = {}, tower, shares, one_reply
+        own.media, own.shares, own.one_reply = media, shares, one_reply
         # ms-swift would look for the rows of a pack by their first positions, which a continuation lacks.
         own.padding_free = template.padding_free and not shares
         return own
@@ -74,19 +73,19 @@ class CompletionTemplate(ChatTemplate):
     def _data_collator(self, batch: list[Encoded], *, padding_to: int | None = None) -> Batch:
         rows = []
         for _, members in groupby(batch, key=lambda row: row["group"]):
-            plans = [row_plan(each) for each in members]
-            prefix = common_prefix(plans) if self.shares else 0
-            for place, plan in enumerate(plans):
-                shared = prefix if place else 0
-                rows.append(
-                    {**as_encoded(plan), "shared": shared, "loaded": load_once(self, plan, self.decoded, shared)}
-                )
-        with swapped(self, "padding_free", self.padding_free or self.shares):
-            collated = super()._data_collator(rows, padding_to=padding_to)
-        collated["media"] = replace(collated["media"], sampled=True)
+            group = [LoadedRow(plan, self.media.load_row(plan)) for plan in map(row_plan, members)]
+            rows += share_start(group) if self.shares else group
+        collated = collate(
+            rows,
+            self.preparer,
+            self.pad_id,
+            packed=self.padding_free or self.shares,
+            pad_left=self.padding_side == "left",
+            pad_to=padding_to or 0,
+        )
+        collated["media"] = replace(collated["media"], sampled=True, tower_outputs=self.media.tower_outputs)
         if self.shares:
             # ms-swift reads `labels` only for the mask of the completions, which must match our scores.
             mask = target_mask(collated)
             collated["labels"] = torch.full(mask.shape, IGNORE).masked_scatter(mask, collated["targets"]["ids"])
-            collated[TOWER] = self.tower
         return collated

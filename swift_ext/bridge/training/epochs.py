@@ -16,11 +16,12 @@ from torch.utils.data import DataLoader
 from transformers import TrainerState, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 
-from swift_ext.bridge.datasets.planned import MOST_FAILING_IN_A_ROW, Rows
-from swift_ext.bridge.training.batches import NOTE, Batch, EpochSampler, loader
+from swift_ext.bridge.training.batches import NOTE, Batch, loader
 from swift_ext.bridge.training.fillers import Fillers
 from swift_ext.modeling.costs.sizes import ModelSizes
-from swift_ext.runner.epochs import Dealing, Progress
+from swift_ext.runner.progress import Progress
+from swift_ext.runner.rows import MOST_FAILING_IN_A_ROW, Rows
+from swift_ext.runner.sampler import Dealing, EpochSampler
 
 logger = logging.getLogger("swift_ext")
 

@@ -17,12 +17,12 @@ from transformers import TrainingArguments
 from transformers.trainer_pt_utils import nested_concat
 from transformers.trainer_utils import EvalLoopOutput
 
-from swift_ext.bridge.datasets.planned import Rows
-from swift_ext.bridge.datasets.survey import from_all_ranks
 from swift_ext.bridge.patches import TrainerMixin
-from swift_ext.bridge.training.batches import NOTE, Batch, EpochSampler, Note, NotingCollator, loader
+from swift_ext.bridge.training.batches import NOTE, Batch, Note, NotingCollator, loader
 from swift_ext.geometry.plan import IGNORE
-from swift_ext.runner.epochs import Dealing
+from swift_ext.runner.rows import Rows
+from swift_ext.runner.sampler import Dealing, EpochSampler
+from swift_ext.runner.survey import from_all_ranks
 
 
 class Fillers(TrainerMixin):

@@ -21,21 +21,24 @@ from swift.infer_engine.protocol import RolloutInferRequest, RolloutOutput
 from swift.rl_core.data import GRPOBatch
 from swift.rlhf_trainers import GRPOConfig
 from swift.template import Messages
-from swift.utils import to_device
 from torch import Tensor, nn
 from trl.trainer.utils import RepeatSampler, disable_dropout_in_model
 
+from swift_ext.bridge.datasets.planned import survey_of
 from swift_ext.bridge.datasets.skipping import skipped_on_all_ranks
+from swift_ext.bridge.job import job_of
 from swift_ext.bridge.patches import family_of
 from swift_ext.bridge.serving.vllm_backend import refuse_dropped
 from swift_ext.bridge.templates.chat import ChatTemplate
-from swift_ext.bridge.templates.encoded import as_encoded
-from swift_ext.bridge.training.completions import TOWER, CompletionTemplate, Sample
-from swift_ext.bridge.training.prompts import INDEX, Prompt, Prompts, PromptTemplate, Row, is_metric, metric_reward
+from swift_ext.bridge.training.completions import CompletionTemplate, Sample
+from swift_ext.bridge.training.prompts import INDEX, GroupPrompt, Prompts, PromptTemplate, Row, is_metric, metric_reward
 from swift_ext.bridge.training.rollouts import roll_out
-from swift_ext.bridge.training.sharing import Batch, Sharing, TowerOutputs, load_once, swapped
+from swift_ext.bridge.training.sharing import Sharing, swapped
 from swift_ext.errors import RowError, SetupError
 from swift_ext.modeling.loss import Scoring
+from swift_ext.runner.collate import Batch
+from swift_ext.runner.logprobs import score_rows
+from swift_ext.runner.media import MediaLoader, MediaStore
 
 logger = logging.getLogger("swift_ext")
 
@@ -69,6 +72,7 @@ class Grpo(Sharing):
             raise SetupError(f"--teacher_model must be a {template.family.name} model too, to read the same batches.")
         self._prompter = PromptTemplate.of(template, [*self.job.reward_funcs, *(self.job.reward_model or ())])
         self._skipped = skipped_on_all_ranks(self.job)
+        self._media = MediaLoader(template.preparer)
         splits = self._plan(args, train_dataset, eval_dataset)
         super().__init__(*arguments, args=args, template=template, **splits, **keywords)
         if self.rollout_enable_lora:
@@ -89,7 +93,7 @@ class Grpo(Sharing):
                 args.num_generations,
             )
         self._multi_turn = bool(self.multi_turn_scheduler or self.enable_server_multi_turn)
-        self._batcher = CompletionTemplate.of(template, TowerOutputs(enabled=False), False, False)
+        self._batcher = CompletionTemplate.of(template, MediaStore(self._media), False, False)
         self._skipping_old = False
         self._last_scored: GRPOBatch | None = None
         self._flat_batches = 0
@@ -106,11 +110,12 @@ class Grpo(Sharing):
                 setattr(module, name, 0.0)
 
     def _plan(self, args: GRPOConfig, training: Dataset, validation: Dataset | None) -> dict[str, Prompts | None]:
-        train, held_out = Prompts(self._prompter, training, self.job), None
+        job, held_out = job_of(self.job), None
+        train = Prompts(self._prompter, training, survey_of(job, "training"), self._media)
         flags = "--per_device_train_batch_size or --gradient_accumulation_steps"
         train.require_batch(args.generation_batch_size // args.num_generations, "training", flags)
         if validation and args.eval_strategy != "no":
-            held_out = Prompts(self._prompter, validation, self.job)
+            held_out = Prompts(self._prompter, validation, survey_of(job, "validation"), self._media)
             size = (
                 args.per_device_eval_batch_size * args.world_size // (args.num_generations_eval or args.num_generations)
             )
@@ -134,7 +139,8 @@ class Grpo(Sharing):
 
     def _generate_and_score_completions(self, inputs: list[Row]) -> list[Batch]:
         one_reply = not self._multi_turn and self.template.loss_scale.base_strategy == "last_round"
-        batcher = CompletionTemplate.of(self.template, self.tower_outputs(), self.shares, one_reply)
+        media = MediaStore(self._media, tower_outputs=self.tower_outputs())
+        batcher = CompletionTemplate.of(self.template, media, self.shares, one_reply)
         with swapped(self, "_batcher", batcher):
             return super()._generate_and_score_completions(inputs)
 
@@ -145,7 +151,7 @@ class Grpo(Sharing):
     def to_samples(self, rows: list[Row]) -> list[Sample]:
         """Plan and decode each row once. Where that fails, the next row stands in for its whole group, on all ranks."""
         dataset = self.train_dataset if self.model.training else self.eval_dataset
-        prompts: dict[int, Prompt | RowError] = {}
+        prompts: dict[int, GroupPrompt | RowError] = {}
         for _ in range(min(len(dataset), MOST_STAND_INS)):
             fresh = {row[INDEX]: row for row in rows if row[INDEX] not in prompts}
             with ThreadPoolExecutor() as pool:
@@ -159,15 +165,15 @@ class Grpo(Sharing):
             rows = [dataset[(row[INDEX] + 1) % len(dataset)] if row[INDEX] in failed else row for row in rows]
         raise SetupError(f"Too many rows in a row cannot be trained on. {self._skipped.path} says why.")
 
-    def _sample(self, row: Row, prompt: Prompt | RowError) -> Sample:
+    def _sample(self, row: Row, prompt: GroupPrompt | RowError) -> Sample:
         """vLLM and schedulers get the row without its origin, so its paths must lead to its media by themselves."""
         return Sample.from_row({**self.template.anchored(_without_index(row)), "planned": prompt})
 
-    def _open(self, row: Row) -> Prompt | RowError:
+    def _open(self, row: Row) -> GroupPrompt | RowError:
         try:
             prompt = self._prompter.prompt(_without_index(row), row[INDEX])
             with self._prompter.naming(row):
-                load_once(self._batcher, prompt.plan, self._batcher.decoded)
+                self._batcher.media.load_row(prompt.plan)
         except RowError as error:
             return error
         return prompt
@@ -186,17 +192,11 @@ class Grpo(Sharing):
             prompts = [sample.planned for sample in samples]
         return self._roll_out(prompts, request_config) if prompts else []
 
-    def _roll_out(self, prompts: list[Prompt], request_config: RequestConfig) -> list[RolloutOutput]:
-        groups = [[prompt] for prompt in prompts]
-        # The last token is left for `generate`, and an image or clip cannot be cut.
-        if self.shares and all(max([1, *(span.end for span in p.plan.spans)]) < len(p.plan) for p in prompts):
-            groups = [list(members) for _, members in groupby(prompts)]
-        leaders, batcher, base = [group[0] for group in groups], self._batcher, self.base_of(self.model)
-        rows = [{**as_encoded(each.plan), "loaded": load_once(batcher, each.plan, batcher.decoded)} for each in leaders]
-        batch = to_device(self._prompter.data_collator(rows), self.args.device)
+    def _roll_out(self, prompts: list[GroupPrompt], request_config: RequestConfig) -> list[RolloutOutput]:
         self.model.eval()
-        with self.accelerator.autocast(), batcher.tower.serving(base, batch) as inputs:
-            return roll_out(self.engine, base, inputs, leaders, list(map(len, groups)), request_config)
+        base = self.base_of(self.model)
+        with self.accelerator.autocast():
+            return roll_out(self.engine, base, prompts, request_config, self._batcher.media, self.shares)
 
     def _roll_out_on_vllm(self, samples: list[Sample], request_config: RequestConfig) -> list[RolloutOutput]:
         """One request for each group. A call has one `n`, and the parts of groups on a rank can differ in size."""
@@ -233,9 +233,7 @@ class Grpo(Sharing):
         if self._skipping_old and grpo_batch is not self._last_scored:
             self._last_scored = grpo_batch
             return None, None
-        batch = dict(model_inputs)
-        tower = batch.pop(TOWER)
-        scores = self.score_rows(model, batch, tower, Scoring(self.temperature, compute_entropy))
+        scores = score_rows(model, model_inputs, Scoring(self.temperature, compute_entropy))
         return scores.logps, scores.entropy if compute_entropy else None
 
     def _compute_advantages(self, *arguments: object) -> Tensor:

@@ -17,11 +17,11 @@ from torch.utils.data import DataLoader, Dataset
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput, rotate_checkpoints
 
 from swift_ext.bridge import saving
-from swift_ext.bridge.datasets.survey import from_all_ranks
 from swift_ext.bridge.training.batches import Batch
 from swift_ext.bridge.training.epochs import Epochs
 from swift_ext.data.skipped import SkippedRows
 from swift_ext.errors import Origin, RowError, SetupError
+from swift_ext.runner.survey import from_all_ranks
 
 logger = logging.getLogger("swift_ext")
 

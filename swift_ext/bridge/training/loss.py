@@ -10,6 +10,7 @@ from swift.arguments import SftArguments
 from torch import Tensor, nn
 
 from swift_ext.bridge.patches import TrainerMixin
+from swift_ext.runner.logprobs import supervised_loss
 
 
 def needs_full_logits(args: SftArguments) -> bool:
@@ -61,14 +62,14 @@ class SupervisedLoss(TrainerMixin):
     ) -> Tensor | tuple[Tensor, object]:
         if not self._chunked(inputs):
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        outputs = model(**{**inputs, "labels": None, "supervised_only": True})
-        correct, rows = outputs.correct, inputs["targets"]["rows"]
+        total, correct = supervised_loss(model, inputs)
+        rows = inputs["targets"]["rows"]
         if num_items_in_batch is None:
-            loss = outputs.loss / len(rows)
+            loss = total / len(rows)
         else:
             # Ranks average their gradients, and the count of items is over all of them.
             ranks = self.accelerator.num_processes if self.args.average_tokens_across_devices else 1
-            loss = outputs.loss.to(self.args.device) / num_items_in_batch * ranks
+            loss = total.to(self.args.device) / num_items_in_batch * ranks
         if self.args.acc_strategy == "seq":
             wrong = torch.zeros(len(inputs["layout"].last_segments), dtype=torch.long, device=correct.device)
             correct = wrong.index_add_(0, rows.to(correct.device), (~correct).long()) == 0

@@ -16,6 +16,7 @@ from swift_ext.bridge.datasets import planned, preprocessing, questions
 from swift_ext.bridge.datasets.skipping import reading, skipped_on_all_ranks
 from swift_ext.bridge.datasets.streaming import encoded_stream
 from swift_ext.data.skipped import SkippedRows
+from swift_ext.runner.media import MediaLoader
 from swift_ext.runner.schedule import Options
 
 logger = logging.getLogger("swift_ext")
@@ -56,28 +57,28 @@ class TrainingPipeline(SwiftSft):
 
     def _post_process_datasets(self, datasets: list[Split]) -> list[object]:
         args = self.args
-        options = planned.options_of(args, self.template, args.global_world_size)
+        options, media = Options.of(self.job, self.template.max_length), MediaLoader(self.template.preparer)
         if options.share > 1 and options.obstacle:
             logger.info("SWIFT_EXT_SHARE_PREFIX is set, but no prefix is shared: %s.", options.obstacle)
         train, validation = datasets
-        validation = None if validation is None else self._validation(validation, options)
+        validation = None if validation is None else self._validation(validation, options, media)
         if args.streaming:
-            return [encoded_stream(self.template, train, args, "training"), validation]
-        return [planned.prepare(self.template, train, args, options, "training"), validation]
+            return [encoded_stream(self.template, train, args, "training", media), validation]
+        return [planned.prepare(self.template, train, self.job, options, "training", media), validation]
 
-    def _validation(self, rows: Dataset | IterableDataset, options: Options) -> object:
+    def _validation(self, rows: Dataset | IterableDataset, options: Options, media: MediaLoader) -> object:
         args = self.args
         if not args.streaming and not len(rows):
             return rows
         if args.predict_with_generate:
             return questions.for_generation(self.template, rows, args)
         if args.streaming:
-            return encoded_stream(self.template, rows, args, "validation")
+            return encoded_stream(self.template, rows, args, "validation", media)
         # Metrics over full logits need every row's own tokens, so validation never shares.
         alone = replace(options, share=1, ranks=1)
         # Where transformers' own loader validates, it must get a row for each that it asks for.
         decode = not options.generative or args.batch_eval_metrics
-        return planned.prepare(self.template, rows, args, alone, "validation", decode)
+        return planned.prepare(self.template, rows, self.job, alone, "validation", media, decode)
 
     def train(self, trainer: Trainer) -> dict[str, object]:
         try:

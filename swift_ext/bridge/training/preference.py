@@ -2,74 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from transformers import TrainingArguments
 
-from swift_ext.bridge.patches import extend
 from swift_ext.bridge.templates.chat import ChatTemplate
-from swift_ext.bridge.templates.encoded import Encoded, row_plan
-from swift_ext.bridge.training.sharing import (
-    Batch,
-    RowScores,
-    Sharing,
-    TowerOutputs,
-    common_prefix,
-    load_once,
-    swapped,
-)
-from swift_ext.geometry.plan import MediaPlan
-from swift_ext.modeling.loss import Scoring
-from swift_ext.runner.collate import Loaded
+from swift_ext.bridge.templates.encoded import Encoded, loaded_row
+from swift_ext.bridge.training.sharing import Sharing, swapped
+from swift_ext.runner.collate import Batch, collate, share_start
+from swift_ext.runner.logprobs import RowScores, score_rows, with_tower_outputs
 
 SIDES = ("chosen_", "rejected_")
 """In KTO the second is the same prompt with another row's reply, from which the KL term is estimated."""
 KTO_PREFIX = "completion_"
 
 
-class PairTemplate(ChatTemplate):
+@dataclass(frozen=True)
+class PairCollator:
     """Packs a batch pair by pair, each rejected row continuing from what it has in common with its chosen one."""
 
-    def load(self, encoded: Encoded) -> None:
-        plans = [row_plan(encoded, side) for side in SIDES if f"{side}input_ids" in encoded]
-        if not plans:
-            super().load(encoded)
-            return
-        decoded: dict[MediaPlan, Loaded] = {}
-        for side, plan, shared in zip(SIDES, plans, (0, common_prefix(plans)), strict=False):
-            encoded.update({f"{side}loaded": load_once(self, plan, decoded, shared), f"{side}shared": shared})
+    template: ChatTemplate
 
-    def _rlhf_data_collator(self, batch: list[Encoded], *, padding_to: int | None = None) -> Batch:
-        return self._pack(batch, SIDES)
-
-    def _kto_data_collator(self, batch: list[Encoded], *, padding_to: int | None = None) -> Batch:
-        packed = self._pack(batch, SIDES if all("rejected_input_ids" in row for row in batch) else SIDES[:1])
-        return {
-            **{KTO_PREFIX + name: value for name, value in packed.items()},
-            "label": [row["label"] for row in batch],
-        }
-
-    def _pack(self, batch: list[Encoded], sides: Sequence[str]) -> Batch:
-        pairs = zip(*(self._fetch_inputs_startswith(batch, side) for side in sides), strict=True)
-        with swapped(self, "padding_free", True):
-            return self._data_collator([row for pair in pairs for row in pair])
+    def __call__(self, items: list[Encoded | list[Encoded]]) -> Batch:
+        pairs = [pair for item in items for pair in (item if isinstance(item, list) else [item])]
+        sides = SIDES if all("rejected_input_ids" in pair for pair in pairs) else SIDES[:1]
+        rows = []
+        for pair in pairs:
+            rows += share_start([loaded_row(pair, side) for side in sides])
+        batch = collate(rows, self.template.preparer, self.template.pad_id, packed=True)
+        if self.template.mode != "kto":
+            return batch
+        prefixed = {KTO_PREFIX + name: value for name, value in batch.items()}
+        return {**prefixed, "label": [pair["label"] for pair in pairs]}
 
 
 class _Pairs(Sharing):
     def __init__(self, *arguments: object, template: ChatTemplate, **keywords: object) -> None:
-        job = self.job
-        obstacles = {
-            "--use_logits_to_keep false asks for full logits": job.use_logits_to_keep is False,
-            "--use_liger_kernel computes KTO's loss itself": job.use_liger_kernel and job.rlhf_type == "kto",
-            "--router_aux_loss_coef weighs every row's tokens": job.model_info.is_moe_model
-            and job.router_aux_loss_coef,
-        }
+        obstacles = {"--use_logits_to_keep false asks for full logits": self.job.use_logits_to_keep is False}
         self.decide_sharing(template, "both replies of a pair", obstacles)
-        if self.shares:
-            extend(template, PairTemplate)
         super().__init__(*arguments, template=template, **keywords)
-        self._tower = TowerOutputs(enabled=False)
+        self._tower: dict[str, Tensor] | None = None
+
+    def _get_data_collator(self, args: TrainingArguments, template: ChatTemplate) -> object:
+        return PairCollator(template) if self.shares else super()._get_data_collator(args, template)
 
     def get_batch_loss_metrics(self, *arguments: object, **keywords: object) -> tuple[Tensor, dict[str, float]]:
         """The policy's pass and the reference's both lie within this call."""
@@ -78,7 +56,7 @@ class _Pairs(Sharing):
 
     def score_pairs(self, model: nn.Module, batch: Batch) -> tuple[RowScores, RowScores]:
         """The scores of the chosen replies, and of the rejected ones."""
-        scores = self.score_rows(model, batch, self._tower, Scoring())
+        scores = score_rows(model, with_tower_outputs(batch, self._tower))
         return scores[0::2], scores[1::2]
 
 
@@ -132,7 +110,7 @@ class SharedKto(_Pairs):
         if not self.shares:
             return super().forward(model, batch)
         packed = {name.removeprefix(KTO_PREFIX): value for name, value in batch.items() if name.startswith(KTO_PREFIX)}
-        scores, kl_logps = self.score_rows(model, packed, self._tower, Scoring()), None
+        scores, kl_logps = score_rows(model, with_tower_outputs(packed, self._tower)), None
         if len(scores.mask) > len(batch["label"]):
             scores, kl_logps = scores[0::2], scores[1::2].logps.sum(1).detach()
         vocabulary = self.base_of(model).get_decoder().config.vocab_size

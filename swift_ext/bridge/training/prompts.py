@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import copy
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from datasets import Dataset as Table
-from swift.arguments import RLHFArguments
 from swift.rewards import orms
-from swift.template import StdTemplateInputs
 from torch.utils.data import Dataset
 
 from swift_ext import metrics
-from swift_ext.bridge.datasets import planned
 from swift_ext.bridge.patches import extend
 from swift_ext.bridge.serving.references import reference_of
 from swift_ext.bridge.templates.chat import ChatTemplate
 from swift_ext.bridge.templates.encoded import Encoded, row_plan
+from swift_ext.bridge.templates.question import Question
 from swift_ext.errors import RowError, SetupError
-from swift_ext.geometry.plan import RowPlan
+from swift_ext.runner.media import MediaLoader
+from swift_ext.runner.rows import plan_rows
+from swift_ext.runner.survey import Survey
 
 logger = logging.getLogger("swift_ext")
 
@@ -33,17 +32,14 @@ REFERENCE = "swift_ext_reference"
 Row = dict[str, Any]
 
 
-@dataclass(frozen=True, eq=False)
-class Prompt:
-    """A planned prompt. All completions of one row refer to the same one."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GroupPrompt(Question):
+    """The prompt that all completions of one row refer to."""
 
     index: int
-    plan: RowPlan
-    inputs: StdTemplateInputs
-    """ms-swift's record of the row, which it reads when it decodes a reply."""
     reference: metrics.Reference | None = None
 
-    def __deepcopy__(self, memo: dict[int, object]) -> Prompt:
+    def __deepcopy__(self, memo: dict[int, object]) -> GroupPrompt:
         return self
 
 
@@ -57,9 +53,8 @@ class PromptTemplate(ChatTemplate):
     @classmethod
     def of(cls, template: ChatTemplate, reward_names: Sequence[str]) -> PromptTemplate:
         """A copy of `template` for a run with these `--reward_funcs`."""
-        own = extend(copy.copy(template), cls)
-        own.set_mode("transformers")
-        own.padding_free, own.metric_names = False, tuple(filter(is_metric, reward_names))
+        own = extend(template.for_inference(), cls)
+        own.metric_names = tuple(filter(is_metric, reward_names))
         own.only_metrics = len(own.metric_names) == len(reward_names)
         return own
 
@@ -75,9 +70,10 @@ class PromptTemplate(ChatTemplate):
                 encoded["reference"] = self._reference(row)
         return encoded
 
-    def prompt(self, row: Row, index: int) -> Prompt:
+    def prompt(self, row: Row, index: int) -> GroupPrompt:
         encoded = self.plan(row)
-        return Prompt(index, row_plan(encoded), encoded["template_inputs"], encoded.get("reference"))
+        inputs, reference = encoded["template_inputs"], encoded.get("reference")
+        return GroupPrompt(row_plan(encoded), inputs=inputs, index=index, reference=reference)
 
     def _reference(self, row: Row) -> metrics.Reference:
         reference = reference_of(self, row)
@@ -107,10 +103,9 @@ def metric_reward(name: str) -> Callable[..., list[float | None]]:
 class Prompts(Dataset[Row]):
     """The rows of a split that can be planned. The others are named and left out."""
 
-    def __init__(self, template: PromptTemplate, rows: Table, args: RLHFArguments) -> None:
-        self.rows = rows
-        entries = planned.plan_rows(template, rows, args)
-        self.indices = [entry.index for entry in entries]
+    def __init__(self, template: PromptTemplate, rows: Table, survey: Survey, media: MediaLoader) -> None:
+        self.rows, self.media = rows, media
+        self.indices = [entry.index for entry in plan_rows(template, rows, survey)]
 
     def __len__(self) -> int:
         return len(self.indices)

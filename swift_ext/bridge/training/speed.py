@@ -88,6 +88,6 @@ class Speed(TrainerMixin):
                 logs["bucket_padding_share"] = total["bucket_padding"] / max(
                     total["bucket_padding"] + total["patches"], 1
                 )
-            if self.template.feature_cache is not None:
+            if self._base.vision_stage.store is not None:
                 logs["feature_cache_hit_share"] = total["hits"] / max(total["media"], 1)
         super().log(logs, *arguments, **keywords)

@@ -13,7 +13,6 @@ from peft.tuners import lora
 from swift.tuners.peft import keep_device_forward
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainingArguments
 
-from swift_ext.bridge.datasets.planned import Rows
 from swift_ext.bridge.training.costs import has_known_layers, memory_settings
 from swift_ext.geometry.load import Load
 from swift_ext.geometry.segments import separate
@@ -29,6 +28,7 @@ from swift_ext.modeling.speedups.saved_activations import POLICIES, CheckpointPo
 from swift_ext.modeling.speedups.selective_recompute import SelectiveRecompute
 from swift_ext.modeling.speedups.speedup import Speedup
 from swift_ext.modeling.speedups.tower import Buckets, CachedFeatures, CompiledTower
+from swift_ext.runner.rows import Rows
 
 logger = logging.getLogger("swift_ext")
 
@@ -119,7 +119,9 @@ class Speedups(TrainerCallback):
             logger.info("The tower is compiled, once for each bucket: %s.", list(self.buckets))
         if settings.feature_cache:
             cap = settings.feature_cache_bytes
-            cache = CachedFeatures(self.model, template, settings.feature_cache, cap, self._other_models())
+            # Training and validation load their media through one loader.
+            media = self.trainer.train_dataset.media
+            cache = CachedFeatures(self.model, media, settings.feature_cache, cap, self._other_models())
             if self._switch_on(cache, "SWIFT_EXT_FEATURE_CACHE", asked=True):
                 logger.info("The tower's outputs are kept in %s, up to %g GB.", stage.store.folder, cap / 1e9)
 
@@ -145,7 +147,7 @@ class Speedups(TrainerCallback):
     def _largest_batch(self) -> Load:
         sequences = self.trainer.args.per_device_train_batch_size
         if rows := self._measured_rows:
-            return rows.largest_batch(sequences)
+            return rows.largest_batch(sequences, padded=not self.trainer.template.padding_free)
         length = max(self.trainer.template.max_length, self.job.pack_length or 0)
         if self.job.method == "grpo":
             length += self.job.args.max_completion_length

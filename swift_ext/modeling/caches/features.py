@@ -75,9 +75,11 @@ class FeatureCache:
         return type(self), (self.folder.parent, self.tower, self.cap_bytes)
 
     def key(self, media_identity: str) -> str:
+        """The name of the entry for this media under this tower."""
         return hashlib.sha256(f"{self.tower} {media_identity}".encode()).hexdigest()
 
-    def get(self, key: str) -> Tensor | None:
+    def get(self, media_identity: str) -> Tensor | None:
+        key = self.key(media_identity)
         path = self._path(key)
         try:
             entry = load(path.read_bytes())
@@ -93,7 +95,7 @@ class FeatureCache:
         return entry["features"]
 
     def put(self, features: dict[str, Tensor]) -> None:
-        """Returns at once, unless the disk is several batches behind."""
+        """Store outputs by their media's identity. Returns at once, unless the disk is several batches behind."""
         if not self._writing or not features:
             return
         self._writer = self._writer or ThreadPoolExecutor(1, thread_name_prefix="feature-cache")
@@ -108,8 +110,8 @@ class FeatureCache:
         return self.folder / key[:2] / f"{key}.safetensors"
 
     def _write_all(self, batch: dict[str, Tensor]) -> None:
-        for key, features in batch.items():
-            features = features.detach().cpu().contiguous()
+        for media_identity, output in batch.items():
+            key, features = self.key(media_identity), output.detach().cpu().contiguous()
             # An overflow may be this run's alone, and must not outlive it.
             if self._writing and features.isfinite().all():
                 try:

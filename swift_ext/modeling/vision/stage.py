@@ -9,31 +9,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from swift_ext.geometry.plan import MediaPlan
+from swift_ext.modeling.caches.features import FeatureCache
 from swift_ext.modeling.devices import send
 from swift_ext.modeling.inputs import MediaBatch, MediaItem
 from swift_ext.modeling.vision.encoder import VisionEncoder
-
-
-class FeatureStore(Protocol):
-    """Keeps tower outputs, `[patches, width]` for each image or clip."""
-
-    def get(self, key: str) -> Tensor | None: ...
-
-    def put(self, features: dict[str, Tensor]) -> None: ...
 
 
 class VisionStage:
     """One model's stage: the dummy image, the caches, the buckets and the scatter. Its encoder does the computing."""
 
     def __init__(self) -> None:
-        self.store: FeatureStore | None = None
+        self.store: FeatureCache | None = None
+        """Where the tower's outputs are written for later epochs and runs. Loaders read it."""
         self.patches = 0
         """Real patches through the tower so far."""
         self.padding = 0
@@ -105,34 +98,44 @@ class VisionStage:
     ) -> list[Tensor]:
         """What the encoder projects for `wanted`. With none wanted each is empty, but tied to the dummy's graph."""
         device = next(encoder.tower.parameters()).device
-        plans = [item.span.media for item, _ in wanted]
-        found = [self._payload(item, data) for item, data in wanted]
-        if fresh := [index for index, (item, _) in enumerate(wanted) if item.payload == "pixels"]:
-            pixels, unseen = torch.cat([found[index] for index in fresh]), [plans[index] for index in fresh]
-            output = self._run_tower(encoder, pixels, unseen, all_ranks_calling)
-            for index, features in zip(fresh, output.split([plan.patches for plan in unseen]), strict=True):
-                found[index] = features
+        lent = {} if media.tower_outputs is None else media.tower_outputs
+        names = [item.key or place for place, (item, _) in enumerate(wanted)]
+        outputs: dict[str | int, Tensor] = {}
+        unseen: dict[str | int, tuple[MediaPlan, Tensor]] = {}
+        for name, (item, data) in zip(names, wanted, strict=True):
+            if item.key in lent:
+                outputs[name] = lent[item.key]
+            elif data is None:
+                raise ValueError(f"The batch holds neither pixels nor features of {item.span.media.sources[0].name}.")
+            elif item.payload == "features":
+                outputs[name] = data
+            else:
+                unseen[name] = item.span.media, data
+
+        if unseen:
+            fresh = self._run_unseen(encoder, unseen, all_ranks_calling)
+            outputs.update(fresh)
+            keyed = {name: features for name, features in fresh.items() if isinstance(name, str)}
+            lent.update(keyed)
             if self.store is not None:
-                self.store.put({key: found[index] for index in fresh if (key := wanted[index][0].key)})
+                self.store.put(keyed)
         elif not wanted or self.needs_dummy(encoder, all_ranks_calling):
             blank = send(encoder.blank(media.dummy), device)
-            output = self._run_tower(encoder, blank, [media.dummy], all_ranks_calling)
-            found = found or [output]
-        self._guard_gradients(encoder, dummy=not wanted)
-        features = torch.cat([send(each, device) for each in found])
-        projected = encoder.project(features, plans or [media.dummy])
-        return projected if wanted else [each[:0] for each in projected]
+            dummy_output = self._run_tower(encoder, blank, [media.dummy], all_ranks_calling)
 
-    def _payload(self, item: MediaItem, data: Tensor | None) -> Tensor:
-        """The item's pixels or features from the batch, or else its features from the store."""
-        if data is None and item.key and self.store is not None:
-            data = self.store.get(item.key)
-        if data is None:
-            raise ValueError(
-                f"The batch holds no pixels of {item.span.media.sources[0].name}, because an engine has seen it "
-                "before. Generate through that engine, or encode the row with a template of your own."
-            )
-        return data
+        self._guard_gradients(encoder, dummy=not wanted)
+        if not wanted:
+            return [each[:0] for each in encoder.project(dummy_output, [media.dummy])]
+        features = torch.cat([send(outputs[name], device) for name in names])
+        return encoder.project(features, [item.span.media for item, _ in wanted])
+
+    def _run_unseen(
+        self, encoder: VisionEncoder, unseen: dict[str | int, tuple[MediaPlan, Tensor]], all_ranks_calling: bool
+    ) -> dict[str | int, Tensor]:
+        """The tower's output for each plan and its pixels."""
+        plans, pixels = zip(*unseen.values(), strict=True)
+        output = self._run_tower(encoder, torch.cat(pixels), plans, all_ranks_calling)
+        return dict(zip(unseen, output.split([plan.patches for plan in plans]), strict=True))
 
     def _run_tower(
         self,

@@ -1,5 +1,6 @@
 """A file that is replaced between planning and loading."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,10 @@ from PIL import Image
 
 from swift_ext.bridge.datasets import planned
 from swift_ext.bridge.datasets.job import open_job
+from swift_ext.bridge.job import job_of
 from swift_ext.errors import RowError
+from swift_ext.runner import rows
+from swift_ext.runner.media import MediaLoader
 from swift_ext.runner.schedule import Options
 from tests.support import chat, checkpoint
 from tests.training import write_rows
@@ -22,18 +26,24 @@ def packs(tmp_path, monkeypatch):
         Image.new("RGB", (112, 112), "red").save(f"{number}.png")
     write_rows(Path("rows.jsonl"), [chat(f"<image>{n}?", "Red.", images=[f"{n}.png"]) for n in range(3)])
     job = open_job(["--model", checkpoint("keye_vl"), "--dataset", "rows.jsonl", "--packing", "true"])
-    job.args.output_dir = tmp_path
     options = Options(packing=True, capacity=500, share=4)
-    packs = planned.prepare(job.template, job.splits["training"], job.args, options, "training")
+    packs = planned.prepare(
+        job.template,
+        job.splits["training"],
+        replace(job_of(job.args), output_dir=tmp_path, strict=False),
+        options,
+        "training",
+        MediaLoader(job.template.preparer),
+    )
     assert [row["shared"] > 0 for row in packs[0]] == [False, True, True]
     return packs
 
 
 def pixels_by_line(pack):
-    """The image that each row trains on, which is that of the last row before it that shares nothing."""
+    """The image that each row trains on, which is that of the last row before it that has loaded one."""
     found = {}
     for row in pack:
-        if not row["shared"]:
+        if row["loaded"][0].data is not None:
             pixels = row["loaded"][0].data
         found[row["origin"].line] = pixels
     return found
@@ -49,15 +59,15 @@ def test_a_row_trains_on_its_own_new_pixels(packs, caplog, size, place):
     alone = packs.template.encode(chat("<image>?", "Blue.", images=[f"{line - 1}.png"]))["loaded"][0].data
     after = pixels_by_line(pack)
     assert all(torch.equal(after[each], alone if each == line else before[each]) for each in (1, 2, 3))
-    assert len(packs.template.data_collator([pack])["media"].items) == 2
+    assert len(packs.template.data_collator([pack])["media"].items) == 2 + place
     assert f"rows.jsonl:{line}" in caplog.text
 
 
-@pytest.mark.parametrize("hashed_bytes", [planned.MOST_HASHED_BYTES, 0], ids=["by content", "by line"])
+@pytest.mark.parametrize("hashed_bytes", [rows.MOST_HASHED_BYTES, 0], ids=["by content", "by line"])
 def test_the_fingerprint_follows_the_order_of_the_rows(packs, monkeypatch, hashed_bytes):
-    monkeypatch.setattr(planned, "MOST_HASHED_BYTES", hashed_bytes)
+    monkeypatch.setattr(rows, "MOST_HASHED_BYTES", hashed_bytes)
     same, turned = (
-        planned.Rows(packs.template, packs.rows.select(order), packs.entries, packs.skipped, packs.options)
+        rows.Rows(packs.template, packs.rows.select(order), packs.entries, packs.skipped, packs.options, packs.media)
         for order in ([0, 1, 2], [2, 1, 0])
     )
     assert packs.fingerprint == same.fingerprint != turned.fingerprint

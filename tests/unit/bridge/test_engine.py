@@ -83,16 +83,9 @@ def test_nothing_outlives_a_change_of_weights(change, adapter):
     assert_same_answer(found, fresh.ask(ROW))
 
 
-def test_training_keeps_no_history():
-    rig = Rig(FAMILY)
-    rig.ask(ROW)
-    rig.template.set_mode("train")
-    assert rig.template.prefix_cache.size == 0
-    # As the trainer does for --predict_with_generate.
-    rig.engine = TransformersEngine(rig.model, template=rig.template)
-    with rig.template.generate_context():
-        rig.ask(ROW)
-        assert not rig.reused(rig.ask(ROW))
+def test_a_trainers_engine_keeps_no_history():
+    model, processor = load(FAMILY)
+    assert TransformersEngine(model, template=template_for(processor)).prefix_cache is None
 
 
 def test_a_file_that_changes_is_seen_again(tmp_path):
@@ -108,14 +101,14 @@ def test_the_cap_holds_and_answers_stay():
         row = chat("Look. <image>" + "What is it? " * 20, images=[image])
         found = rig.ask(row)
         assert_same_answer(found, fresh.ask(row))
-        assert 0 < rig.template.prefix_cache.size <= 20_000
+        assert 0 < rig.engine.prefix_cache.size <= 20_000
     assert 0 < rig.reused(found) < found.usage.prompt_tokens - 1
 
 
 @pytest.mark.parametrize("name", ["SWIFT_EXT_CHAT_REUSE", "SWIFT_EXT_CHAT_REUSE_GB"])
 def test_a_bad_setting_is_named(name):
     with pytest.raises(SetupError, match=f"{name} must be"):
-        Rig(FAMILY, {name: "off"})
+        Rig(FAMILY, {name: "maybe"})
 
 
 @pytest.mark.parametrize("family", GENERATIVE)
@@ -206,7 +199,7 @@ def test_running_out_of_memory_frees_the_history():
     rig.steer(fail)
     with pytest.raises(torch.OutOfMemoryError):
         rig.ask(ROW)
-    assert rig.template.prefix_cache.size == 0
+    assert rig.engine.prefix_cache.size == 0
 
 
 def close_iterator(rig):

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 from swift_ext.data.skipped import SkippedRows
 from swift_ext.errors import Origin, RowError, SetupError
-from swift_ext.geometry import packing
 from swift_ext.geometry.plan import RowPlan
-from swift_ext.runner.epochs import ENOUGH_TO_BALANCE, PROGRESS_FILE, Dealing, Progress
+from swift_ext.runner.prefixes import Tokens
+from swift_ext.runner.progress import PROGRESS_FILE, Progress
+from swift_ext.runner.sampler import ENOUGH_TO_BALANCE, Dealing
 from swift_ext.runner.schedule import Options, schedule
-from swift_ext.runner.signatures import SignatureFile
 
 
 @given(st.integers(0, 60), st.integers(1, 5), st.integers(1, 5), st.booleans())
@@ -27,20 +27,6 @@ def test_rounds_deal_every_place_once(count, batch_size, ranks, even):
     assert len(Dealing(batch_size, ranks, drop_last=True, even=even).rounds(count)) == count // (batch_size * ranks)
 
 
-def signature(ids):
-    return packing.Signature.of(RowPlan(ids), str)
-
-
-@given(st.lists(st.tuples(st.integers(0, 70), st.lists(st.sampled_from([1, 2, 256]), max_size=3)), max_size=20))
-def test_signatures_on_disk_sort_as_they_would_in_memory(rows):
-    signatures, stored = [signature([7] * common + [*rest, 9]) for common, rest in rows], SignatureFile()
-    for each in signatures:
-        stored.append(each)
-    assert list(stored) == signatures
-    order = list(reversed(range(len(rows))))
-    assert packing._sorted_by_head(order, stored) == sorted(order, key=lambda row: signatures[row].head)
-
-
 @pytest.mark.parametrize(
     ("options", "packs", "saved", "obstacle"),
     [
@@ -52,7 +38,7 @@ def test_signatures_on_disk_sort_as_they_would_in_memory(rows):
 )
 def test_a_schedule_shares_where_it_can(options, packs, saved, obstacle):
     options = Options(capacity=150, share=4, **options)
-    planned = schedule([82] * 4, [signature([7] * 80 + [n, 9]) for n in range(4)], options)
+    planned = schedule([82] * 4, [Tokens.of(RowPlan([7] * 80 + [n])) for n in range(4)], options)
     assert (len(planned.packs), planned.saved, options.obstacle) == (packs, saved, obstacle)
     assert planned.sharing == (1 if obstacle else 4)
 

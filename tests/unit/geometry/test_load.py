@@ -10,7 +10,7 @@ lengths = st.lists(st.integers(11, 40), min_size=1, max_size=6)
 @given(lengths, st.integers(1, 10))
 def test_a_group_computes_its_prefix_and_its_media_once(rows, prefix):
     sizes = [RowSize((length,), supervised=1, patches=4 * prefix, patch_pairs=9) for length in rows]
-    load = batch_load([Group(tuple(range(len(rows))), prefix)], sizes, False, 4)
+    load = batch_load([Group(tuple(range(len(rows))), (prefix,) * (len(rows) - 1))], sizes, False, 4)
     seen = {
         (row if query >= prefix else -1, query, key)
         for row, n in enumerate(rows)

@@ -12,7 +12,8 @@ import torch
 from swift_ext import media
 from swift_ext.modeling.caches.features import FeatureCache, tower_fingerprint
 from swift_ext.modeling.speedups.tower import CachedFeatures
-from tests.support import TALL, WIDE, assert_same, chat, collate, forward, load, mixed_rows, template_for
+from swift_ext.runner.media import MediaLoader
+from tests.support import TALL, WIDE, assert_same, chat, forward, load, mixed_rows, template_for
 
 ENTRY = torch.arange(1000.0).view(250, 4)
 
@@ -28,28 +29,39 @@ def filled(folder, numbers, cap=10**9):
     return cache
 
 
+def stored(*numbers):
+    """The names of these entries' files."""
+    return sorted(FeatureCache("", "tower", 0).key(key(number)) for number in numbers)
+
+
 def entries(folder):
     return sorted(Path(folder).rglob("*.safetensors"))
+
+
+def loaded_batch(template, rows, loader):
+    return template.data_collator([template.loaded(template.examples(row)[0], loader) for row in rows])
 
 
 def test_a_hit_skips_decoding_and_the_tower(tmp_path, monkeypatch):
     model, processor = load("keye_vl_1_5")
     template = template_for(processor)
-    cache = template.feature_cache = model.vision_stage.store = FeatureCache(tmp_path, "tower", 10**9)
+    cache = model.vision_stage.store = FeatureCache(tmp_path, "tower", 10**9)
+    loader = MediaLoader(template.preparer, cache)
     model.tower.requires_grad_(False)
     model.projectors[0].requires_grad_(False)
-    expected = forward(model, template, collate(template, mixed_rows())).logits
+    expected = forward(model, template, loaded_batch(template, mixed_rows(), loader)).logits
     cache.flush()
     for reader in ("read_image", "read_frames"):
         monkeypatch.delattr(media, reader)
     monkeypatch.setattr(model.tower, "forward", None)
-    assert_same(forward(model, template, collate(template, mixed_rows())).logits, expected, 0)
+    assert_same(forward(model, template, loaded_batch(template, mixed_rows(), loader)).logits, expected, 0)
 
 
 def test_the_cache_needs_a_frozen_tower_and_can_be_switched_off(tmp_path):
     (model, processor), other = load("keye_vl"), load("keye_vl")[0]
     template = template_for(processor)
-    cache = CachedFeatures(model, template, tmp_path, 10**9, [other])
+    loader = MediaLoader(template.preparer)
+    cache = CachedFeatures(model, loader, tmp_path, 10**9, [other])
     assert "the tower is trainable" in cache.switch_on()
     model.tower.requires_grad_(False)
     next(other.tower.parameters()).data += 1
@@ -59,7 +71,7 @@ def test_the_cache_needs_a_frozen_tower_and_can_be_switched_off(tmp_path):
 
     def patches_computed():
         before = model.vision_stage.patches
-        forward(model.eval(), template, collate(template, [chat("<image>", "A", images=[WIDE])]))
+        forward(model.eval(), template, loaded_batch(template, [chat("<image>", "A", images=[WIDE])], loader))
         return model.vision_stage.patches - before
 
     plain = patches_computed()
@@ -75,10 +87,11 @@ def test_the_key_covers_content_preprocessing_weights_and_dtype(tmp_path):
 
     def name(env=None, path=image):
         template = template_for(processor, env)
-        template.feature_cache = FeatureCache(
-            tmp_path, tower_fingerprint(model.vision_encoder().tower_tensors(), ""), 1
+        cache = FeatureCache(tmp_path, tower_fingerprint(model.vision_encoder().tower_tensors(), ""), 1)
+        batch = loaded_batch(
+            template, [chat("<image>", "A", images=[str(path)])], MediaLoader(template.preparer, cache)
         )
-        return template.encode(chat("<image>", "A", images=[str(path)]))["loaded"][0].key
+        return cache.key(batch["media"].items[0].key)
 
     names = [name(), name({"MIN_PIXELS": 50000})]
     assert name(path=WIDE) == names[0]
@@ -93,7 +106,7 @@ def test_the_key_covers_content_preprocessing_weights_and_dtype(tmp_path):
 @pytest.mark.parametrize("damage", ["empty", "cut", "flipped", "swapped"])
 def test_a_damaged_entry_is_a_miss_and_is_replaced(tmp_path, caplog, damage):
     cache = filled(tmp_path, [1, 2])
-    path, other = entries(tmp_path)
+    path, other = (next(tmp_path.rglob(f"{stored(number)[0]}.*")) for number in (1, 2))
     data = path.read_bytes()
     flipped = data[:-50] + bytes([data[-50] ^ 1]) + data[-49:]
     path.write_bytes({"empty": b"", "cut": data[:-9], "flipped": flipped, "swapped": other.read_bytes()}[damage])
@@ -104,7 +117,7 @@ def test_a_damaged_entry_is_a_miss_and_is_replaced(tmp_path, caplog, damage):
 
 def test_the_cap_holds_and_only_earlier_runs_entries_make_way(tmp_path, caplog):
     filled(tmp_path, range(10), cap=13000)
-    assert [path.stem for path in entries(tmp_path)] == [key(0), key(1), key(2)]
+    assert [path.stem for path in entries(tmp_path)] == stored(0, 1, 2)
     assert "cap" in caplog.text
     for path in entries(tmp_path):
         os.utime(path, (0, 0))
@@ -112,7 +125,7 @@ def test_the_cap_holds_and_only_earlier_runs_entries_make_way(tmp_path, caplog):
     assert later.get(key(1)) is not None
     later.put({key(number): ENTRY for number in (5, 6, 7)})
     later.flush()
-    assert [path.stem for path in entries(tmp_path)] == [key(1), key(5), key(6)]
+    assert [path.stem for path in entries(tmp_path)] == stored(1, 5, 6)
 
 
 def test_a_full_disk_stops_only_the_writing(tmp_path, monkeypatch, caplog):
@@ -124,7 +137,7 @@ def test_a_full_disk_stops_only_the_writing(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(Path, "write_bytes", half_written)
     cache = filled(tmp_path, [2, 3])
     assert caplog.text.count("No space left") == 1
-    assert [path.stem for path in tmp_path.glob("v1/*/*")] == [key(1)]
+    assert [path.stem for path in tmp_path.glob("v1/*/*")] == stored(1)
     assert cache.get(key(1)) is not None
 
 

@@ -23,5 +23,6 @@ def test_scores_and_gradients_are_those_of_full_logits(kind, head_learns, monkey
     expected = torch.distributions.Categorical(logits=logits)
     assert_same(scores.logps, expected.log_prob(targets))
     assert_same(scores.entropy, expected.entropy())
+    assert scores.correct.tolist() == (logits.argmax(-1) == targets).tolist()
     assert_same(scores.mean_logits, logits.mean(-1))
     assert_same(*(torch.autograd.grad(each @ weights, learning) for each in (scores.logps, expected.log_prob(targets))))

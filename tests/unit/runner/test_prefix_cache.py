@@ -1,13 +1,14 @@
 """The history alone, on literal tokens."""
 
-import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from transformers import DynamicCache
 
-from swift_ext.runner.prefix_cache import MediaSpan, PrefixCache, Tokens
+from swift_ext.runner.prefix_cache import PrefixCache
+from swift_ext.runner.prefixes import MediaSpan, Tokens
 
 PER_TOKEN = 8
 CAT, DOG = MediaSpan(2, 5, "cat"), MediaSpan(2, 5, "dog")
@@ -87,15 +88,9 @@ def test_a_conversation_above_the_cap_keeps_its_start(room, length):
 
 def test_tower_outputs_count_against_the_cap():
     history = PrefixCache(100)
-    store = history.features(None)
-    store.put({"cat": torch.zeros(15), "huge": torch.zeros(26)})
+    asked = [SimpleNamespace(media_keys=("cat", "dog"))]
+    history.keep_tower_outputs(None, {"cat": torch.zeros(15), "huge": torch.zeros(26)})
     assert history.knows("cat") and not history.knows("huge")
-    assert history.features("other adapter").get("cat") is None
-    store.put({"dog": torch.ones(15)})
-    assert (store.get("cat"), history.size) == (None, 60)
-
-
-def test_a_copy_starts_empty():
-    history = PrefixCache(1000)
-    keep(history, tokens(IDS), [5])
-    assert (copy.deepcopy(history).size, copy.deepcopy(history).capacity) == (0, 1000)
+    assert not history.tower_outputs("other adapter", asked)
+    history.keep_tower_outputs(None, {"dog": torch.ones(15)})
+    assert (list(history.tower_outputs(None, asked)), history.size) == (["dog"], 60)

@@ -1,4 +1,4 @@
-"""Plans every row before the first step, with the work spread over ranks and worker processes."""
+"""Maps a function over every row before the first step, with the work spread over ranks and worker processes."""
 
 from __future__ import annotations
 
@@ -9,13 +9,11 @@ from typing import Generic, TypeVar
 
 import datasets
 import torch.distributed as dist
-from swift.arguments import SftArguments
-from swift.utils import is_local_master
 from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
-from swift_ext.bridge.datasets.skipping import skipped_on_all_ranks
 from swift_ext.data.records import Record
+from swift_ext.data.skipped import SkippedRows
 from swift_ext.errors import RowError
 
 CHUNK_ROWS = 64
@@ -47,27 +45,42 @@ class _Chunks(Dataset[list[tuple[int, T | RowError]]], Generic[T]):
             return error
 
 
-def survey(
-    rows: datasets.Dataset, examine: Callable[[Record], T], args: SftArguments, split: str = ""
-) -> Iterator[tuple[int, T]]:
-    """The index of each usable row, in order, and what `examine` makes of it. A row for which it raises is skipped.
+def map_rows(
+    rows: datasets.Dataset, examine: Callable[[Record], T], processes: int = 1
+) -> Iterator[tuple[int, T | RowError]]:
+    """The index of each row, in order, and what `examine` makes of it or the error that it raises.
 
-    Each rank examines a share and learns the whole, so all drop the same rows or stop at the same one.
+    Each rank examines a share, in `processes` processes, and learns the whole.
     """
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    workers = args.dataset_num_proc if (args.dataset_num_proc or 1) > 1 else 0
-    size = min(CHUNK_ROWS, len(rows) // (ranks * max(workers, 1)) + 1)
+    size = min(CHUNK_ROWS, len(rows) // (ranks * processes) + 1)
     # Every rank gets as many chunks, since they exchange each one. The last may be empty.
     starts = range(rank * size, len(rows) + rank * size, ranks * size)
+    workers = processes if processes > 1 else 0
     chunks = DataLoader(_Chunks(rows, examine, starts, size), None, num_workers=workers, collate_fn=list)
-    shown = tqdm(chunks, desc="Planning rows", unit="chunk", delay=2, disable=not is_local_master())
-    skipped = skipped_on_all_ranks(args, split)
-    for index, outcome in chain.from_iterable(map(from_all_ranks, shown)):
-        if isinstance(outcome, RowError):
-            skipped.skip(outcome)
-        else:
-            yield index, outcome
-    skipped.check_share(len(rows))
+    for chunk in tqdm(chunks, desc="Planning rows", unit="chunk", delay=2, disable=rank > 0):
+        yield from from_all_ranks(chunk)
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Goes through a dataset's rows and leaves out those that fail. All ranks drop the same rows or stop at one."""
+
+    skipped: SkippedRows
+    processes: int = 1
+
+    def usable(self, rows: datasets.Dataset, examine: Callable[[Record], T]) -> Iterator[tuple[int, T]]:
+        """The index of each usable row, in order, and what `examine` makes of it."""
+        for index, outcome in map_rows(rows, examine, self.processes):
+            if isinstance(outcome, RowError):
+                self.skipped.skip(outcome)
+            else:
+                yield index, outcome
+        self.skipped.check_share(len(rows))
+
+
+def is_first_rank() -> bool:
+    return not dist.is_initialized() or dist.get_rank() == 0
 
 
 def from_all_ranks(own: list[T]) -> list[T]:

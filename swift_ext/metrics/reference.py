@@ -133,7 +133,9 @@ def truth_column(row: Row) -> str | None:
     if {"file", "line", "response"} <= columns.keys():
         # `infer` wrote this row, and left `labels` empty if it had no reply.
         return "labels"
-    return next((name for name in TRUTH_COLUMNS if name in columns), None)
+    # ChartQA lists its answer under `label`. A single label is a class, or KTO's verdict.
+    listed = ["label"] if isinstance(columns.get("label"), list) else []
+    return next((name for name in (*TRUTH_COLUMNS, *listed) if name in columns), None)
 
 
 def _as_row(given: str | Sequence[object]) -> Row:

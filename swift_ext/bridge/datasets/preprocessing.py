@@ -24,13 +24,13 @@ from swift_ext.bridge.datasets.skipping import FILTERED, READING, Skip
 from swift_ext.data import arrow_column, layouts, parts, records, rules, unused
 from swift_ext.data.options import with_span_columns
 from swift_ext.data.records import KEPT_SOLUTION, NOTES_KEY, FileError, Record
-from swift_ext.errors import ORIGIN_KEY, Origin, RowError, SetupError
+from swift_ext.errors import ORIGIN_KEY, SOURCE_KEY, Origin, RowError, SetupError
 
 Batch = dict[str, list[Any]]
 BoxCounts = dict[str, rules.BoxCount]
 """By file."""
 
-CACHE_FORMAT = 3
+CACHE_FORMAT = 4
 """Raise it when a file's stored rows would differ."""
 ROW, COLUMNS, FAULT = "swift_ext_row", "swift_ext_columns", "swift_ext_fault"
 BOXES = "swift_ext_boxes"
@@ -38,6 +38,7 @@ BOXES = "swift_ext_boxes"
 HIDDEN_SOLUTION = "SOLUTION"
 """ms-swift would let Arrow guess the type of `KEPT_SOLUTION`. So the loader makes that copy itself, and spells the
 original in capitals, under which ms-swift copies nothing and still takes it for the reply."""
+TEXT_COLUMNS = ("query", "response", "system", "instruction", "input", "output", "label")
 BATCH_ROWS = 100
 """A batch is held in memory with its embedded media."""
 STOCK = (MessagesPreprocessor, AlpacaPreprocessor, ResponsePreprocessor)
@@ -67,7 +68,7 @@ def unseal_rows(original: Callable[..., Table], self: RowPreprocessor, dataset: 
     if isinstance(serialised, IterableDataset):
         # A stream's columns must be declared before any row is seen.
         names = ("solution" if name in (HIDDEN_SOLUTION, KEPT_SOLUTION) else name for name in dataset.features)
-        columns = list(dict.fromkeys([*RowPreprocessor.standard_keys, *names, "answers", NOTES_KEY]))
+        columns = list(dict.fromkeys([*RowPreprocessor.standard_keys, *names, "answers", SOURCE_KEY, NOTES_KEY]))
         given = {"serialised": serialised, "columns": tuple(columns), "skip": skip}
         return IterableDataset.from_generator(_stream, arrow_column.features(columns), given)
     errors = [_error(fault) for fault in (serialised.unique(FAULT) if len(serialised) else ()) if fault]
@@ -210,7 +211,18 @@ def _convert(preprocessor: RowPreprocessor, aliases: dict[str, str], given: Reco
     lacks_messages = not results and not had_messages and isinstance(preprocessor, MessagesPreprocessor)
     if lacks_messages or any("messages" in result and not result["messages"] for result in results):
         raise layouts.unknown(given)
-    return [_finished(result) if "messages" in result else result for result in results]
+    finished = [_finished(result) if "messages" in result else result for result in results]
+    return [_with_source(row, given, aliases) for row in finished]
+
+
+def _with_source(row: Record, given: Record, aliases: dict[str, str]) -> Record:
+    """Keep the columns that became messages, which rewards and scores know by their own names."""
+    source = {}
+    for name, value in given.items():
+        is_text = aliases.get(name.lower(), name) in TEXT_COLUMNS and not parts.is_conversation(value)
+        if is_text and name not in row:
+            source[name] = value
+    return {**row, SOURCE_KEY: source} if source and not row.get(SOURCE_KEY) else row
 
 
 def _finished(result: Record) -> Record:

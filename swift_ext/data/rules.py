@@ -154,8 +154,3 @@ def _numbers(box: Any) -> list[Any]:
     if len(values) not in (2, 4) or not all(isinstance(each, Real) and math.isfinite(each) for each in values):
         raise RowError("bad_objects", f"{box!r} is no box.", "Give [x1, y1, x2, y2], or [x, y] for a point.")
     return values
-
-
-def suspect_boxes(rows: Sequence[Sequence[Sequence[float]]]) -> list[RowError | None]:
-    """Until the templates use `BoxCount`."""
-    return []

@@ -290,9 +290,6 @@ def explained(error: RowError, row: Record) -> str:
     return " ".join([error.remedy, *notes[:1]]) if error.cause == "no_supervised_tokens" else error.remedy
 
 
-in_columns = faults
-
-
 def in_text(messages: object) -> list[RowError]:
     """Until the templates call `faults`."""
     return []

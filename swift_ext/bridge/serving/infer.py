@@ -23,6 +23,7 @@ from swift_ext.data.records import Record, own_columns
 from swift_ext.data.skipped import FILTERED
 from swift_ext.data.summary import sum_up
 from swift_ext.errors import Origin, RowError
+from swift_ext.media import keeping_downloads
 from swift_ext.redaction import redact_urls
 from swift_ext.runner.survey import from_all_ranks
 
@@ -60,6 +61,7 @@ class Outcome:
 class InferPipeline(SwiftInfer):
     """Answers each row of a dataset. One that fails gets an `error`, and ends the job only under `--strict true`."""
 
+    @keeping_downloads()
     def infer_dataset(self) -> list[Record]:
         self._skipped, self._unread = skipped_on_all_ranks(self.args), defaultdict[str, deque[RowError]](deque)
         config, rows = self.args.get_request_config(), self._prepare_val_dataset()

@@ -16,6 +16,7 @@ from swift.template.template_inputs import normalize_openai_tool_calls
 from swift_ext.bridge.templates.encoded import Encoded, as_encoded, row_plan, sequences
 from swift_ext.bridge.templates.sequences import PlannedInputs, SequenceTemplate
 from swift_ext.data import entries, layouts, parts, records, rules, unused
+from swift_ext.data.options import with_span_columns
 from swift_ext.data.records import Record
 from swift_ext.errors import ORIGIN_KEY, Origin, RowError, SetupError
 from swift_ext.geometry.load import RowSize
@@ -64,6 +65,7 @@ class MediaTemplate(SequenceTemplate):
     def _inputs(self, given: Record) -> TemplateInputs:
         """ms-swift's record of the row, in which each sequence knows where the row came from."""
         row = standard_row(given)
+        records.raise_fault(row)
         if self.mode == "kto":
             row["label"] = rules.kto_label(row.get("label"))
             # KTO pairs each row with another's reply, and ms-swift would refuse the row where the two are alike.
@@ -140,7 +142,7 @@ class MediaTemplate(SequenceTemplate):
 
 
 def standard_row(given: Record) -> Record:
-    """The row with text in every message. One that no loader has seen gets the warnings that loading would add."""
+    """The row with text in every message. One that no loader has seen gets the notes that loading would add."""
     if "messages" not in given:
         raise layouts.unknown(given)
     check_nesting(given)
@@ -154,8 +156,13 @@ def standard_row(given: Record) -> Record:
     if row.get("objects"):
         row["objects"] = rules.with_boxes(row["objects"])
     if ORIGIN_KEY not in row:
-        boxes = rules.suspect_boxes([row["objects"]["bbox"]]) if row.get("objects") else []
-        records.add_notes(row, [*unused.in_columns(row, RowPreprocessor.standard_keys), *filter(None, boxes)])
+        row = with_span_columns(row)
+        records.add_fault(row, unused.faults(row, RowPreprocessor.standard_keys))
+        records.add_notes(row, unused.missing_reply(row, RowPreprocessor.standard_keys))
+        if row.get("objects") and len(row["objects"]["bbox"]) > 1:
+            count = rules.BoxCount()
+            count.add(row["objects"]["bbox"])
+            records.add_fault(row, count.faults())
     return row
 
 

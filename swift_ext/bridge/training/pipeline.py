@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -16,6 +17,7 @@ from swift_ext.bridge.datasets import planned, preprocessing, questions
 from swift_ext.bridge.datasets.skipping import reading, skipped_on_all_ranks
 from swift_ext.bridge.datasets.streaming import encoded_stream
 from swift_ext.data.skipped import SkippedRows
+from swift_ext.media import keeping_downloads
 from swift_ext.runner.media import MediaLoader
 from swift_ext.runner.schedule import Options
 
@@ -31,6 +33,11 @@ class TrainingPipeline(SwiftSft):
     def _plans_rows(self) -> bool:
         """An export only stores rows, and a stream is encoded as it is read."""
         return isinstance(self.args, SftArguments) and not self.args.streaming
+
+    def run(self) -> dict[str, object]:
+        # An upload to the hub leaves out a name that starts with an underscore.
+        with keeping_downloads(os.path.join(self.args.output_dir, "_downloads"), owner=is_local_master()):
+            return super().run()
 
     def _prepare_dataset(self) -> list[object]:
         if isinstance(self.args, SftArguments) and is_local_master():

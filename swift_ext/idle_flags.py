@@ -58,7 +58,7 @@ def refuse_idle_flags(
     A typed flag overrides a config, so a config's key that a typed flag has made idle is only remarked on.
     """
     typed = {name for name, values in given.items() if configured.get(name) != values}
-    for idle in _idle_in(command, args, grpo_flags):
+    for idle in _idle_in(command, args, given, grpo_flags):
         names = [name for name in given if _applies(idle, name, given[name])]
         if typed & set(idle.because_of.split()):
             if overridden := [name for name in names if name not in typed]:
@@ -74,13 +74,17 @@ def _applies(idle: Idle, name: str, values: Sequence[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in idle.patterns.split())
 
 
-def _idle_in(command: str, args: SwiftArguments, grpo_flags: Sequence[str]) -> Iterator[Idle]:
+def _idle_in(command: str, args: SwiftArguments, given: Flags, grpo_flags: Sequence[str]) -> Iterator[Idle]:
     yield Idle("num_labels problem_type decision_*", "", "for this model, which classifies nothing. Leave it out.")
-    if not args.quant_method:
+    # `check` unsets these two while it parses.
+    quant_method = args.quant_method or "".join(given.get("quant_method", ()))
+    if "deepspeed" not in given:
+        yield Idle("zero_hpz_partition_size", "deepspeed", "without --deepspeed zero3. Add that, or leave it out.")
+    if not quant_method:
         yield Idle("quant_bits", "quant_method", "without --quant_method. Add that, or leave it out.")
-    if args.quant_method != "bnb":
+    if quant_method != "bnb":
         yield Idle("bnb_*", "quant_method", "without --quant_method bnb. Add that, or leave it out.")
-    if args.quant_method != "hqq":
+    if quant_method != "hqq":
         yield Idle("hqq_axis", "quant_method", "without --quant_method hqq. Add that, or leave it out.")
     if not args.streaming:
         yield Idle("shuffle_buffer_size", "streaming", "without --streaming true. Add that, or leave it out.")
@@ -209,8 +213,6 @@ def _in_training(args: SwiftArguments) -> Iterator[Idle]:
     if not args.resume_from_checkpoint:
         reason = "without --resume_from_checkpoint. Add that, or leave it out."
         yield Idle("resume_only_model ignore_data_skip", "resume_from_checkpoint", reason)
-    if not args.deepspeed:
-        yield Idle("zero_hpz_partition_size", "deepspeed", "without --deepspeed zero3. Add that, or leave it out.")
     if "swanlab" not in args.report_to:
         yield Idle("swanlab_*", "report_to", "without --report_to swanlab. Add that, or leave it out.")
     if not args.push_to_hub:

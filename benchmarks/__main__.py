@@ -62,28 +62,10 @@ def clips(folder: Path, scale: int, repeats: int) -> Figures:
     }
 
 
-def _sharing(race: Race, repeats: int) -> Figures:
+def shared_clips(folder: Path, scale: int, repeats: int) -> Figures:
+    race = Race(folder, Maker(folder).clips(scale, questions=5))
     race.run({**race.tuned("tuned", BASELINE), "shared": SHARED}, repeats)
     return {**race.report(), "shared against tuned": race.speed_up("shared", "tuned")}
-
-
-def shared_pages(folder: Path, scale: int, repeats: int) -> Figures:
-    return _sharing(Race(folder, Maker(folder).pages(4 * scale)), repeats)
-
-
-def shared_clips(folder: Path, scale: int, repeats: int) -> Figures:
-    return _sharing(Race(folder, Maker(folder).clips(scale, questions=5)), repeats)
-
-
-def memory(folder: Path, scale: int, repeats: int) -> Figures:
-    """One step of 4,096 tokens, a tenth supervised, with the real vocabulary. Both recompute every layer."""
-    maker = Maker(folder)
-    empty = len(template_of(models.build_keye(models.SMALL, folder / "model")).plan(maker.row("", "a"))["input_ids"])
-    row = maker.row(maker.text(*[4096 - 408 - empty] * 2), maker.text(409, 409))
-    race = Race(folder, [row], replace(models.SMALL, vocabulary=models.REAL.vocabulary))
-    race.run({"full logits": BASELINE, "ours": replace(PACKED, env={"SWIFT_EXT_ACTIVATION_GB": 0})}, 1)
-    added = {name: runs[0]["added_bytes"] / 2**20 for name, runs in race.results.items()}
-    return {"tokens": race.tokens, "MiB added": added, "ours over full logits": added["ours"] / added["full logits"]}
 
 
 def lengths(folder: Path, scale: int, repeats: int) -> Figures:
@@ -125,9 +107,10 @@ def first_token(folder: Path, scale: int, repeats: int) -> Figures:
 
 
 PARTS = {
-    **{each.__name__: each for each in (mix, clips, shared_pages, shared_clips, memory, lengths, scaling, first_token)},
+    **{each.__name__: each for each in (mix, clips, shared_clips, lengths, scaling, first_token)},
     "one_question": qwen.one_question,
-    "qwen": qwen.measure,
+    "pages": qwen.pages,
+    "memory": qwen.memory,
     "smolvlm": smolvlm.against_trl,
     "launches": launches.at_8b,
     "predicted_memory": prediction.over_jobs,
@@ -157,9 +140,11 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"there is no part {', '.join(unknown)}")
-    machine = torch.cuda.get_device_name() if DEVICE == "cuda" else f"{os.cpu_count()} {platform.machine()} CPU cores"
+    machine = torch.cuda.get_device_name() if DEVICE == "cuda" else f"one thread of an {platform.machine()} CPU"
     results: Figures = {"machine": f"{machine}, {DTYPE}, torch {torch.__version__}"}
     print(results["machine"])
+    if DEVICE == "cpu":
+        torch.set_num_threads(1)
     args.json.parent.mkdir(parents=True, exist_ok=True)
     for name in args.parts or PARTS:
         with tempfile.TemporaryDirectory(prefix="swift-ext-bench-") as scratch:

@@ -58,6 +58,8 @@ class Sizes:
 REAL = Sizes(4096, 36, 32, 8, 12288, 151936, 1152, 27, 4304, 16)
 SMALL = Sizes(1024, 4, 2, 1, 3648, 4352, 128, 1, 512)
 """1/144 of the 8B's decoder and head. Two heads keep attention's part of the decoder as it is in the 8B."""
+NARROW = Sizes(256, 36, 2, 1, 768, 9496, 72, 27, 269)
+"""The 8B's layers at 1/16 of every width, the vocabulary included, which keeps the proportions of its memory."""
 
 
 def scaled_for(rows: Sequence[RowPlan]) -> Sizes:

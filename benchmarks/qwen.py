@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 from swift.template import Template
 
 from benchmarks import models
 from benchmarks.training import SHARED_ROWS, Race, Variant, matmul_rate, summary, template_of
-from benchmarks.workloads import DOCVQA_QUESTIONS, Maker
+from benchmarks.workloads import Maker
 
 OURS = "qwen3_vl_ext"
+AS_IT_COMES, UNCHECKPOINTED = "built-in", "built-in without checkpointing"
 PAGE_TOKENS = 1280
 LIMIT = {"IMAGE_MAX_TOKEN_NUM": PAGE_TOKENS}
 
@@ -29,6 +31,16 @@ class QwenRace(Race):
         options = {"model_type": "qwen3_vl", "vit_gradient_checkpointing": False, **options}
         return Variant(options, {**LIMIT, "BENCH_IMAGE_TOKEN": pad})
 
+    def baselines(self) -> dict[str, Variant]:
+        """The built-in as it comes, which recomputes every layer, and the same without checkpointing."""
+        return {
+            **self.tuned(AS_IT_COMES, self.built_in()),
+            **self.tuned(UNCHECKPOINTED, self.built_in(gradient_checkpointing=False)),
+        }
+
+    def against_both(self, name: str) -> dict[str, dict[str, float]]:
+        return {f"against the {baseline}": self.speed_up(name, baseline) for baseline in (AS_IT_COMES, UNCHECKPOINTED)}
+
 
 def ours(packing: bool = True, **env: object) -> Variant:
     """`env` holds variables without their `SWIFT_EXT_`."""
@@ -37,37 +49,42 @@ def ours(packing: bool = True, **env: object) -> Variant:
 
 
 def one_question(folder: Path, scale: int, repeats: int) -> dict[str, object]:
-    """Nothing to share. Each of ours adds one speed-up to the one before it, and the last is packed too."""
+    """Nothing to share: ours with one flag added, and packed and fused as a recipe's long job is."""
     race = QwenRace(folder, [row for row in Maker(folder).mix(scale) if "images" in row])
-    variants = {
-        "recomputing": ours(False, ACTIVATION_GB=0, FUSED_LAYERS=0),
-        "keeping": ours(False, FUSED_LAYERS=0),
-        "fused": ours(False, FUSED_LAYERS=1),
-        "packed": ours(FUSED_LAYERS=1),
-    }
-    peers = {**race.tuned("built-in", race.built_in()), "unchecked": race.built_in(gradient_checkpointing=False)}
-    race.run({**peers, **variants}, repeats)
+    variants = {"unpacked": ours(False, FUSED_LAYERS=0), "packed and fused": ours(FUSED_LAYERS=1)}
+    race.run({**race.baselines(), **variants}, repeats)
     flops, rate = sum(race.sizes.flops(race.plans, needed=True).values()), matmul_rate()
     return {
         **race.report(),
-        "against the built-in": {name: race.speed_up(name, "built-in") for name in variants},
-        "against it without checkpointing": {name: race.speed_up(name, "unchecked") for name in variants},
+        **{name: race.against_both(name) for name in variants},
         "matmul GFLOP per second": rate / 1e9,
         "share of that rate": {
             name: summary([flops / each / rate for each in race.seconds(name)]) for name in variants
         },
-        "seconds of the untimed step": {name: runs[-1]["warm_up"] for name, runs in race.results.items()},
     }
 
 
-def measure(folder: Path, scale: int, repeats: int) -> dict[str, object]:
-    """One epoch of LoRA. The built-in cannot pack without flash-attn, so it gets the faster of two batch sizes."""
-    race = QwenRace(folder, Maker(folder).pages(len(DOCVQA_QUESTIONS) * scale))
-    race.run({"ours": ours(SHARE_PREFIX=SHARED_ROWS), **race.tuned("built-in", race.built_in())}, repeats)
-    return {
-        **race.report(),
-        "rows per second": {
-            name: summary([len(race.plans) / each for each in race.seconds(name)]) for name in ("built-in", "ours")
-        },
-        "ours against built-in": race.speed_up("ours", "built-in"),
+def pages(folder: Path, scale: int, repeats: int) -> dict[str, object]:
+    """About four questions a page. The built-in cannot pack without flash-attn."""
+    race = QwenRace(folder, Maker(folder).pages(5 * scale))
+    race.run({"ours": ours(SHARE_PREFIX=SHARED_ROWS), **race.baselines()}, repeats)
+    return {**race.report(), "ours": race.against_both("ours")}
+
+
+def memory(folder: Path, scale: int, repeats: int) -> dict[str, object]:
+    """One step of about 4,096 tokens, a tenth supervised, in the 8B's shape. All recompute every layer."""
+    maker = Maker(folder)
+    row = maker.row(maker.text(2430, 2430), maker.text(409, 409), images=[maker.page()])
+    race = QwenRace(folder, [row], models.NARROW)
+    variants = {
+        AS_IT_COMES: race.built_in(),
+        "built-in with full logits": race.built_in(use_logits_to_keep=False),
+        "ours": ours(ACTIVATION_GB=0),
     }
+    weights = sum(path.stat().st_size for path in race.model.glob("*.safetensors"))
+    added = {}
+    for name, variant in variants.items():
+        measured = race.job(replace(variant, env={**variant.env, "BENCH_TENSORS": 1}))
+        added[name] = (measured["tensor_bytes"] - weights) / 2**20
+    ratios = {name: added["ours"] / added[name] for name in variants if name != "ours"}
+    return {"tokens": race.tokens, "MiB of tensors beside the weights": added, "ours over": ratios}

@@ -1,72 +1,71 @@
-"""GRPO and DPO on a page of about 1,240 tokens: each prompt computed once, against the unshared path at its best."""
+"""GRPO and DPO on pages of about 1,240 tokens: each prompt computed once, against ms-swift's built-in `qwen3_vl`."""
 
 from __future__ import annotations
 
-import json
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from benchmarks.training import JOB, Race, Variant, summary
+from benchmarks.qwen import UNCHECKPOINTED, QwenRace, ours
+from benchmarks.training import Variant, summary
 from benchmarks.workloads import Maker
-from tests import jobs
 
 GROUP = 8
+STEPS = 2
 COMPLETION_TOKENS = (20, 200)
-SHARING = {"SWIFT_EXT_SHARE_PREFIX": GROUP}
+
+Flags = dict[str, object]
 
 
-class _Race(Race):
-    """Of real `swift rlhf` jobs, which must all train on as many tokens."""
+class _Race(QwenRace):
+    """Of real `swift rlhf` jobs, which must all take as many steps and sample as many tokens."""
 
     def job(self, variant: Variant) -> dict[str, float]:
-        result = self.folder / "result.json"
-        options = {**JOB, "external_plugins": Path(__file__).parent / "plugin" / "step_timer.py"}
-        # Without workers, decoding the media is timed too.
-        options.update(model=self.model, dataset=self.dataset, output_dir=self.folder / "out", dataloader_num_workers=0)
-        env = {**variant.env, "BENCH_RESULT": result}
-        jobs.job("rlhf", folder=self.folder, env=env, deadline=3600, **options | variant.options)
-        measured: dict[str, float] = json.loads(result.read_text())
-        if others := {run["tokens"] for runs in self.results.values() for run in runs} - {measured["tokens"]}:
-            raise RuntimeError(f"{variant} trained on {measured['tokens']} tokens, not {others.pop()}.")
+        measured = self.measure("rlhf", replace(variant, options={**variant.options, "callbacks": "rlhf_timer"}))
+        work = {(run["steps"], run["tokens"]) for runs in [[measured], *self.results.values()] for run in runs}
+        if len(work) > 1:
+            raise RuntimeError(f"{variant} did other work than its rivals. Their steps and sampled tokens: {work}.")
         return measured
 
-    def figures(self, unshared: dict[str, dict[str, Any]], shared: dict[str, Any], repeats: int) -> dict[str, Any]:
-        """`unshared` holds the flags of each way to tune the baseline."""
-        variants = {f"unshared, {name}": Variant(options) for name, options in unshared.items()}
-        self.run({**variants, "shared": Variant(shared, SHARING)}, repeats)
+    def figures(self, flags: Flags, step: int, our_batch: int, repeats: int) -> dict[str, object]:
+        """A `step` of rows goes through the built-in one at a time or all at once, whichever is faster."""
+        variants = {}
+        for size in (1, step):
+            options = {**flags, **_batches(size, step), "gradient_checkpointing": False}
+            variants[f"{UNCHECKPOINTED}, batch {size}"] = self.built_in(**options)
+        shared = ours(packing=False, SHARE_PREFIX=GROUP)
+        variants["ours"] = replace(shared, options={**shared.options, **flags, **_batches(our_batch, step)})
+        self.run(variants, repeats)
         seconds = {name: summary([run["seconds"] for run in runs]) for name, runs in self.results.items()}
-        return {"seconds": seconds, "shared against unshared": self.speed_up("shared", "unshared")}
+        return {"seconds": seconds, f"ours against the {UNCHECKPOINTED}": self.speed_up("ours", UNCHECKPOINTED)}
 
 
-def _batches(size: int, step: int) -> dict[str, int]:
+def _batches(size: int, step: int) -> Flags:
     return {"per_device_train_batch_size": size, "gradient_accumulation_steps": step // size}
 
 
-def grpo(folder: Path, scale: int, repeats: int) -> dict[str, Any]:
+def grpo(folder: Path, scale: int, repeats: int) -> dict[str, object]:
     """Whole steps of one group: rollouts from transformers, rewards, every pass and the update."""
-    figures = {}
+    figures: dict[str, object] = {}
     for tokens in COMPLETION_TOKENS:
         maker = Maker(folder / f"grpo-{tokens}")
-        rows = [maker.row(maker.text(10, 10), maker.text(tokens, tokens), images=[maker.page()]) for _ in range(scale)]
-        flags = {"rlhf_type": "grpo", "reward_funcs": "checksum", "num_generations": GROUP, "beta": 0.04}
+        rows = []
+        for _ in range(STEPS * scale):
+            rows.append(maker.row(maker.text(10, 10), maker.text(tokens, tokens), images=[maker.page()]))
+        flags: Flags = {"rlhf_type": "grpo", "reward_funcs": "checksum", "num_generations": GROUP, "beta": 0.04}
         flags["max_completion_length"] = tokens
-        unshared = {f"batch {size}": {**flags, **_batches(size, GROUP)} for size in (1, GROUP)}
-        race = _Race(maker.folder, rows)
-        figures[f"completions of {tokens}"] = race.figures(unshared, {**flags, **_batches(GROUP, GROUP)}, repeats)
+        figures[f"completions of {tokens}"] = _Race(maker.folder, rows).figures(flags, GROUP, GROUP, repeats)
     return figures
 
 
-def dpo(folder: Path, scale: int, repeats: int) -> dict[str, Any]:
+def dpo(folder: Path, scale: int, repeats: int) -> dict[str, object]:
     """Steps of two pairs, with the reference's pass."""
-    figures = {}
+    figures: dict[str, object] = {}
     for tokens in COMPLETION_TOKENS:
         maker = Maker(folder / f"dpo-{tokens}")
-        # The end token is one of a reply's.
-        replies = [(maker.text(tokens - 1, tokens - 1), maker.text(tokens - 1, tokens - 1)) for _ in range(2 * scale)]
-        rows = [
-            {**maker.row(maker.text(10, 10), chosen, images=[maker.page()]), "rejected_response": rejected}
-            for chosen, rejected in replies
-        ]
-        unshared = {f"batch {size}": {"rlhf_type": "dpo", **_batches(size, 2)} for size in (1, 2)}
-        figures[f"completions of {tokens}"] = _Race(maker.folder, rows).figures(unshared, unshared["batch 1"], repeats)
+        rows = []
+        for _ in range(2 * STEPS * scale):
+            # The end token is one of a reply's.
+            chosen, rejected = maker.text(tokens - 1, tokens - 1), maker.text(tokens - 1, tokens - 1)
+            rows.append({**maker.row(maker.text(10, 10), chosen, images=[maker.page()]), "rejected_response": rejected})
+        figures[f"completions of {tokens}"] = _Race(maker.folder, rows).figures({"rlhf_type": "dpo"}, 2, 1, repeats)
     return figures

@@ -36,7 +36,9 @@ def against_trl(folder: Path, scale: int, repeats: int) -> dict[str, object]:
     def ours() -> float:
         shutil.rmtree(folder / "features", ignore_errors=True)
         options = {**JOB, "callbacks": None, "external_plugins": None, "num_train_epochs": EPOCHS, "packing": True}
-        options.update(model=weights(), dataset=dataset, output_dir=folder / "out", max_length=2048)
+        options.update(
+            dataloader_num_workers=1, model=weights(), dataset=dataset, output_dir=folder / "out", max_length=2048
+        )
         env = {"MAX_NUM": 1, "SWIFT_EXT_SHARE_PREFIX": SHARED_ROWS, "SWIFT_EXT_FEATURE_CACHE": folder / "features"}
         jobs.job("sft", folder=folder, env=env, deadline=3600, **options)
         lines = map(json.loads, (folder / "out" / "logging.jsonl").read_text().splitlines())

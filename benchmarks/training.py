@@ -41,6 +41,8 @@ JOB = {
     "check_model": False,
     "report_to": "none",
     "add_version": False,
+    # On a CPU the job's own seconds are counted, so it must decode its media itself.
+    "dataloader_num_workers": 1 if DEVICE == "cuda" else 0,
     "callbacks": "timer",
     "external_plugins": Path(__file__).parent / "plugin" / "timer.py",
 }
@@ -58,11 +60,15 @@ STOCK_LAYERS = {"SWIFT_EXT_LEAN_LAYERS": 0, "SWIFT_EXT_FUSED_LAYERS": 0, "SWIFT_
 
 
 def timed(work: Callable[[], object]) -> float:
-    wait = torch.cuda.synchronize if DEVICE == "cuda" else lambda: None
-    wait()
+    """Seconds on a GPU. On a CPU, this process's own seconds."""
+    if DEVICE == "cpu":
+        began = time.process_time()
+        work()
+        return time.process_time() - began
+    torch.cuda.synchronize()
     began = time.perf_counter()
     work()
-    wait()
+    torch.cuda.synchronize()
     return time.perf_counter() - began
 
 
@@ -133,9 +139,9 @@ class Race:
                     print(f"  {self.folder.name}: {name}: {self.results[name][-1]['seconds']:.1f} s", flush=True)
 
     def _beaten(self, name: str) -> bool:
-        """Of two ways to tune a baseline, one that is a tenth slower in the first round runs no more."""
+        """Of two ways to tune a baseline, the one that is slower in the first round runs no more."""
         rivals = self._named(name.partition(",")[0])
-        return name in self.results and self.results[name][0]["seconds"] > 1.1 * min(r[0]["seconds"] for r in rivals)
+        return name in self.results and self.results[name][0]["seconds"] > min(r[0]["seconds"] for r in rivals)
 
     def _named(self, name: str) -> list[list[dict[str, float]]]:
         return [runs for each, runs in self.results.items() if each.partition(",")[0] == name]
@@ -147,20 +153,23 @@ class Race:
         return options | variant.options
 
     def job(self, variant: Variant) -> dict[str, float]:
-        if variant.empties:
-            shutil.rmtree(variant.empties, ignore_errors=True)
-        result = self.folder / "result.json"
-        env = {**variant.env, "BENCH_RESULT": result}
-        jobs.job("sft", folder=self.folder, env=env, deadline=3600, **self.options(variant))
-        measured: dict[str, float] = json.loads(result.read_text())
+        measured = self.measure("sft", variant)
         # The peer's template puts a newline after each row.
         if measured["tokens"] not in (self.tokens, self.tokens + len(self.plans)):
             raise RuntimeError(f"{variant} trained on {measured['tokens']} tokens, not {self.tokens}.")
         return measured
 
+    def measure(self, command: str, variant: Variant) -> dict[str, float]:
+        if variant.empties:
+            shutil.rmtree(variant.empties, ignore_errors=True)
+        result = self.folder / "result.json"
+        env = {**variant.env, "BENCH_RESULT": result}
+        jobs.job(command, folder=self.folder, env=env, deadline=3600, **self.options(variant))
+        return json.loads(result.read_text())
+
     def seconds(self, name: str, clock: str = "seconds") -> list[float]:
         """Of a tuned baseline, those of its faster way."""
-        return min(([run[clock] for run in runs] for runs in self._named(name)), key=statistics.median)
+        return [run[clock] for run in min(self._named(name), key=lambda runs: runs[0][clock])]
 
     def speed_up(self, name: str, baseline: str, clock: str = "seconds") -> dict[str, float]:
         """The ratio within each round."""

@@ -1,29 +1,35 @@
 """A plugin for benchmark jobs: writes an epoch's time, tokens and added memory to BENCH_RESULT.
 
-Every job runs its first batch once more beforehand, untimed, since what a process does only once would weigh far more
-in these short epochs than in a real one. With BENCH_TENSORS it also writes the peak bytes of all tensors.
+A supervised job runs its first batch once more beforehand, untimed, since what a process does only once would weigh far
+more in these short epochs than in a real one. With BENCH_TENSORS it also writes the peak bytes of all tensors.
 """
 
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
 import time
+import zlib
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import torch
 from swift.callbacks import TrainerCallback, callbacks_map
+from swift.rewards import ORM, orms
 from swift.template.templates.qwen import Qwen2VLTemplate
+from torch import Tensor, nn
 
 from swift_ext.modeling.speedups.allocator import keep_freed_memory
 
 
 def _now() -> float:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
+    """On a CPU, the process's own seconds, which other work on the machine does not add to."""
+    if not torch.cuda.is_available():
+        return time.process_time()
+    torch.cuda.synchronize()
     return time.perf_counter()
 
 
@@ -34,8 +40,16 @@ def _resident(field: str) -> int:
 class Timer(TrainerCallback):
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         if not torch.cuda.is_available():
+            torch.set_num_threads(1)
             keep_freed_memory()  # For the peer too.
-        self.warm_up = 0
+        self.warm_up = 0.0
+        # Weights that are mapped from the file are not resident until they are read.
+        for parameter in self.trainer.model.parameters():
+            parameter.detach().sum()
+        self.prepare()
+
+    def prepare(self) -> None:
+        """Count the tokens of each batch, and run the first twice."""
         step = self.trainer.training_step
 
         def counted(model: Any, inputs: Any, *arguments: Any) -> Any:
@@ -48,9 +62,6 @@ class Timer(TrainerCallback):
             return step(model, inputs, *arguments)
 
         self.trainer.training_step = counted
-        # Weights that are mapped from the file are not resident until they are read.
-        for parameter in self.trainer.model.parameters():
-            parameter.detach().sum()
 
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
         if torch.cuda.is_available():
@@ -70,7 +81,12 @@ class Timer(TrainerCallback):
     def on_epoch_end(self, *_: Any, **__: Any) -> None:
         seconds = _now() - self.began - self.warm_up
         peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else _resident("VmHWM")
-        result = {"seconds": seconds, "tokens": int(self.tokens), "added_bytes": peak - self.held}
+        result = {
+            "seconds": seconds,
+            "tokens": int(self.tokens),
+            "steps": self.trainer.state.global_step,
+            "added_bytes": peak - self.held,
+        }
         result.update(warm_up=self.warm_up, tensor_bytes=self._tensor_peak() if self.profiler else peak)
         Path(os.environ["BENCH_RESULT"]).write_text(json.dumps(result))
 
@@ -82,6 +98,35 @@ class Timer(TrainerCallback):
         return self.lasting + max(accumulate(changes))
 
 
-callbacks_map["timer"] = Timer
+class RlhfTimer(Timer):
+    """For DPO and GRPO. Every completion runs to its limit, and the tokens counted are those sampled."""
+
+    def prepare(self) -> None:
+        special = list(self.trainer.template.tokenizer.added_tokens_decoder)
+
+        def never_end(head: nn.Module, _: object, logits: Tensor) -> None:
+            if not head.training:
+                logits[..., special] = -math.inf
+
+        if hasattr(self.trainer, "reward_funcs"):
+            self.trainer.model.get_output_embeddings().register_forward_hook(never_end)
+
+    def on_epoch_end(self, *arguments: Any, **keywords: Any) -> None:
+        self.tokens = Checksum.sampled
+        super().on_epoch_end(*arguments, **keywords)
+
+
+class Checksum(ORM):
+    """A reward that differs from completion to completion."""
+
+    sampled = 0
+
+    def __call__(self, completions: list[str], response_token_ids: list[list[int]], **_: object) -> list[float]:
+        Checksum.sampled += sum(map(len, response_token_ids))
+        return [zlib.crc32(text.encode()) / 2**32 for text in completions]
+
+
+callbacks_map.update(timer=Timer, rlhf_timer=RlhfTimer)
+orms["checksum"] = Checksum
 # The peer's template holds the real vocabulary's id as a constant.
 Qwen2VLTemplate.image_token_id = int(os.environ.get("BENCH_IMAGE_TOKEN", Qwen2VLTemplate.image_token_id))

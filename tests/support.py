@@ -132,7 +132,12 @@ def mixed_rows(family=None):
 
 
 def collate(template, rows):
-    return template.data_collator([template.encode(row) for row in rows])
+    return template.data_collator([piece for row in rows for piece in pieces_of(template.encode(row))])
+
+
+def pieces_of(planned):
+    """The sequences of a planned or encoded row. One that reasons has one for each taught turn."""
+    return planned if isinstance(planned, list) else [planned]
 
 
 def forward(model, template, batch, **options):

@@ -68,7 +68,7 @@ def remembered_checkpoint(folders: Sequence[str]) -> str | None:
     """The first of `folders` that remembers its training, with a warning if the others differ."""
     saved = limits.with_saved_file(folders)
     if not saved:
-        return None
+        return folders[0] if folders else None  # Its args.json may still say whether it reasons.
     first = saved[0]
     if differing := [folder for folder in saved if limits.read_saved(folder) != limits.read_saved(first)]:
         logger.warning(

@@ -16,6 +16,7 @@ from transformers import AutoConfig
 from swift_ext.bridge.loader import FamilyLoader
 from swift_ext.bridge.templates import embedding
 from swift_ext.bridge.templates.chat import ChatTemplate
+from swift_ext.bridge.templates.text import thinking_fields
 from swift_ext.bridge.wrappers import PATCHES
 from swift_ext.families.registry import FAMILIES
 from swift_ext.families.spec import Family
@@ -62,9 +63,8 @@ def _register(family: Family) -> None:
     )
     register_model(meta, exist_ok=True)
     template = embedding.EmbeddingTemplate if family.task == "embedding" else ChatTemplate
-    register_template(
-        TemplateMeta(family.name, template_cls=template, **copy.deepcopy(vars(family.prompt))), exist_ok=True
-    )
+    fields = {**copy.deepcopy(vars(family.prompt)), **thinking_fields(family.chat_format)}
+    register_template(TemplateMeta(family.name, template_cls=template, **fields), exist_ok=True)
 
 
 def _log_like_swift() -> None:

@@ -11,8 +11,10 @@ from weakref import WeakKeyDictionary
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from swift_ext.bridge.patches import family_of
+from swift_ext.data.chat_templates import set_default_thinking
+from swift_ext.data.reply_style import ReplyStyle
 from swift_ext.errors import SetupError
-from swift_ext.families.spec import Keys, Preparer
+from swift_ext.families.spec import ChatFormat, Keys, Preparer
 from swift_ext.json_files import optional_json, read_json, write_json
 from swift_ext.limits import ROOT_KEY, SAVED_FILE, write_saved
 from swift_ext.modeling import checkpoint
@@ -34,6 +36,8 @@ class ExportNotes:
     """The latest template's, with the limits in force."""
     root: str | None = None
     """The folder under which that template looks for relative media paths."""
+    style: ReplyStyle = ReplyStyle()
+    chat_format: ChatFormat = ChatFormat()
 
 
 _notes: WeakKeyDictionary[PreTrainedTokenizerBase, ExportNotes] = WeakKeyDictionary()
@@ -51,8 +55,8 @@ def complete(folder: str, processor: PreTrainedTokenizerBase) -> None:
     if notes.preparer is None:
         raise SetupError(f"{folder} cannot be completed: no template was built for its tokenizer.")
     write_saved(target, notes.preparer.limits)
-    if notes.root:
-        write_json(target / SAVED_FILE, {**read_json(target / SAVED_FILE), ROOT_KEY: notes.root})
+    root = {ROOT_KEY: notes.root} if notes.root else {}
+    write_json(target / SAVED_FILE, {**read_json(target / SAVED_FILE), **root, **notes.style.chosen()})
     if not (target / "config.json").is_file():
         return
     # transformers 5 writes tokenizer files that version 4, on which the publishers' code runs, cannot read.
@@ -62,6 +66,9 @@ def complete(folder: str, processor: PreTrainedTokenizerBase) -> None:
     else:
         checkpoint.copy_files(source, target, ("vocab.json", "merges.txt"))
         write_json(target / TOKENIZER_CONFIG, _with_added_tokens(original, processor))
+    reasons = notes.style.enable_thinking
+    if notes.chat_format.has_switch and reasons not in (None, notes.chat_format.reasons_by_default):
+        set_default_thinking(target, bool(reasons))
     for name, limits in notes.preparer.server_settings().items():
         stored = optional_json(target / name)
         if any(stored.get(key) != value for key, value in limits.items()):

@@ -244,13 +244,6 @@ def _share_system(row: Record) -> None:
         row["rejected_messages"] = [{"role": "system", "content": row["system"]}, *rejected]
 
 
-def follow_weights(messages: list[Message]) -> None:
-    """OpenAI's `weight` and LLaMA-Factory's `loss_weight` of 0 mean no loss. ms-swift would drop both keys."""
-    for message in messages:
-        if message["role"] in ("assistant", "tool_call") and 0 in (message.get("weight"), message.get("loss_weight")):
-            message.setdefault("loss", False)
-
-
 def unknown(row: Record, fault: str = "The row has no messages.") -> RowError:
     """The error for a row in a layout that cannot be read, which says what the row holds."""
     columns = own_columns(without_nulls(row))

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from swift_ext.data.entries import KINDS, Entry, as_list, names_media
+from swift_ext.data.messages import standard_messages
 from swift_ext.data.records import Message, Record, describe
 from swift_ext.errors import ORIGIN_KEY, RowError
 
@@ -54,7 +55,7 @@ def flatten(row: Record) -> Record:
     for side in ("positive", "negative"):
         if flat.get(f"{side}_messages"):
             flat.update(_passages(row, side))
-    return flat
+    return standard_messages(flat)
 
 
 def _rejected_as_messages(row: Record) -> Record:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from swift_ext.families.spec import Prompt
 
 SYSTEM = "You are a helpful assistant."
+IMAGE_TEXT = "<|vision_start|><|image_pad|><|vision_end|>"
 
 CHATML = Prompt(
     prefix=[],

@@ -43,11 +43,35 @@ class Prompt:
     default_system: str | None = None
     stop_words: Pieces = field(default_factory=list)
     agent_template: str | None = None
-    is_thinking: bool = False
-    """Whether earlier replies lose their reasoning in a prompt."""
-    thinking_prefix: str = ""
-    non_thinking_prefix: str = ""
-    """What opens a reply with reasoning, and one without."""
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    """What may differ among the chat templates of one family's checkpoints. It is read from the template."""
+
+    server_system: str | None = None
+    """The system prompt that the template adds to a conversation that has none."""
+    trims_turns: bool = False
+    """Whether it strips the space around each message."""
+    thinks: bool = False
+    """Whether a reply opens with a `<think>` block, even an empty one. If not, reasoning is text like any other."""
+    has_switch: bool = False
+    """Whether it reads `enable_thinking`."""
+    reasons_by_default: bool = False
+    thinking_prefix: str = "<think>\n"
+    """What a prompt gives of a reply that is to reason."""
+    drops_reasoning: bool = False
+    """Whether replies lose their block once the user has spoken again."""
+    blocks_every_step: bool = False
+    """Whether a tool call without reasoning keeps its empty block after the tool has responded."""
+    before_calls: str = ""
+    """What stands between a reply's text and its calls, where ms-swift writes nothing."""
+    python_literals: bool = False
+    """Whether an argument is spelled `True` or `None`, and not `true` or `null`."""
+
+    def with_other_calls(self) -> ChatFormat:
+        """The format under an `--agent_template` that writes calls in its own way."""
+        return replace(self, before_calls="", python_literals=False)
 
 
 @dataclass(frozen=True)
@@ -57,6 +81,14 @@ class BoxFormat:
     ref: str = "{name}"
     box: str = "[{points}]"
     """`points` is `(x1,y1),(x2,y2)`, and `numbers` is `x1, y1, x2, y2`."""
+
+    def write_name(self, name: str) -> str:
+        return self.ref.format(name=name)
+
+    def write_box(self, box: list[int]) -> str:
+        """`box` may also be a point."""
+        points = ",".join(f"({x},{y})" for x, y in zip(box[::2], box[1::2], strict=True))
+        return self.box.format(points=points, numbers=", ".join(map(str, box)))
 
 
 @dataclass(frozen=True)
@@ -161,21 +193,20 @@ class Family:
     """Adds the special tokens to a tokenizer, and gives the JSON files of a checkpoint with these decoder and tower
     sizes."""
     task: Literal["causal_lm", "embedding"] = "causal_lm"
-    trims_turns: bool = False
-    """Whether the publisher's chat template strips the space around each turn."""
-    tidy_reply: Callable[[str], str] | None = None
-    """What else the publisher's chat template does to a reply's text."""
+    chat_format: ChatFormat = ChatFormat()
+    """That of a checkpoint without a chat template."""
+    image_text: str = "<image>"
+    """What a chat template writes for an image."""
     trims_tools: bool = False
     """Whether a system prompt of tools alone starts without the blank line that ms-swift puts before them."""
     spaces_turns: bool = False
     """Whether each turn begins with a space, unless it opens with an image. A reply's is generated, and taught."""
-    server_system: str | None = None
-    """The system prompt that servers add to a conversation that has none."""
     pad_token: str | None = None
     """The token to pad with where the tokenizer names none."""
     norm_bbox: Literal["norm1000", "none"] = "norm1000"
     """The default of `--norm_bbox`: boxes count thousandths of the image, or pixels of the resized image."""
-    box_format: Callable[[Settings], BoxFormat] = lambda _: BoxFormat()
+    box_formats: Mapping[str, BoxFormat] = field(default_factory=lambda: {"plain": BoxFormat()})
+    """By the value of `QWENVL_BBOX_FORMAT` that chooses each. The first is the default."""
     beside: str | None = None
     """ms-swift's own model type for these checkpoints. That stays the default, and this family needs `--model_type`."""
     claims_architecture: bool = True
@@ -184,6 +215,10 @@ class Family:
     """Tells from a config.json that a checkpoint is this family's, where the class name cannot."""
     look_alikes: Mapping[str, str] = field(default_factory=dict)
     """Other models that users take for this one, by architecture. They are refused by name."""
+
+    @property
+    def server_system(self) -> str | None:
+        return self.chat_format.server_system
 
     @property
     def opt_in(self) -> bool:

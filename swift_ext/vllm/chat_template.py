@@ -6,6 +6,7 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
+from swift_ext.data.chat_templates import chat_format_of, default_system
 from swift_ext.families.spec import Family
 from swift_ext.json_files import optional_json
 
@@ -13,7 +14,7 @@ from swift_ext.json_files import optional_json
 def trained_system(family: Family, folder: Path) -> str | None:
     """The system prompt that training gave rows without one. ms-swift saves `--system` in args.json."""
     given: str | None = optional_json(folder / "args.json").get("system")
-    return (family.prompt.default_system if given is None else given) or None
+    return (default_system(family, chat_format_of(family, folder)) if given is None else given) or None
 
 
 def chat_template(family: Family, system: str | None, placeholders: Mapping[str, str]) -> str:
@@ -26,7 +27,7 @@ def chat_template(family: Family, system: str | None, placeholders: Mapping[str,
         "after_reply": "".join(prompt.chat_sep or ()),
         "system": system or "",
         "placeholders": placeholders,
-        "trims": family.trims_turns,
+        "trims": family.chat_format.trims_turns,
         "spaces": family.spaces_turns,
     }
     body = Path(__file__).with_suffix(".jinja").read_text()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from pathlib import Path
 
+from swift_ext.data.chat_templates import chat_format_of
 from swift_ext.families.spec import Family, Preparer
 from swift_ext.vllm import CONFIG_FORMAT, TESTED_VERSION
 from swift_ext.vllm.chat_template import trained_system
@@ -20,7 +21,9 @@ def how_to_serve(folder: Path, family: Family, preparer: Preparer, destination: 
         needs += ", with swift_ext installed beside it"
         differences = _with_plugin(family)
     else:
-        differences = _without_plugin(family, preparer, trained_system(family, folder))
+        differences = _without_plugin(
+            preparer, trained_system(family, folder), chat_format_of(family, folder).server_system
+        )
     lines = [f"To serve it on {needs}:", "", f"    {shlex.join(words)}", "", "What still differs from training:"]
     lines += [f"- {each}" for each in differences]
     lines.append("`swift-ext deploy --infer_backend vllm` has none of these.")
@@ -33,10 +36,10 @@ def _with_plugin(family: Family) -> list[str]:
     return ["Requests with tools are refused.", "A media token in a request's text is not spelled out as text."]
 
 
-def _without_plugin(family: Family, preparer: Preparer, system: str | None) -> list[str]:
+def _without_plugin(preparer: Preparer, system: str | None, served_system: str | None) -> list[str]:
     differences = ["vLLM resizes images with another library, which moves some pixel values by a few levels."]
-    if system != family.server_system:
-        ours, theirs = (repr(each) if each else "none" for each in (system, family.server_system))
+    if system != served_system:
+        ours, theirs = (repr(each) if each else "none" for each in (system, served_system))
         differences.append(f"Without a system prompt, a row trained with {ours}, and a request gets {theirs}.")
     lora = "vLLM silently drops the tower's and the projector's part of an adapter given to --lora-modules."
     return [*differences, *preparer.serving_notes(has_video=True), lora]

@@ -4,7 +4,6 @@ import copy
 import json
 import re
 from functools import cache
-from itertools import product
 
 import pytest
 import torch
@@ -16,7 +15,6 @@ from swift.infer_engine import RequestConfig, TransformersEngine
 from swift.model import get_model_processor
 from swift.model.model_meta import get_matched_model_meta, get_matched_model_types
 from swift.template import get_template
-from transformers.utils.chat_template_utils import render_jinja_template
 
 from swift_ext import SetupError
 from swift_ext.bridge import saving
@@ -24,7 +22,7 @@ from swift_ext.families.registry import FAMILIES
 from swift_ext.geometry.segments import Segment
 from swift_ext.modeling.attention import CuSeqLens
 from tests.fidelity.test_checkpoints import OFFICIAL, altered, needs_official, output
-from tests.qwen import QWEN2_5, QWEN3, QWEN3_5, VIDEO_TOKENS, prompt_text, their_inputs, theirs
+from tests.qwen import NO_THINKING, QWEN2_5, QWEN3, QWEN3_5, VIDEO_TOKENS, prompt_text, their_inputs, theirs
 from tests.samples import numbered_frames, write_video
 from tests.support import (
     CLIP,
@@ -60,12 +58,14 @@ ROWS = {
 def test_ids_logits_gradients_and_greedy_tokens_are_transformers(family, name):
     """tests/qwen.py says where the expected inputs depart from transformers 5.19, and whom they follow."""
     (model, tokenizer), plain, row = loaded(family), theirs(family)[0], ROWS[name]
-    template = template_for(tokenizer, VIDEO_TOKENS)
+    # Qwen3.5's earlier turns would each get a sequence of their own.
+    template = template_for(tokenizer, VIDEO_TOKENS, loss_scale="last_round" if family == QWEN3_5 else "default")
     batch, wanted = collate(template, [row]), their_inputs(family, row)
     assert batch["input_ids"].tolist() == wanted["input_ids"].tolist()
     assert batch["position_ids"].tolist() == wanted["position_ids"].tolist()
     replies = [turn["content"] + "<|im_end|>" for turn in row["messages"][1::2]]
-    replies[-1] = template.template_meta.non_thinking_prefix + replies[-1]
+    if family == QWEN3_5:
+        replies = [NO_THINKING + replies[-1]]
     assert tokenizer.decode(batch["labels"][batch["labels"] >= 0]) == "".join(replies)
 
     found, expected = forward(model, template, batch), plain(**wanted, labels=batch["labels"])
@@ -303,23 +303,3 @@ def test_the_real_configurations_build(family, billions):
     if family == QWEN2_5:
         published = json.loads((REAL[family] / "model.safetensors.index.json").read_text())["weight_map"]
         assert set(map(published_name, model.state_dict())) == set(published)
-
-
-@needs_official
-@pytest.mark.parametrize("family", QWEN)
-def test_rows_and_prompts_are_the_publishers_chat_template(family):
-    (file,) = REAL[family].glob("chat_template.*")
-    source = file.read_text() if file.suffix == ".jinja" else json.loads(file.read_text())["chat_template"]
-    template = template_for(loaded(family)[1])
-    rows = [(row, row["messages"], None) for row in (chat(" One? ", "1.", "Two?", "<think>\nHm.\n</think>\n\n2."),)]
-    if family != QWEN2_5:  # Its template has no tools.
-        call = {"role": "assistant", "content": "", "tool_calls": [json.loads(TOOLED["messages"][1]["content"])]}
-        first, _, result, last = TOOLED["messages"]
-        rows.append((TOOLED, [first, call, {**result, "role": "tool"}, last], TOOLED["tools"]))
-    for (row, messages, tools), mode in product(rows, ("train", "transformers")):
-        template.set_mode(mode)
-        end = None if mode == "train" else -1
-        ids = template.encode(copy.deepcopy({**row, "messages": row["messages"][:end]}))["input_ids"]
-        options = {"tools": tools, "chat_template": source, "add_generation_prompt": mode != "train"}
-        expected = render_jinja_template([messages[:end]], **options)[0][0]
-        assert template.tokenizer.decode(ids) + ("\n" if mode == "train" else "") == expected

@@ -22,6 +22,7 @@ from swift.utils import get_logger, is_master, safe_ddp_context
 from swift_ext.bridge.datasets.joining import Table
 from swift_ext.bridge.datasets.skipping import FILTERED, READING, Skip
 from swift_ext.data import arrow_column, layouts, parts, records, rules, unused
+from swift_ext.data.messages import before_swift
 from swift_ext.data.options import with_span_columns
 from swift_ext.data.records import KEPT_SOLUTION, NOTES_KEY, FileError, Record
 from swift_ext.errors import ORIGIN_KEY, SOURCE_KEY, Origin, RowError, SetupError
@@ -206,7 +207,7 @@ def _convert(preprocessor: RowPreprocessor, aliases: dict[str, str], given: Reco
         if row.get("rejected_response") is None:
             row.pop("rejected_response", None)
     had_messages = bool(row.get("messages"))
-    results = preprocessor.preprocess(row)
+    results = preprocessor.preprocess(before_swift(row) if isinstance(preprocessor, MessagesPreprocessor) else row)
     results = [results] if isinstance(results, dict) else results or []
     lacks_messages = not results and not had_messages and isinstance(preprocessor, MessagesPreprocessor)
     if lacks_messages or any("messages" in result and not result["messages"] for result in results):
@@ -227,7 +228,6 @@ def _with_source(row: Record, given: Record, aliases: dict[str, str]) -> Record:
 
 def _finished(result: Record) -> Record:
     row = with_span_columns(parts.flatten(result))
-    layouts.follow_weights(row["messages"])
     records.add_fault(row, unused.faults(row, RowPreprocessor.standard_keys))
     records.add_notes(row, unused.missing_reply(row, RowPreprocessor.standard_keys))
     if row.get("objects") is not None:

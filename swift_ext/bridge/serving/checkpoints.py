@@ -16,6 +16,7 @@ from swift_ext.bridge.job import parse_flags, read_job
 from swift_ext.bridge.models import open_model
 from swift_ext.bridge.patches import family_of
 from swift_ext.bridge.serving.adapters import load_adapter
+from swift_ext.data.reply_style import ReplyStyle
 from swift_ext.errors import SetupError
 from swift_ext.families.registry import FAMILIES
 from swift_ext.json_files import optional_json
@@ -63,7 +64,8 @@ class CheckpointSettings:
         """All that must be equal for two checkpoints to use one loaded model and one template."""
         model = {**self.args.get_model_kwargs(), "model_id_or_path": self.weights}
         alone = None if self.can_switch else self.adapter
-        return repr((model, self.args.get_template_kwargs(), limits.read_saved(self.trained_in), alone))
+        remembered = limits.read_saved(self.trained_in), ReplyStyle.saved(self.trained_in)
+        return repr((model, self.args.get_template_kwargs(), remembered, alone))
 
     @property
     def can_switch(self) -> bool:

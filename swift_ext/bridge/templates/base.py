@@ -70,7 +70,6 @@ class FamilyTemplate(Template):
         super().init_processor(processor)
         self.preparer = family.preparer(Path(self.model_info.model_dir), self.config, self.tokenizer)
         self.placeholder_tokens += self.preparer.pad_ids
-        self.box_format = family.box_format(self.settings)
         self._follow_training(self.checkpoint or self.model_info.model_dir)
 
     def for_checkpoint(self: T, folder: str | os.PathLike[str]) -> T:

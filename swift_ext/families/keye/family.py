@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from swift_ext.families.chatml import CHATML, SYSTEM
+from swift_ext.families.chatml import CHATML, IMAGE_TEXT, SYSTEM
 from swift_ext.families.keye import miniature
 from swift_ext.families.keye.model import KeyeForConditionalGeneration, KeyeVL1_5ForConditionalGeneration
 from swift_ext.families.keye.prepare import KeyePreparer
 from swift_ext.families.keye.slow_fast import SlowFastPreparer
-from swift_ext.families.spec import Family
+from swift_ext.families.spec import ChatFormat, Family
 
 KEYE_VL = Family(
     name="keye_vl",
@@ -18,7 +18,8 @@ KEYE_VL = Family(
     preparer=KeyePreparer,
     prompt=CHATML,
     miniature=miniature.files,
-    server_system=SYSTEM,
+    chat_format=ChatFormat(server_system=SYSTEM),
+    image_text=IMAGE_TEXT,
 )
 
 KEYE_VL_1_5 = Family(
@@ -28,5 +29,6 @@ KEYE_VL_1_5 = Family(
     preparer=SlowFastPreparer,
     prompt=replace(CHATML, default_system=SYSTEM),
     miniature=miniature.files,
-    server_system=SYSTEM,
+    chat_format=ChatFormat(server_system=SYSTEM),
+    image_text=IMAGE_TEXT,
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from swift_ext.families.nemotron import miniature
 from swift_ext.families.nemotron.model import Llama_Nemotron_Nano_VL, LlamaNemotronVLModel
 from swift_ext.families.nemotron.prepare import EmbedPreparer, NanoPreparer
-from swift_ext.families.spec import Family, Prompt
+from swift_ext.families.spec import ChatFormat, Family, Prompt
 
 PAD = "<|finetune_right_pad_id|>"
 
@@ -28,7 +28,7 @@ NEMOTRON_NANO_VL = Family(
         agent_template="hermes",
     ),
     miniature=miniature.nano_files,
-    trims_turns=True,
+    chat_format=ChatFormat(trims_turns=True),
     pad_token=PAD,
     # They have another decoder and another prompt.
     look_alikes={

@@ -5,7 +5,7 @@ from __future__ import annotations
 from swift_ext.families.smolvlm import miniature
 from swift_ext.families.smolvlm.model import Idefics3ForConditionalGeneration
 from swift_ext.families.smolvlm.prepare import SmolVLMPreparer
-from swift_ext.families.spec import Family, Keys, Prompt
+from swift_ext.families.spec import ChatFormat, Family, Keys, Prompt
 
 IDEFICS3_8B_IMAGE_TOKEN = 128257
 
@@ -31,6 +31,7 @@ SMOLVLM = Family(
         agent_template="hermes",
     ),
     miniature=miniature.files,
+    chat_format=ChatFormat(thinking_prefix=" <think>\n"),
     spaces_turns=True,
     # ms-swift's own `idefics3` keeps the architecture, and with it Idefics3-8B.
     claims_architecture=False,

@@ -46,8 +46,6 @@ class Chat:
         """
         if generation.get("stream") or generation.get("n", 1) != 1:
             raise ValueError("ask() returns one whole reply. For `stream` or `n`, use `swift-ext deploy`.")
-        if "max_new_tokens" in generation:
-            generation["max_tokens"] = generation.pop("max_new_tokens")
         if "stop" in generation:
             generation["stop"] = _listed(generation["stop"])
         new = {"video": list(map(self._find, _listed(videos))), "image": list(map(self._find, _listed(images)))}

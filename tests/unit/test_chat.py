@@ -55,7 +55,7 @@ def test_chat_answers_as_fresh_requests_do(family, prompts, tmp_path):
     assert talk.messages == chat(*turns)["messages"]
 
     talk.reset()
-    assert talk.ask("What moves?", videos=[FRAMES], max_new_tokens=6, temperature=0) == turns[1]
+    assert talk.ask("What moves?", videos=[FRAMES], max_tokens=6, temperature=0) == turns[1]
     assert prompts[-1] == prompts[0]
 
 

@@ -16,6 +16,7 @@ from swift.template.template_inputs import normalize_openai_tool_calls
 from swift_ext.bridge.templates.encoded import Encoded, as_encoded, row_plan, sequences
 from swift_ext.bridge.templates.sequences import PlannedInputs, SequenceTemplate
 from swift_ext.data import entries, layouts, parts, records, rules, unused
+from swift_ext.data.messages import before_swift
 from swift_ext.data.options import with_span_columns
 from swift_ext.data.records import Record
 from swift_ext.errors import ORIGIN_KEY, Origin, RowError, SetupError
@@ -146,6 +147,7 @@ def standard_row(given: Record) -> Record:
     if "messages" not in given:
         raise layouts.unknown(given)
     check_nesting(given)
+    given = before_swift(given)
     # Tool responses are put in the order of their calls before their media is listed.
     ordered = {
         name: normalize_openai_tool_calls(given[name])

@@ -17,7 +17,7 @@ from swift.template import MaxLengthError, StdTemplateInputs, TemplateInputs
 from swift_ext.bridge.templates.encoded import Encoded, as_encoded, row_plan
 from swift_ext.bridge.templates.servers import SERVER_MODES, for_server
 from swift_ext.bridge.templates.text import TextTemplate
-from swift_ext.data import grounding, planning, rules, turns, unused
+from swift_ext.data import grounding, planning, rules, turns
 from swift_ext.data.records import Message
 from swift_ext.data.text_limit import check_text
 from swift_ext.errors import Origin, RowError
@@ -73,7 +73,7 @@ class SequenceTemplate(TextTemplate):
         inputs.system = system["content"]
         planner = planning.MediaPlanner(self.preparer, self.root_image_dir, inputs.folder, inputs.chat_template_kwargs)
         inputs.media_plans = planner.plan(inputs.images, inputs.videos)
-        inputs.warnings = [*inputs.warnings, *filter(None, notes), *unused.in_text(messages), *planner.warnings]
+        inputs.warnings = [*inputs.warnings, *filter(None, notes), *planner.warnings]
         if self._teaches_text(inputs) and not inputs.is_rejected:
             self._check_replies(inputs)
         if inputs.objects:

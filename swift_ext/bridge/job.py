@@ -93,8 +93,7 @@ def _make(args: BaseArguments) -> Job:
         return getattr(args, name, None)
 
     family = family_of(args)
-    named_adapters = flag("adapter_mapping") or {}
-    folders = [flag("resume_from_checkpoint"), *(flag("adapters") or ()), *named_adapters.values()]
+    folders = [flag("resume_from_checkpoint"), *(flag("adapters") or ())]
     return Job(
         settings=Settings.read(),
         family=family.name if family else None,

@@ -110,11 +110,6 @@ class NativePreparer(Preparer):
             "image", (media.resolve(Image.new("RGB", size)),), size, (size,), (self.grid(size),), self.merge
         )
 
-    def placeholder(self, plan: MediaPlan, engine: str) -> list[int]:
-        """The ids that a server expands into the media's span."""
-        pad = -100 if engine == "lmdeploy" and plan.kind == "image" else self.pads[plan.kind]
-        return [self.start, pad, self.end]
-
     def server_settings(self) -> dict[str, Keys]:
         least, most = self.limits.min_pixels, self.limits.max_pixels
         size = {"size": {"shortest_edge": least, "longest_edge": most}} if self._stores_edges else {}

@@ -93,7 +93,7 @@ class BoxFormat:
 
 @dataclass(frozen=True)
 class ServerMedia:
-    """One image or clip as an inference server takes it: a placeholder that the server expands itself."""
+    """One image or clip as vLLM takes it: a placeholder that it expands itself."""
 
     placeholder: list[int]
     data: object
@@ -114,8 +114,6 @@ class Preparer(ABC):
     """What goes in front of a row for media that has no tag."""
     joined_frames: ClassVar[bool] = False
     """Whether the frames of one grid attend to each other in the tower."""
-    backend_notes: ClassVar[tuple[str, ...]] = ()
-    """Where vLLM's own model differs from training even when it is given `for_server`'s media."""
 
     @abstractmethod
     def __init__(self, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None: ...
@@ -145,12 +143,12 @@ class Preparer(ABC):
         """The smallest image that the tower and projector accept."""
 
     @abstractmethod
-    def for_server(self, plan: MediaPlan, engine: str) -> ServerMedia:
-        """The media as `engine`, such as "vllm", must get it to see what training saw."""
-
-    @abstractmethod
     def server_settings(self) -> dict[str, Keys]:
         """For each file from which servers read media limits, the limits in force under that file's keys."""
+
+    def for_server(self, plan: MediaPlan) -> ServerMedia:
+        """The media as vLLM's own model must get it, for a family whose decoder swift_ext's plugin does not run."""
+        raise SetupError("This model cannot be served as trained on vLLM. Use --infer_backend transformers.")
 
     def serving_notes(self, has_video: bool) -> list[str]:
         """Where a server differs from training whatever its settings, a sentence for each."""

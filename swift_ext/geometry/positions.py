@@ -12,6 +12,12 @@ def flat_positions(row: RowPlan) -> np.ndarray:
     return np.arange(len(row), dtype=np.int64)[None]
 
 
+def time_positions(frames: np.ndarray, seconds_per_frame: float, tokens_per_second: float) -> np.ndarray:
+    """The time of each numbered frame. The publisher multiplies in float32, in this order, and truncates once."""
+    seconds = frames.astype(np.float32) * np.float32(seconds_per_frame)
+    return (seconds * np.float32(tokens_per_second)).astype(np.int64)
+
+
 def spatial_positions(row: RowPlan, tokens_per_second: float) -> np.ndarray:
     """`[3, length]`: time, row and column.
 
@@ -26,9 +32,7 @@ def spatial_positions(row: RowPlan, tokens_per_second: float) -> np.ndarray:
             positions[:, done:start] = np.arange(position, position + start - done)
             position += start - done
             place = np.indices((grid.frames, grid.rows // merge, grid.columns // merge)).reshape(3, -1)
-            # The publisher multiplies in float32, in this order, and truncates once.
-            seconds = place[0].astype(np.float32) * np.float32(span.media.seconds_per_frame)
-            place[0] = seconds * np.float32(tokens_per_second)
+            place[0] = time_positions(place[0], span.media.seconds_per_frame, tokens_per_second)
             positions[:, start:end] = place + position
             position += int(place.max()) + 1
             done = end

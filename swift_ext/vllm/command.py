@@ -9,13 +9,15 @@ from swift_ext.data.chat_templates import chat_format_of
 from swift_ext.families.spec import Family, Preparer
 from swift_ext.vllm import CONFIG_FORMAT, TESTED_VERSION
 from swift_ext.vllm.chat_template import trained_system
-from swift_ext.vllm.support import decoder_architecture, rope_notes
+from swift_ext.vllm.support import YARN, decoder_architecture, has_other_rope
 
 
 def how_to_serve(folder: Path, family: Family, preparer: Preparer, destination: Path | None = None) -> str:
     """The text that ends an export to `folder`, which may be about to move to `destination`."""
     words, needs = ["vllm", "serve", str(destination or folder), "--host", "127.0.0.1"], f"vLLM {TESTED_VERSION}"
     config = family.model.config_class.from_pretrained(folder)
+    if has_other_rope(config):
+        return YARN
     if decoder_architecture(config):
         words += ["--config-format", CONFIG_FORMAT]
         needs += ", with swift_ext installed beside it"
@@ -27,7 +29,7 @@ def how_to_serve(folder: Path, family: Family, preparer: Preparer, destination: 
     lines = [f"To serve it on {needs}:", "", f"    {shlex.join(words)}", "", "What still differs from training:"]
     lines += [f"- {each}" for each in differences]
     lines.append("`swift-ext deploy --infer_backend vllm` has none of these.")
-    return "\n".join([*lines, *(f"On both: {each}" for each in (*preparer.backend_notes, *rope_notes(config)))])
+    return "\n".join(lines)
 
 
 def _with_plugin(family: Family) -> list[str]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
-import logging
+import json
 import re
+import shlex
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -12,6 +13,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
+from vllm.lora.request import LoRARequest
+from vllm.lora.utils import get_adapter_absolute_path
+from vllm.lora.worker_manager import WorkerLoRAManager
 from vllm.model_executor.layers.pooler import DispatchPooler
 from vllm.model_executor.models.interfaces import SupportsLoRA, SupportsMRoPE, SupportsMultiModal, SupportsPP
 from vllm.model_executor.models.interfaces_base import default_pooling_type
@@ -23,16 +27,16 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.sequence import IntermediateTensors
 from vllm.transformers_utils.repo_utils import hf_api
 
+from swift_ext import limits
 from swift_ext.errors import SetupError
 from swift_ext.families.spec import Family
 from swift_ext.modeling.checkpoint import stored_shapes
 from swift_ext.modeling.model import VisionLanguageModel
 from swift_ext.modeling.own_models import OwnModel
+from swift_ext.settings import Settings
 from swift_ext.vllm.prepared import outline
 from swift_ext.vllm.processor import KINDS, DummyInputs, Info, Processor
-from swift_ext.vllm.support import MERGE_FIRST, decoder_architecture, family_for, rope_notes, vllm_applies
-
-logger = logging.getLogger("swift_ext")
+from swift_ext.vllm.support import MERGE_FIRST, YARN, decoder_architecture, family_for, has_other_rope, vllm_applies
 
 FILES = ["*.safetensors", "*.json"]
 """What decides the shape of a tower."""
@@ -77,6 +81,8 @@ class SwiftExtModel(nn.Module, SupportsMultiModal, SupportsLoRA, SupportsPP):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
         self.config = vllm_config.model_config.hf_config
+        if has_other_rope(self.config):
+            raise SetupError(YARN)
         family = family_for(self.config.model_type)
         self.hf_to_vllm_mapper = Names.of(family.model)
         if vllm_config.quant_config is not None:
@@ -96,13 +102,19 @@ class SwiftExtModel(nn.Module, SupportsMultiModal, SupportsLoRA, SupportsPP):
                 architectures=[decoder_architecture(self.config)],
             )
         self.make_empty_intermediate_tensors = self.decoder.make_empty_intermediate_tensors
-        for note in rope_notes(self.config):
-            logger.warning(note)
-        if vllm_config.lora_config and not vllm_config.model_config.get_multimodal_config().mm_processor_kwargs:
-            logger.warning(
-                "Adapters are served under the media limits of %s, not those in their own swift_ext.json. "
-                "If they differ, pass the adapter's limits as --mm-processor-kwargs.",
-                vllm_config.model_config.model,
+        self.model_config = vllm_config.model_config
+
+    def refuse_other_limits(self, adapter: str) -> None:
+        """Raise a `SetupError` if the adapter was trained under other media limits than those that are served."""
+        saved = limits.read_saved(adapter)
+        if saved is None:
+            return
+        preparer = MULTIMODAL_REGISTRY.create_processor(self.model_config).info.preparer
+        trained = limits.resolve_limits(preparer.defaults, saved, preparer.chosen_limits(Settings.read(), None))
+        if trained != preparer.limits:
+            raise SetupError(
+                f"{adapter} was trained with {trained}, and this server has {preparer.limits}. Serve it with "
+                f"`swift-ext deploy`, or add --mm-processor-kwargs {shlex.quote(json.dumps(trained.in_force()))}."
             )
 
     def embed_multimodal(self, **tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -159,6 +171,18 @@ class SwiftExtForEmbedding(SwiftExtModel):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         self.pooler = DispatchPooler.for_embedding(vllm_config.model_config.pooler_config)
+
+
+def _load_checked_adapter(manager: WorkerLoRAManager, request: LoRARequest) -> object:
+    """vLLM tells a model nothing of the folder that an adapter comes from, so its loader is wrapped."""
+    model = manager._adapter_manager.model
+    # Limits that the operator gives hold for all adapters. `swift-ext deploy` gives some, and prepares media itself.
+    if isinstance(model, SwiftExtModel) and not model.model_config.get_multimodal_config().mm_processor_kwargs:
+        model.refuse_other_limits(get_adapter_absolute_path(request.lora_path))
+    return _load_adapter(manager, request)
+
+
+_load_adapter, WorkerLoRAManager._load_adapter = WorkerLoRAManager._load_adapter, _load_checked_adapter
 
 
 def _without_decoder(family: Family, vllm_config: VllmConfig) -> VisionLanguageModel:

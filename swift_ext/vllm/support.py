@@ -12,8 +12,8 @@ from swift_ext.vllm import CONFIG_FORMAT
 DECODERS = {Qwen3Config: "Qwen3ForCausalLM", LlamaConfig: "LlamaForCausalLM"}
 """vLLM's decoders that need nothing from the media but input embeddings and positions."""
 YARN = (
-    "With 3-D positions, vLLM's YaRN scaling uses other frequencies than training, so replies will differ. "
-    "Serve with --infer_backend transformers for the trained ones."
+    "With YaRN and 3-D positions, vLLM uses other rotary frequencies than training, so it cannot serve this model as "
+    "trained. Use `swift-ext deploy --infer_backend transformers`, and GRPO without --use_vllm."
 )
 MERGE_FIRST = "Merge it with `swift-ext export --merge_lora true`, and serve the result."
 
@@ -35,12 +35,21 @@ def decoder_architecture(config: PreTrainedConfig) -> str | None:
     return next((name for kind, name in DECODERS.items() if isinstance(config.get_text_config(), kind)), None)
 
 
-def rope_notes(config: PreTrainedConfig) -> list[str]:
-    """Where vLLM's decoder turns positions otherwise than training, which no setting mends."""
+def refuse_other_backend(backend: str | None) -> None:
+    """Raise a `SetupError` for a backend on which serving as trained cannot be shown."""
+    if backend in ("sglang", "lmdeploy"):
+        raise SetupError(
+            f"--infer_backend {backend} is not supported: it would prepare media and prompts otherwise than training. "
+            "Use --infer_backend vllm or transformers."
+        )
+
+
+def has_other_rope(config: PreTrainedConfig) -> bool:
+    """Whether vLLM's decoder turns positions otherwise than training, as `YARN` says."""
     rope = config.get_text_config().rope_parameters
     scaled = "yarn" in (rope.get("rope_type"), rope.get("type"))
     has_axes = "mrope_section" in rope or hasattr(config, "mrope_section")
-    return [YARN] if scaled and has_axes else []
+    return scaled and has_axes
 
 
 def vllm_applies(tensor: str, decoder_name: str) -> bool:

@@ -24,7 +24,7 @@ FAMILY = "keye_vl"
 ENDLESS = 1000
 SECRET = b"PASSWORD=hunter2"
 HEADERS = {"Content-Type": "application/json", "Authorization": "Bearer key"}
-CHAT, COMPLETION, EMBEDDING, BATCH = "/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/infer/"
+CHAT, COMPLETION, BATCH = "/v1/chat/completions", "/v1/completions", "/infer/"
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Server:
         if route == BATCH:
             body = {"infer_requests": [row], "request_config": options}
         elif route != CHAT:
-            body["prompt" if route == COMPLETION else "input"] = body.pop("messages")[0]["content"]
+            body["prompt"] = body.pop("messages")[0]["content"]
         connection.request("POST", route, json.dumps(body), HEADERS)
 
     def post(self, route, row, **options):
@@ -78,7 +78,6 @@ def server(tmp_path_factory):
         "model": checkpoint(FAMILY),
         "adapters": [f"{name}={adapter.path}" for name, adapter in adapters.items()],
         "served_model_name": "base",
-        "host": "127.0.0.1",
         "port": port,
         "api_key": "key",
         "torch_dtype": "float32",
@@ -245,7 +244,7 @@ def test_an_assistant_turn_may_hold_only_tool_calls(server, fresh, content):
 def spellings(value):
     """Ways to hand the server an image, each with a route that takes it."""
     image, video = [question("<image>What?")], [question("<video>What?")]
-    for route in CHAT, COMPLETION, EMBEDDING, BATCH:
+    for route in CHAT, COMPLETION, BATCH:
         yield route, {"messages": image, "images": [value]}
     for entry in {"bytes": None, "path": value}, {"path": value}:
         yield BATCH, {"messages": image, "images": [entry]}
@@ -264,9 +263,8 @@ def test_allowed_files_and_hosts_are_read_in_every_spelling(server):
     with serving(Path(server.pictures[0]).read_bytes()) as host:
         for value in "allowed/link-inside.png", f"{host.url}/hop?/a.png":
             for route, row in spellings(value):
-                if route != EMBEDDING:
-                    status, text = server.post(route, row)
-                    assert status == 200, (route, row, text)
+                status, text = server.post(route, row)
+                assert status == 200, (route, row, text)
         host.requests.clear()
         server.post(CHAT, {"messages": [question("<image>What?")], "images": [f"{host.url}/a.png"]})
         assert host.requests == ["/a.png"]
@@ -343,7 +341,7 @@ def test_a_body_over_the_operators_limit_is_refused_before_it_is_read(server):
 
 def test_too_much_text_is_refused_wherever_it_stands(server):
     tool = {"type": "function", "function": {"name": "f", "description": "a " * 1_100_000, "parameters": {}}}
-    for route in CHAT, COMPLETION, EMBEDDING, BATCH:
+    for route in CHAT, COMPLETION, BATCH:
         assert "SWIFT_EXT_MAX_TEXT_MB" in refusal(server, {"messages": [question("a " * 6_000_000)]}, route)
     for row in (
         {"messages": [question("字" * 300_000)] * 3},
@@ -372,7 +370,7 @@ def test_downloads_and_the_count_of_replies_are_bounded(server):
         for videos in [f"{host.url}/endless"], [f"{host.url}/a.mp4"] * 2:
             row = {"messages": [question("<video>" * len(videos))], "videos": videos}
             assert "SWIFT_MAX_DOWNLOAD_SIZE_MB" in refusal(server, row)
-    assert "at most 128" in refusal(server, {"messages": [question("Hello.")]}, n=10**6)
+    assert "or equal to 128" in refusal(server, {"messages": [question("Hello.")]}, n=10**6)
 
 
 @pytest.mark.parametrize("body", ["{", "[]", '{"infer_requests": [{"unknown": 1}]}'])
@@ -385,4 +383,4 @@ def test_a_malformed_batch_is_a_bad_request(server, body):
 def test_a_malformed_tool_choice_is_not_a_server_error(server):
     row = {"messages": [question("Hello.")], "tools": [{"type": "function"}], "tool_choice": {"type": "function"}}
     status, text = server.post(CHAT, row)
-    assert status == 422 and "tool_choice and each tool" in text
+    assert status == 400 and json.loads(text)["error"]["param"] == "tool_choice"

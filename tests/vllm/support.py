@@ -38,13 +38,12 @@ def swift_infer(family, env, **flags):
                 model=checkpoint(family),
                 **opt_in(family),
                 infer_backend="vllm",
-                torch_dtype="float32",
                 vllm_enforce_eager=True,
                 vllm_use_async_engine=False,
                 vllm_max_model_len=2048,
                 vllm_max_num_seqs=4,
                 vllm_engine_kwargs=dict(ENGINE),
-                **flags,
+                **{"torch_dtype": "float32", **flags},
             )
         )
     try:

@@ -8,6 +8,7 @@ import torch
 from swift.infer_engine import AdapterRequest, RequestConfig, TransformersEngine, VllmEngine
 
 from swift_ext import RowError, SetupError
+from swift_ext.bridge.templates.encoded import row_plan
 from tests.support import (
     ANSWERING,
     CLIP,
@@ -80,6 +81,32 @@ def test_rope_scaling_reaches_a_nested_decoder():
     model, rows = load(family, rope_scaling=dict(scaling))[0], mixed_rows()[1:2]
     with swift_infer(family, {}, rope_scaling=json.dumps(scaling), max_model_len=2048) as pipeline:
         check(pipeline.infer([question(rows[0])], DETAILED), rows, model, template_for(family, {}))
+
+
+@pytest.mark.parametrize("family", ["keye_vl", QWEN[1]])
+def test_yarn_over_three_axes_is_refused(family):
+    scaling = json.dumps({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512})
+    with (
+        pytest.raises(SetupError, match="With YaRN"),
+        swift_infer(family, {}, rope_scaling=scaling, max_model_len=2048),
+    ):
+        pass
+
+
+def test_a_clip_has_the_trained_positions_in_bfloat16(monkeypatch):
+    """In bfloat16, 1.999 seconds between pairs of frames would be 2. At 0.7, float32 and float64 disagree."""
+    from vllm.model_executor.models.qwen2_5_vl import Qwen2_5_VLForConditionalGeneration as Model
+
+    found, positions = [], Model.get_mrope_input_positions
+    monkeypatch.setattr(Model, "get_mrope_input_positions", lambda *given: found.append(positions(*given)) or found[-1])
+    template = template_for(QWEN[0], {}, mode="transformers")
+    with swift_infer(QWEN[0], {}, torch_dtype="bfloat16") as pipeline:
+        for seconds in 1.999, 0.7:
+            row = chat("<video>", videos=[{"video": FRAMES * 8, "fps": 2 / seconds}])
+            pipeline.infer([row], RequestConfig(max_tokens=1))
+            plan = row_plan(template.plan(row))
+            assert plan.spans[0].media.seconds_per_frame == pytest.approx(seconds)
+            assert found[-1][0].tolist() == template.preparer.positions(plan).tolist()
 
 
 def test_an_embedder_gives_the_vectors_of_our_engine(tmp_path):

@@ -11,7 +11,7 @@ import requests
 
 from swift_ext.launch import swift_command
 from tests import jobs
-from tests.support import CLIP, ROOT, WIDE, chat, checkpoint, load, mixed_rows
+from tests.support import CLIP, ROOT, WIDE, chat, checkpoint, load, mixed_rows, template_for
 from tests.vllm.support import (
     ENGINE,
     adapted,
@@ -66,7 +66,7 @@ def check(response, model, template, row):
 def test_vllm_serve_needs_no_flag_and_no_code_from_the_checkpoint(tmp_path):
     family = "keye_vl"
     folder = exported(family, tmp_path / "export")
-    model, template = adapted(family, tmp_path / "lora"), template_under(family, folder)
+    model, template = adapted(family, tmp_path / "lora", other_limits(family)), template_under(family, folder)
     adapted(family, tmp_path / "tower", parts=("decoder_name", "tower_name"))
     options = {"dtype": "float32", "max_model_len": 2048, "max_num_seqs": 4, "served_model_name": "base", **ENGINE}
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(folder), *jobs.flags(options)]
@@ -75,6 +75,9 @@ def test_vllm_serve_needs_no_flag_and_no_code_from_the_checkpoint(tmp_path):
     with listening(command, tmp_path / "log") as post:
         refused = post("load_lora_adapter", lora_name="tower", lora_path=str(tmp_path / "tower"))
         assert not refused.ok and "Merge it" in refused.text
+        adapted(family, tmp_path / "limits", template_for(family).preparer.limits)
+        refused = post("load_lora_adapter", lora_name="limits", lora_path=str(tmp_path / "limits"))
+        assert not refused.ok and "add --mm-processor-kwargs" in refused.text
         (tmp_path / "cut.mp4").write_bytes(b"not a clip")
         assert ask(post, chat("<video>", "", videos=[tmp_path / "cut.mp4"]), "base").status_code == 400
         rows = [*mixed_rows()[:3], chat("<image> or <video>?", "Both.", images=[WIDE], videos=[CLIP])]
@@ -82,7 +85,6 @@ def test_vllm_serve_needs_no_flag_and_no_code_from_the_checkpoint(tmp_path):
             check(ask(post, row, "tuned", return_token_ids=True), model, template, row)
         with model.disable_adapter():
             check(ask(post, rows[2], "base", return_token_ids=True), model, template, rows[2])
-    assert "not those in their own swift_ext.json" in (tmp_path / "log").read_text()
 
 
 def test_deploy_answers_about_a_clip_twice(tmp_path):
@@ -104,6 +106,9 @@ def test_deploy_answers_about_a_clip_twice(tmp_path):
     os.environ["SWIFT_MEDIA_ALLOWED_DIRS"] = str(tmp_path)
     with listening(swift_command("deploy", jobs.flags(options)), tmp_path / "log") as post:
         check(ask(post, row, "tuned", return_details=True), model, template, row)
-        check(ask(post, row, "base", return_details=True), load(family)[0], template, row)
+        check(ask(post, row, "base", return_details=True), load(family)[0], template_for(family, {}), row)
+        check(ask(post, mixed_rows()[1], "tuned", return_details=True), model, template, mixed_rows()[1])
+        steered = post("chat/completions", model="base", **chat("Hi"), max_tokens=2, n=2, logit_bias={"64": 100})
+        assert [choice["message"]["content"] for choice in steered.json()["choices"]] == ["aa", "aa"]
         outside = post("chat/completions", model="base", **chat("<image>", images=[WIDE]))
         assert outside.status_code == 400 and "[forbidden_path]" in outside.text

@@ -1,98 +1,268 @@
-"""`swift deploy`, safe to leave running: a client reaches only what the operator allows, within limits."""
+"""`swift deploy` with OpenAI's API, safe to leave running: a client reaches only what the operator allows."""
 
 from __future__ import annotations
 
+import asyncio
+import copy
 import json
-import logging
-from collections.abc import AsyncIterable, AsyncIterator
-from contextlib import AbstractContextManager, nullcontext
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import aclosing
+from dataclasses import asdict, fields, replace
+from functools import cached_property
 from http import HTTPStatus
-from typing import Any
 
 from fastapi import Request
-from fastapi.responses import StreamingResponse
-from swift.infer_engine import InferRequest, RequestConfig
+from starlette.exceptions import HTTPException
+from starlette.responses import Response, StreamingResponse
+from swift.arguments import DeployArguments
+from swift.infer_engine import AdapterRequest, InferEngine, RequestConfig
+from swift.infer_engine.protocol import Model
 from swift.pipelines.infer.deploy import SwiftDeploy
 
-from swift_ext.bridge.serving.admission import Admission
-from swift_ext.bridge.serving.middleware import BoundedRequests
-from swift_ext.bridge.serving.protocol import ChatRequest, CompletionRequest, EmbeddingRequest
+from swift_ext.bridge.serving.served import Sampling, ServedModel, ServedRequest, prepare_engine, served_template
+from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.data.records import Record
-from swift_ext.errors import RowError
-from swift_ext.media.errors import without_content
+from swift_ext.job import Job
 from swift_ext.redaction import redact_urls
+from swift_ext.server import replies
+from swift_ext.server.errors import ApiError
+from swift_ext.server.middleware import BoundedRequests
+from swift_ext.server.requests import BatchRequest, ChatRequest, CompletionRequest, EmbeddingRequest, Generation, parse
 
-logger = logging.getLogger("swift_ext")
-
-MAX_SEQUENCES = 128
-"""The most replies or beams for one request, as in OpenAI's API. Each takes a copy of the prompt's memory."""
+PROMPTS_AT_ONCE = 16
+"""Of one request's list, so that it cannot fill the memory or the queue."""
+ONLY_ON = {"transformers": ("num_beams", "length_penalty"), "vllm": ("prompt_logprobs", "structured_outputs_regex")}
+"""The fields that one backend alone obeys."""
+ROLLOUT_KEYS = ("data_dict", "uuid", "add_eos")
+"""What ms-swift's client adds to each conversation of a batch, for its own books."""
 
 
 class DeployPipeline(SwiftDeploy):
-    """Guards every route, answers a bad request with status 400, and ends a stream that fails with an error event."""
+    """Serves the base model and each adapter as it was trained. It keeps ms-swift's flags, log and health routes."""
+
+    job: Job
+
+    @cached_property
+    def models(self) -> dict[str, ServedModel]:
+        """By the name that a request gives. The base model comes first, under any adapters that have no name."""
+        args, tokenizer = self.args, self.template.processor
+        base = self._get_model_list()[0]
+        folder = next(iter(args.adapters), tokenizer.model_info.model_dir)
+        adapter = self.infer_kwargs.get("adapter_request")
+        models = {base: ServedModel(base, served_template(self.job, tokenizer, folder), adapter)}
+        for name, folder in args.adapter_mapping.items():
+            models[name] = ServedModel(name, served_template(self.job, tokenizer, folder), AdapterRequest(name, folder))
+        return models
+
+    def get_infer_engine(self, args: DeployArguments, template: MediaTemplate, **keywords: object) -> InferEngine:
+        """vLLM reserves memory by its template's media limits, so that one gets the largest of each."""
+        every = [model.template.preparer.limits.in_force() for model in self.models.values()]
+        largest = {name: max(limits[name] for limits in every) for name in every[0]}
+        widest = copy.copy(template)
+        widest.preparer = template.preparer.with_limits(replace(template.preparer.limits, **largest))
+        return super().get_infer_engine(args, widest, **keywords)
 
     def _register_app(self) -> None:
-        settings = self.template.settings
-        self.admission = Admission(self.template, settings)
-        self.app.add_middleware(BoundedRequests, settings.max_request_bytes, settings.max_text_bytes)
+        args, settings = self.args, self.template.settings
+        if args.infer_backend == "transformers":
+            prepare_engine(self.infer_engine, list(self.models.values()))
+        most = settings.max_requests(64 if args.infer_backend == "transformers" else 2 * args.vllm_max_num_seqs)
+        self.app.add_middleware(
+            BoundedRequests, args.api_key, most, settings.max_request_bytes, settings.max_text_bytes
+        )
+        self.app.add_exception_handler(HTTPException, _refuse_route)
+        self.app.get("/v1/models/{name:path}", response_model=None)(self.describe_model)
         super()._register_app()
 
-    def _post_process(self, request_info: Record, response: object, return_cmpl_response: bool = False) -> object:
-        """Keep the credentials in a request's URLs out of `--result_path`."""
-        request_info["infer_request"] = redact_urls(request_info["infer_request"])
-        return super()._post_process(request_info, response, return_cmpl_response)
+    def _install_auth_middleware(self) -> None:
+        """`BoundedRequests` checks the key, before it reads a body."""
 
-    @staticmethod
-    def _prepare_request_media(infer_request: InferRequest) -> AbstractContextManager[InferRequest]:
-        """Do nothing. ms-swift checks and fetches the spellings that it knows, and `Admission` covers them all."""
-        return nullcontext(infer_request)
+    async def describe_model(self, name: str) -> Response:
+        async def describe() -> Record:
+            return asdict(Model(self._model(name).name, owned_by=self.args.owned_by))
 
-    async def infer_async(self, request: InferRequest, config: RequestConfig, **options: object) -> object:
-        """Answer one conversation, for any route."""
-        if max(config.n, config.num_beams, config.best_of or 1) > MAX_SEQUENCES:
-            raise RowError("too_large", f"n, best_of and num_beams may be at most {MAX_SEQUENCES}.", "Ask for fewer.")
-        try:
-            if self.args.infer_backend == "transformers":
-                await self.admission.plan_ahead(request)
-            return await self.infer_engine.infer_async(request, config, **options)
-        except RowError as error:
-            # The cause stays in the traceback, which only the server's log gets.
-            raise without_content(error) from error
+        return await _respond(describe())
 
-    async def create_chat_completion(
-        self, request: ChatRequest, raw_request: Request, *, return_cmpl_response: bool = False
-    ) -> Any:
-        response = await super().create_chat_completion(request, raw_request, return_cmpl_response=return_cmpl_response)
-        if isinstance(response, StreamingResponse):
-            response.body_iterator = _ending_with_error(response.body_iterator)
-        return response
+    async def create_chat_completion(self, raw_request: Request) -> Response:
+        return await _respond(self._chat(await raw_request.body()))
 
-    async def create_completion(self, request: CompletionRequest, raw_request: Request) -> Any:
-        chat = ChatRequest.from_cmpl_request(request)
-        return await self.create_chat_completion(chat, raw_request, return_cmpl_response=True)
+    async def create_completion(self, raw_request: Request) -> Response:
+        return await _respond(self._complete(await raw_request.body()))
 
-    async def create_embedding(self, request: EmbeddingRequest, raw_request: Request) -> Any:
-        return await self.create_completion(request, raw_request)
+    async def create_embedding(self, raw_request: Request) -> Response:
+        return await _respond(self._embed(await raw_request.body()))
 
-    async def infer_handler(self, raw_request: Request) -> Any:
-        """ms-swift's route for batches, which builds its requests from JSON that nothing has validated."""
-        try:
-            return await super().infer_handler(raw_request)
-        except (AssertionError, AttributeError, TypeError, ValueError) as error:
-            logger.info("A batch was refused.", exc_info=True)
-            return self.create_error_response(HTTPStatus.BAD_REQUEST, str(error))
+    async def infer_handler(self, raw_request: Request) -> Response:
+        return await _respond(self._batch(await raw_request.body()))
+
+    async def _chat(self, body: bytes) -> Record | Response:
+        request = parse(ChatRequest, body)
+        model = self._model(request.model)
+        most_calls = 0
+        if request.tools:
+            most_calls = None if request.parallel_tool_calls else 1
+        if request.stream:
+            return await _events(self._stream(model, [request.row()], request, "chat.completion.chunk", most_calls))
+        return await self._whole(model, request.row(), request, most_calls)
+
+    async def _complete(self, body: bytes) -> Record | Response:
+        request = parse(CompletionRequest, body)
+        model = self._model(request.model)
+        if self.job.embeds:
+            raise ApiError(f"{model.name} only embeds. Use /v1/embeddings.", param="model")
+        if request.stream:
+            return await _events(self._stream(model, request.rows(), request, "text_completion", most_calls=0))
+        responses = await _for_each(request.rows(), lambda row: self._whole(model, row, request, most_calls=0))
+        choices: list[Record] = []
+        for response in responses:
+            for choice in response["choices"]:
+                choices.append(replies.text_choice({**choice, "index": len(choices)}))
+        usage = replies.total_usage(response["usage"] for response in responses)
+        return {**responses[0], **replies.envelope("text_completion", model.name), "choices": choices, "usage": usage}
+
+    async def _embed(self, body: bytes) -> Record:
+        request = parse(EmbeddingRequest, body)
+        model = self._model(request.model)
+        if not self.job.embeds:
+            raise ApiError(f"{model.name} is no embedding model. Use /v1/chat/completions.", param="model")
+        size = model.template.config.get_text_config().hidden_size
+        if request.dimensions not in (None, size):
+            raise ApiError(f"This model's vectors have {size} dimensions, and no fewer.", param="dimensions")
+        responses = await _for_each(request.rows(), lambda row: self._whole(model, row, Generation(), most_calls=0))
+        return replies.embeddings(model.name, responses, request.encoding_format)
+
+    async def _batch(self, body: bytes) -> list[Record]:
+        request = parse(BatchRequest, body)
+        model, asked = self._model(request.model or next(iter(self.models))), request.request_config
+        if asked.stream:
+            raise ApiError("/infer/ does not stream.", param="request_config.stream")
+
+        async def answer(given: Record) -> Record:
+            row = {name: value for name, value in given.items() if name not in ROLLOUT_KEYS}
+            return await self._whole(model, row, asked, most_calls=None if row.get("tools") else 0)
+
+        return await _for_each(request.infer_requests, answer)
+
+    def _model(self, name: str) -> ServedModel:
+        if name not in self.models:
+            message = f"There is no model {name!r}. This server has {', '.join(self.models)}."
+            raise ApiError(message, HTTPStatus.NOT_FOUND, "model", "model_not_found")
+        return self.models[name]
+
+    def _sampling(self, asked: Generation) -> Sampling:
+        """The request's settings over the server's, or an `ApiError` for one that this server cannot obey."""
+        for backend, names in ONLY_ON.items():
+            for name in names:
+                if backend != self.args.infer_backend and getattr(asked, name) != Generation.model_fields[name].default:
+                    raise ApiError(f"{name} needs a server with --infer_backend {backend}.", param=name)
+        if 0 <= self.args.max_logprobs < (asked.top_logprobs or 0):
+            raise ApiError(f"top_logprobs may be at most {self.args.max_logprobs}.", param="top_logprobs")
+        vocabulary = self.template.config.get_text_config().vocab_size
+        if not all(0 <= token < vocabulary for token in asked.logit_bias):
+            raise ApiError(f"logit_bias takes token ids from 0 to {vocabulary - 1}.", param="logit_bias")
+
+        config = RequestConfig(**asked.model_dump(include={field.name for field in fields(RequestConfig)}))
+        self._set_request_config(config)
+        if config.temperature == 0 and config.n > 1 and config.num_beams == 1:
+            config.temperature, config.top_k = 1.0, 1  # Greedy, in the only way that gives several replies.
+        own_batch = "" if config.seed is None else uuid.uuid4().hex
+        return Sampling(**asdict(config), logit_bias=asked.logit_bias, own_batch=own_batch)
+
+    async def _whole(self, model: ServedModel, row: Record, asked: Generation, most_calls: int | None) -> Record:
+        """The response to one conversation."""
+        request, sampling = _request(row), self._sampling(asked)
+        record = _record(model, request, sampling)
+        response = await model.answer(self.infer_engine, request, sampling)
+        if self.job.embeds:
+            return replies.embeddings(model.name, [asdict(response)])
+        body = asdict(self._post_process(record, response))
+        choices = []
+        for index, choice in enumerate(body["choices"]):
+            choices.append(replies.Reply(sampling.stop, most_calls).choice(choice, index))
+        return {**body, "model": model.name, "choices": choices}
+
+    async def _stream(
+        self, model: ServedModel, rows: list[Record], asked: Generation, kind: str, most_calls: int | None
+    ) -> AsyncGenerator[Record | None]:
+        """None once the first conversation has been accepted, and then the chunks of each reply in turn."""
+        if self.job.embeds:
+            raise ApiError("Embeddings cannot be streamed.", param="stream")
+        settings, head, usage = self._sampling(asked), replies.envelope(kind, model.name), replies.total_usage([])
+        for index in range(len(rows) * asked.n):
+            number, repeat = divmod(index, asked.n)
+            seed = None if settings.seed is None else (settings.seed + repeat) % 2**63
+            request, sampling = _request(rows[number]), replace(settings, n=1, best_of=None, seed=seed)
+            record, reply = _record(model, request, sampling), replies.Reply(sampling.stop, most_calls)
+            earlier, length = usage, 0
+            async with aclosing(await model.answer(self.infer_engine, request, sampling)) as chunks:
+                if index == 0:
+                    yield None
+                async for generated in chunks:
+                    chunk = asdict(self._post_process(record, generated))
+                    choice = reply.choice(chunk["choices"][0], index)
+                    if kind == "text_completion":
+                        choice = replies.text_choice(choice, length)
+                        length += len(choice["text"])
+                    own = {**chunk["usage"], "prompt_tokens": 0} if repeat else chunk["usage"]
+                    usage = replies.total_usage([earlier, own])
+                    # ms-swift's clients read the usage so far from every chunk.
+                    yield {**head, "choices": [choice], "usage": None if asked.stream_options else usage}
+                    if choice["finish_reason"]:
+                        break
+        if asked.stream_options and asked.stream_options.include_usage:
+            yield {**head, "choices": [], "usage": usage}
 
 
-async def _ending_with_error(
-    events: AsyncIterable[str | bytes | memoryview],
-) -> AsyncIterator[str | bytes | memoryview]:
-    """The status line has been sent by now. OpenAI's client reads `error`, and ms-swift's the other two keys."""
+def _request(row: Record) -> ServedRequest:
     try:
-        async for event in events:
-            yield event
+        return ServedRequest(**copy.deepcopy(row))
+    except (AssertionError, TypeError) as error:
+        raise ApiError(f"A conversation is malformed: {error}") from None
+
+
+def _record(model: ServedModel, request: ServedRequest, sampling: Sampling) -> Record:
+    """What ms-swift writes of a request to its log and to `--result_path`."""
+    printable = redact_urls(request.to_printable())
+    return {"model": model.name, "response": "", "infer_request": printable, "generation_config": asdict(sampling)}
+
+
+async def _for_each(rows: Sequence[Record], answer: Callable[[Record], Awaitable[Record]]) -> list[Record]:
+    responses: list[Record] = []
+    for start in range(0, len(rows), PROMPTS_AT_ONCE):
+        tasks = [asyncio.ensure_future(answer(row)) for row in rows[start : start + PROMPTS_AT_ONCE]]
+        try:
+            responses += await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+    return responses
+
+
+async def _respond(answering: Awaitable[Record | list[Record] | Response]) -> Response:
+    try:
+        answer = await answering
     except Exception as error:
-        bad_row = isinstance(error, RowError)
-        logger.warning("A stream ended with an error: %s", error, exc_info=not bad_row)
-        message = str(without_content(error) if isinstance(error, RowError) else error) or type(error).__name__
-        described = {"message": message, "type": "invalid_request_error" if bad_row else "server_error"}
-        yield f"data: {json.dumps({'object': 'error', 'message': message, 'error': described})}\n\n"
+        return ApiError.of(error).response()
+    return answer if isinstance(answer, Response) else Response(json.dumps(answer), media_type="application/json")
+
+
+async def _events(chunks: AsyncGenerator[Record | None]) -> Response:
+    """Server-sent events. A fault before the first is raised, and a later one ends them with an error event."""
+    await anext(chunks)
+
+    async def lines() -> AsyncIterator[str]:
+        try:
+            async with aclosing(chunks):
+                async for chunk in chunks:
+                    yield f"data: {json.dumps(chunk)}\n\n"
+            yield "data: [DONE]\n\n"
+        except Exception as error:
+            yield f"data: {json.dumps(ApiError.of(error).body())}\n\n"
+
+    return StreamingResponse(lines(), media_type="text/event-stream")
+
+
+def _refuse_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    return ApiError(f"{request.method} {request.url.path}: {error.detail}.", error.status_code).response()

@@ -3,23 +3,38 @@
 from __future__ import annotations
 
 import logging
+import os
+from collections.abc import Callable
+from functools import cache
 
-from swift.infer_engine import AdapterRequest, VllmEngine
-from vllm import LLMEngine, ModelRegistry
+from swift.infer_engine import AdapterRequest, RequestConfig, VllmEngine
+from vllm import LLMEngine, ModelRegistry, SamplingParams
 from vllm.lora.request import LoRARequest
 
-from swift_ext.bridge.patches import extend
+from swift_ext.bridge.patches import Patch, extend
 from swift_ext.bridge.serving.vllm_backend import check_adapter
 from swift_ext.bridge.templates.base import FamilyTemplate
-from swift_ext.bridge.templates.servers import uses_plugin
 from swift_ext.errors import SetupError
 from swift_ext.families.spec import Keys
 from swift_ext.vllm import CONFIG_FORMAT, TESTED_VERSION, untested_version
-from swift_ext.vllm.support import rope_notes
+from swift_ext.vllm.support import YARN, decoder_architecture, has_other_rope
 
-logger = logging.getLogger("swift_ext")
 # While an engine starts, ms-swift makes transformers forget that a configuration expects this key.
 logging.getLogger("transformers.modeling_rope_utils").addFilter(lambda line: "mrope_section" not in line.getMessage())
+
+
+@cache
+def _keep_frame_rates_exact() -> None:
+    """vLLM rounds all of a processor's numbers to the model's dtype, and a Qwen2.5-VL clip's positions follow one."""
+    from vllm.multimodal.processing.context import InputProcessingContext
+
+    def keep_rate(original: Callable[..., Keys], context: InputProcessingContext, output: Keys) -> Keys:
+        rounded = original(context, output)
+        if "second_per_grid_ts" in output:
+            rounded["second_per_grid_ts"] = output["second_per_grid_ts"]
+        return rounded
+
+    Patch(InputProcessingContext, "_postprocess_output", keep_rate).apply()
 
 
 class CopiesAdapters(LLMEngine):
@@ -53,10 +68,20 @@ class FamilyVllmEngine(VllmEngine):
         return {sections[0]: changed} if sections and changed else changed
 
     def _prepare_engine(self) -> None:
-        if uses_plugin(self.config):
+        if version := untested_version():
+            raise SetupError(
+                f"swift_ext serves as trained on vLLM {TESTED_VERSION}, and this is vLLM {version}. "
+                f"Install vllm=={TESTED_VERSION}, or use --infer_backend transformers."
+            )
+        if has_other_rope(self.config):
+            raise SetupError(YARN)
+        self.engine_args.trust_remote_code = False
+        # vLLM would describe the machine and the model to its makers.
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        if decoder_architecture(self.config):
             self._ask_for_plugin()
         else:
-            self._set_up_own_model()
+            _keep_frame_rates_exact()
         super()._prepare_engine()
         if isinstance(self.engine, LLMEngine):
             extend(self.engine, CopiesAdapters)
@@ -72,29 +97,14 @@ class FamilyVllmEngine(VllmEngine):
         args = self.engine_args
         if args.mm_processor_kwargs:
             raise SetupError("mm_processor_kwargs has no effect here. Set the limits' variables, such as MAX_PIXELS.")
-        args.config_format, args.trust_remote_code = CONFIG_FORMAT, False
+        args.config_format = CONFIG_FORMAT
         # The template prepares the media. The engine needs the limits only to reserve memory.
         args.mm_processor_kwargs = self.template.preparer.limits.in_force()
 
-    def _set_up_own_model(self) -> None:
-        preparer, version = self.template.preparer, untested_version()
-        for note in (*preparer.backend_notes, *rope_notes(self.config)):
-            logger.warning(note)
-        if version is None:
-            return
-        if self.config.architectures[0] not in ModelRegistry.get_supported_archs():
-            raise SetupError(
-                f"vLLM {version} has no {self.template.family.name}, and swift_ext's plugin was not tested on it. "
-                f"Install vllm=={TESTED_VERSION}, or use --infer_backend transformers."
-            )
-        # That cache keeps a clip apart from its options, and then fails on the clip's second use.
-        if preparer.limits.fps and self.mm_processor_cache_gb is None:
-            self.engine_args.mm_processor_cache_gb = 0
-        notes = preparer.serving_notes(has_video=True)
-        if preparer.limits.fps:
-            notes.append("If a long clip is refused, lower --vllm_limit_mm_per_prompt or the video limits.")
-        message = "Serving as trained was checked on vLLM %s, and this is %s, whose own model runs. %s"
-        logger.warning(message, TESTED_VERSION, version, " ".join(notes))
+    def _prepare_generation_config(self, request_config: RequestConfig) -> SamplingParams:
+        params = super()._prepare_generation_config(request_config)
+        params.logit_bias = getattr(request_config, "logit_bias", None) or None
+        return params
 
     def _add_adapter(self, adapter_request: AdapterRequest) -> LoRARequest:
         if adapter_request.name not in self._adapters_pool:

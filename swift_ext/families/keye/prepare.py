@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-import logging
-from functools import cache
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from swift_ext import media
-from swift_ext.families.frames import LISTED_FPS, bicubic, evenly, first_header, read
+from swift_ext.families.frames import LISTED_FPS, evenly, first_header
 from swift_ext.families.native import NativePreparer
-from swift_ext.families.spec import Keys, ServerMedia, VideoInput
+from swift_ext.families.spec import Keys, VideoInput
 from swift_ext.geometry import sizes
 from swift_ext.geometry.plan import MediaPlan, Size
 from swift_ext.json_files import optional_json
-
-VIDEO_ON_VLLM = (
-    "vLLM 0.33.0 positions each frame of a Keye-VL Preview video like an image, unlike the publisher's code "
-    "and training. Serve video on vLLM 0.35.0 with swift_ext installed, or with --infer_backend transformers."
-)
 
 
 class KeyePreparer(NativePreparer):
@@ -79,24 +72,3 @@ class KeyePreparer(NativePreparer):
             patches[done : done + count].view(cut.shape).copy_(cut)
             done += count
         return patches
-
-    def for_server(self, plan: MediaPlan, engine: str) -> ServerMedia:
-        placeholder = self.placeholder(plan, engine)
-        # The media is resized already, so the server's limits must admit any size.
-        options = {"min_pixels": self.unit**2, "max_pixels": max(2**26, self.limits.max_pixels * 2)}
-        if plan.kind == "image":
-            return ServerMedia(placeholder, bicubic(next(read(plan)), plan.sizes[0]), options)
-        data, video_options = self.video_for_server(plan)
-        return ServerMedia(placeholder, data, {**options, **video_options})
-
-    def video_for_server(self, plan: MediaPlan) -> tuple[Tensor, Keys]:
-        _warn_of_video_positions()
-        return torch.stack(list(self.frames(plan))), {"fps": [1 / plan.seconds_per_frame]}
-
-    def serving_notes(self, has_video: bool) -> list[str]:
-        return [VIDEO_ON_VLLM] if has_video else []
-
-
-@cache
-def _warn_of_video_positions() -> None:
-    logging.getLogger("swift_ext").warning(VIDEO_ON_VLLM)

@@ -11,7 +11,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -20,7 +19,7 @@ from swift_ext import media
 from swift_ext.families.frames import bicubic, channels_first, evenly, first_header, read
 from swift_ext.families.keye import probes
 from swift_ext.families.keye.prepare import KeyePreparer
-from swift_ext.families.spec import Keys, VideoInput, media_key, token_id
+from swift_ext.families.spec import VideoInput, media_key, token_id
 from swift_ext.geometry import sizes
 from swift_ext.geometry.plan import MediaPlan, Size
 
@@ -104,24 +103,6 @@ class SlowFastPreparer(KeyePreparer):
         if plan.kind == "image":
             return super().frames(plan)
         return (_bilinear(frame, size) for frame, size in zip(_unresized(plan), plan.sizes, strict=True))
-
-    def serving_notes(self, has_video: bool) -> list[str]:
-        return []
-
-    def video_for_server(self, plan: MediaPlan) -> tuple[Tensor, Keys]:
-        """vLLM's processor takes all frames at one size, and resizes each to the size given for its type."""
-        slow = plan.sizes[0]
-        fast = plan.sizes[plan.fast.index(True)] if any(plan.fast) else slow
-        options: Keys = {
-            "frame_types": [torch.tensor(plan.fast, dtype=torch.int32)],
-            "width": [slow[0]],
-            "height": [slow[1]],
-            "fast_width": [fast[0]],
-            "fast_height": [fast[1]],
-        }
-        if plan.times:
-            options["timestamps"] = [torch.tensor(plan.times, dtype=torch.float32)]
-        return torch.stack(list(_unresized(plan))), options
 
 
 def slow_and_fast_sizes(

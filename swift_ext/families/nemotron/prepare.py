@@ -14,7 +14,7 @@ from swift_ext import media
 from swift_ext.errors import RowError
 from swift_ext.families.frames import bicubic, channels_first, evenly, first_header, read
 from swift_ext.families.nemotron.tiling import tile_grid
-from swift_ext.families.spec import Keys, Preparer, ServerMedia, VideoInput, token_id
+from swift_ext.families.spec import Keys, Preparer, VideoInput, token_id
 from swift_ext.geometry import sizes
 from swift_ext.geometry.plan import Grid, MediaPlan
 from swift_ext.json_files import optional_json
@@ -38,7 +38,6 @@ class TilePreparer(Preparer):
         self.start, self.end = token_id(tokenizer, "<img>"), token_id(tokenizer, "</img>")
         self.pad_ids = (context,)
         self.marker_ids = (self.start, self.end, context)
-        self.tag_ids = tokenizer.encode("<image>", add_special_tokens=False)
         self.limits = self.defaults = defaults
 
     def plan_image(self, source: media.Source) -> MediaPlan:
@@ -68,16 +67,6 @@ class TilePreparer(Preparer):
     def dummy(self) -> MediaPlan:
         size = self.tile, self.tile
         return MediaPlan("image", (media.resolve(Image.new("RGB", (1, 1))),), (1, 1), (size,), (self.grid,), self.merge)
-
-    def for_server(self, plan: MediaPlan, engine: str) -> ServerMedia:
-        if plan.kind == "video":
-            raise RowError(
-                "unsupported_media",
-                f"{engine} takes no video for this model.",
-                "Use --infer_backend transformers.",
-            )
-        options = {"min_dynamic_patch": self.limits.min_num, "max_dynamic_patch": self.limits.max_num}
-        return ServerMedia([-100] if engine == "lmdeploy" else self.tag_ids, next(read(plan)), options)
 
 
 class NanoPreparer(TilePreparer):

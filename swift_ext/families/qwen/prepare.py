@@ -8,19 +8,20 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from swift_ext import media
-from swift_ext.errors import SetupError
+from swift_ext.errors import RowError, SetupError
 from swift_ext.families.frames import bicubic, evenly, first_header, read
 from swift_ext.families.native import NativePreparer, in_pairs, resize_frame
 from swift_ext.families.qwen import processor_files
 from swift_ext.families.spec import Keys, ServerMedia, VideoInput, token_id
 from swift_ext.geometry.plan import MediaPlan
+from swift_ext.geometry.positions import time_positions
 from swift_ext.limits import chosen_limits
 from swift_ext.settings import Settings, positive_integer
 
@@ -34,10 +35,6 @@ SAMPLED_BY_SERVER = (
     "A server that is given a video file picks its frames and their size by a rule of its own. "
     "For the trained ones, serve with `swift-ext deploy`, which samples and resizes first."
 )
-ROUNDED_RATE = (
-    "vLLM rounds a Qwen2.5-VL clip's frame rate to the model's dtype, so a frame's time position can be off by one, "
-    "and by more in a clip of several minutes. --infer_backend transformers has the trained positions."
-)
 OUTER_MARKERS = (
     "vLLM on transformers 5.10 to 5.24 puts one more pair of vision markers around a clip than the publisher's code "
     "and training do. Serve video with `swift-ext deploy`, or on transformers 5.25 or later."
@@ -46,8 +43,6 @@ OUTER_MARKERS = (
 
 class QwenPreparer(NativePreparer):
     """Qwen2.5-VL: a clip is one block of pads, whose positions tell the time."""
-
-    backend_notes: ClassVar[tuple[str, ...]] = (ROUNDED_RATE,)
 
     def __init__(self, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__(folder, config, tokenizer)
@@ -113,18 +108,39 @@ class QwenPreparer(NativePreparer):
             patches[index // 2, ..., half, :, :] = cut
         return patches.flatten(0, 4)
 
-    def for_server(self, plan: MediaPlan, engine: str) -> ServerMedia:
-        placeholder, options = self.placeholder(plan, engine), {"do_resize": False}
+    def for_server(self, plan: MediaPlan) -> ServerMedia:
+        placeholder, options = self.placeholder(plan), {"do_resize": False}
         if plan.kind == "image":
             return ServerMedia(placeholder, bicubic(next(read(plan)), plan.sizes[0]), options)
         data, video_options = self.video_for_server(plan, torch.stack(list(self.frames(plan))))
         return ServerMedia(placeholder, data, {**options, **video_options})
 
+    def placeholder(self, plan: MediaPlan) -> list[int]:
+        """The ids that vLLM expands into the media's span."""
+        return [self.start, self.pads[plan.kind], self.end]
+
     def video_for_server(self, plan: MediaPlan, frames: Tensor) -> tuple[object, Keys]:
         """The resized `frames` with whatever tells a server their times, and the processor's options."""
         count = len(frames)
-        metadata = {"fps": 2 / plan.seconds_per_frame, "frames_indices": list(range(count)), "total_num_frames": count}
+        rate = 2 / self._seconds_for_server(plan)
+        metadata = {"fps": rate, "frames_indices": list(range(count)), "total_num_frames": count}
         return (frames, metadata), {"do_sample_frames": False}
+
+    def _seconds_for_server(self, plan: MediaPlan) -> float:
+        """The float32 seconds between pairs from which vLLM, multiplying in float64, gets the trained positions."""
+        pairs = np.arange(plan.grids[0].frames)
+        trained = time_positions(pairs, plan.seconds_per_frame, self.tokens_per_second)
+        seconds = np.float32(plan.seconds_per_frame)
+        # Float32 may round a product up to a whole number. A step or two more then makes float64 reach it too.
+        for _ in range(3):
+            if np.array_equal(trained, np.trunc(pairs * (float(seconds) * self.tokens_per_second))):
+                return float(seconds)
+            seconds = np.nextafter(seconds, np.float32(np.inf))
+        raise RowError(
+            "unsupported_media",
+            f"vLLM cannot give the frames of {plan.sources[0].name} the time positions that they have in training.",
+            "Use --infer_backend transformers, or a slightly shorter span of the clip.",
+        )
 
     def server_settings(self) -> dict[str, Keys]:
         settings = super().server_settings()
@@ -139,8 +155,6 @@ class QwenPreparer(NativePreparer):
 
 class TimestampPreparer(QwenPreparer):
     """Qwen3-VL and Qwen3.5: each pair of frames is laid out like an image, after a text such as `<0.3 seconds>`."""
-
-    backend_notes = ()
 
     def __init__(self, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__(folder, config, tokenizer)
@@ -169,9 +183,9 @@ class TimestampPreparer(QwenPreparer):
             ids += [*pads, self.end]
         return ids, tuple(offsets)
 
-    def placeholder(self, plan: MediaPlan, engine: str) -> list[int]:
+    def placeholder(self, plan: MediaPlan) -> list[int]:
         """vLLM writes the markers of each pair, and would keep those around the placeholder too."""
-        return [self.pads["video"]] if (plan.kind, engine) == ("video", "vllm") else super().placeholder(plan, engine)
+        return [self.pads["video"]] if plan.kind == "video" else super().placeholder(plan)
 
     def video_for_server(self, plan: MediaPlan, frames: Tensor) -> tuple[object, Keys]:
         """Servers work timestamps out from frame numbers, so the frames are numbered in tenths of a second."""

@@ -23,7 +23,7 @@ from swift_ext import media
 from swift_ext.errors import RowError, SetupError
 from swift_ext.families.frames import channels_first, read
 from swift_ext.families.smolvlm.model import MEAN, STD
-from swift_ext.families.spec import Keys, Preparer, ServerMedia, VideoInput, token_id
+from swift_ext.families.spec import Keys, Preparer, VideoInput, token_id
 from swift_ext.geometry.plan import Grid, MediaPlan, Size
 from swift_ext.json_files import optional_json
 from swift_ext.limits import Limits
@@ -133,9 +133,6 @@ class SmolVLMPreparer(Preparer):
     def dummy(self) -> MediaPlan:
         size = self.tile, self.tile
         return MediaPlan("image", (media.resolve(Image.new("RGB", (1, 1))),), (1, 1), (size,), (self.grid,), self.merge)
-
-    def for_server(self, plan: MediaPlan, engine: str) -> ServerMedia:
-        return ServerMedia(list(self.pad_ids), next(read(plan)), self._processor_keys())
 
     def server_settings(self) -> dict[str, Keys]:
         keys = self._processor_keys()

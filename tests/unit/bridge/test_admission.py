@@ -7,10 +7,11 @@ from swift.infer_engine import InferRequest
 from swift.utils import SafeUrlFetcher
 
 from swift_ext import media
-from swift_ext.bridge.serving.admission import Admission, ServerGuard
+from swift_ext.bridge.patches import extend
+from swift_ext.bridge.serving.admission import ServerGuard
+from swift_ext.bridge.serving.served import ServedTemplate
 from swift_ext.media import download
 from swift_ext.media.errors import without_content
-from swift_ext.settings import Settings
 from tests.samples import numbered_frames, refused, serving, write_image, write_video
 from tests.support import EMBED, WIDE, template_for
 
@@ -77,14 +78,14 @@ def test_a_videos_frames_have_the_limit_of_an_image(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "mode"), [*(("keye_vl", mode) for mode in ("transformers", "vllm", "sglang")), (EMBED, "transformers")]
+    ("family", "mode"), [*(("keye_vl", mode) for mode in ("transformers", "vllm")), (EMBED, "transformers")]
 )
 def test_every_backend_is_guarded_but_only_in_a_server(tmp_path, monkeypatch, family, mode):
     monkeypatch.setenv("SWIFT_MEDIA_ALLOWED_DIRS", str(tmp_path))
     template = template_for(family, mode=mode)
     request = InferRequest([{"role": "user", "content": "<image>What?"}], images=[str(WIDE)])
     assert template.encode(request, True)["input_ids"]
-    Admission(template, Settings.read())
+    extend(template, ServedTemplate)
     with refused("forbidden_path", WIDE):
         template.encode(request, True)
 

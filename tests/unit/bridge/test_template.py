@@ -339,29 +339,21 @@ def test_truncation_never_cuts_a_span(family, strategy):
     assert any(length < len(whole) for length in kept) == (strategy != "raise")
 
 
-@pytest.mark.parametrize("mode", ["vllm", "sglang", "lmdeploy"])
 @pytest.mark.parametrize("family", KEYE)
-def test_servers_get_placeholders_and_the_trained_pixels(family, mode):
+def test_vllm_gets_placeholders_and_the_trained_pixels(family):
     row = chat("<image>A<video>", images=[WIDE], videos=[CLIP])
-    template, trained = template_for(family, mode=mode), template_for(family, mode="transformers")
+    template, trained = template_for(family, mode="vllm"), template_for(family, mode="transformers")
     encoded, (image, video) = template.encode(row), (span.media for span in trained.plan(row)["spans"])
-    pad = "" if mode == "lmdeploy" else "<|image_pad|>"
-    expected = f"user\n<|vision_start|>{pad}<|vision_end|>A<|vision_start|><|video_pad|><|vision_end|><|im_end|>"
+    expected = "user\n<|vision_start|><|image_pad|><|vision_end|>A<|vision_start|><|video_pad|><|vision_end|><|im_end|>"
     assert expected in text_of(template, encoded["input_ids"])
-    assert encoded["input_ids"].count(-100) == (mode == "lmdeploy")
-    assert np.array_equal(encoded["images"][0], next(trained.preparer.frames(image)).permute(1, 2, 0))
-    assert len(encoded["videos"][0]) == len(video.frames)
-    assert ("mm_processor_kwargs" in encoded) == (mode == "vllm")
+    assert torch.equal(encoded["images"][0].pixels, trained.preparer.pixels(image))
+    assert torch.equal(encoded["videos"][0].pixels, trained.preparer.pixels(video))
 
 
-def test_nemotron_servers_get_one_tag_and_the_tile_limit():
-    for family in FAMILIES[2:]:
-        template = template_for(family, {"MAX_NUM": 3}, "vllm")
-        encoded = template.encode(chat("<image>A", images=[WIDE]))
-        text = text_of(template, encoded["input_ids"])
-        assert text.count("<image>") == 1 and "<img>" not in text
-        assert encoded["images"][0].size == Image.open(WIDE).size
-        assert encoded["mm_processor_kwargs"]["max_dynamic_patch"] == 3
+@pytest.mark.parametrize("mode", ["sglang", "lmdeploy"])
+def test_other_servers_are_refused(mode):
+    with pytest.raises(ValueError, match=f"--infer_backend {mode} is not supported"):
+        template_for("keye_vl", mode=mode).encode(chat("Hi"))
 
 
 @pytest.mark.parametrize(

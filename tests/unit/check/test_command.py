@@ -130,9 +130,9 @@ def test_packing_and_sharing_are_estimated(check):
 
 
 def test_settings_that_a_server_would_not_use(check):
-    limit, system, video = check([chat("<video>", "A.", videos=[FRAMES])], env={"FPS": 1}).serving
+    limit, system = check([chat("<video>", "A.", videos=[FRAMES])], env={"FPS": 1}).serving
     assert "FPS is 1.0 here and 2.0 by default" in limit
-    assert "--system 'You are a helpful assistant.'" in system and "vLLM 0.33.0" in video
+    assert "--system 'You are a helpful assistant.'" in system
     assert check([TEXT], env={}, system="You are a helpful assistant.").serving == []
     assert check([chat("<video>", "A.", videos=[CLIP])], env={}, family="keye_vl_1_5").serving == []
     [system] = check([TEXT], env={}, family="nemotron_nano_vl", system="Be brief.").serving

@@ -16,7 +16,7 @@ from swift_ext import SetupError
 from swift_ext.bridge.serving.vllm_backend import check_adapter
 from swift_ext.families.registry import FAMILIES
 from swift_ext.vllm.command import how_to_serve
-from swift_ext.vllm.support import YARN, rope_notes
+from swift_ext.vllm.support import has_other_rope
 from tests.support import ROOT, checkpoint, load, template_for
 
 LAYER = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -70,11 +70,11 @@ def test_a_rank_above_vllms_is_refused(tmp_path):
         check_adapter(write_adapter(tmp_path, rank=32), FAMILIES["keye_vl"], max_rank=16)
 
 
-@pytest.mark.parametrize(("family", "notes"), [("keye_vl", [YARN]), ("nemotron_nano_vl", [])])
-def test_yarn_is_named_only_where_positions_have_three_axes(family, notes):
+@pytest.mark.parametrize(("family", "differs"), [("keye_vl", True), ("nemotron_nano_vl", False)])
+def test_yarn_differs_only_where_positions_have_three_axes(family, differs):
     scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
-    assert rope_notes(load(family, load_model=False)[1].model_info.config) == []
-    assert rope_notes(load(family, load_model=False, rope_scaling=scaling)[1].model_info.config) == notes
+    assert not has_other_rope(load(family, load_model=False)[1].model_info.config)
+    assert has_other_rope(load(family, load_model=False, rope_scaling=scaling)[1].model_info.config) == differs
 
 
 def notice(family, folder):
@@ -92,5 +92,5 @@ def test_an_export_for_vllms_own_model_names_what_differs(tmp_path):
     assert "system prompt" not in notice("qwen2_5_vl_ext", tmp_path)
     (tmp_path / "args.json").write_text('{"system": "Be brief."}')
     text = notice("qwen2_5_vl_ext", tmp_path)
-    assert "--config-format" not in text and "picks its frames" in text and "frame rate" in text
+    assert "--config-format" not in text and "picks its frames" in text
     assert "trained with 'Be brief.', and a request gets 'You are a helpful assistant.'" in text

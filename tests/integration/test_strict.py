@@ -1,12 +1,14 @@
 """With no flag given, a job stops rather than lose or cut more than a few rows."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 from tests import jobs
 from tests.recording import skipped
-from tests.support import chat, checkpoint
+from tests.samples import serving
+from tests.support import WIDE, chat, checkpoint
 from tests.training import train, write_rows
 
 UNASKED = {"strict": None, "max_length": 100, "per_device_train_batch_size": 4, "check": False}
@@ -69,3 +71,11 @@ def test_a_mix_uses_every_row_and_the_summary_gives_each_file(tmp_path):
     run = train(tmp_path, "keye_vl", many, env={"SWIFT_EXT_LAUNCH_MODE": "direct"}, **options)
     assert "48 rows read" in run.log and "many.jsonl: 40 rows (" in run.log and "few.jsonl: 8 rows drawn" in run.log
     assert json.loads((run.output / "args.json").read_text())["stopping_strategy"] == "all_exhausted"
+
+
+def test_two_ranks_and_their_workers_fetch_a_url_once_in_a_run(tmp_path):
+    with serving(Path(WIDE).read_bytes()) as server:
+        rows = [chat("<image>Which?", str(number), images=[f"{server.url}/a.png"]) for number in range(4)]
+        options = {"ranks": 2, "num_train_epochs": 2, "dataloader_num_workers": 1, "env": {"no_proxy": "127.0.0.1"}}
+        run = train(tmp_path, "keye_vl", rows, **options)
+    assert server.requests == ["/a.png"] and not (run.output / "_downloads").exists()

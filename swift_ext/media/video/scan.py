@@ -99,7 +99,7 @@ def scan(source: Source, demuxer: str, max_pixels: int, max_frames: int) -> Iter
 
 def _index_overruns(stream: VideoStream, length: int | None) -> bool:
     """An MP4 may leave the size of its data open, but its index still says where the last frame ends."""
-    entries = getattr(stream, "index_entries", ())  # Older PyAV lacks it.
+    entries = stream.index_entries
     last = entries[len(entries) - 1] if len(entries) else None
     return last is not None and length is not None and last.pos + last.size > length
 

@@ -122,7 +122,18 @@ def _in_tuning(args: SwiftArguments) -> Iterator[Idle]:
     if tuner == "lora":
         reason = f"{with_tuner} Choose what learns with --target_modules and --modules_to_save."
         yield Idle("freeze_parameters* trainable_parameters*", "tuner_type", reason)
+    if tuner == "lora_llm":
+        reason = (
+            f"{with_tuner} It puts plain LoRA on all of the decoder's linear layers, and trains the tower and the "
+            "projector in full. Leave it out, or use --tuner_type lora with --modules_to_save."
+        )
+        yield Idle("target_regex target_parameters modules_to_save init_weights freeze_*", "tuner_type", reason)
+        yield Idle("lora_dropout lora_bias lora_dtype use_dora use_rslora trainable_parameters*", "tuner_type", reason)
+        if args.target_modules != ["all-linear"]:
+            yield Idle("target_modules", "tuner_type", reason)
     if args.target_regex:
+        reason = "beside --target_regex, which alone decides what gets an adapter. Leave it out."
+        yield Idle("freeze_vit freeze_aligner freeze_llm", "target_regex", reason)
         yield Idle("target_modules", "target_regex", "beside --target_regex. Give one of the two.")
     if args.init_weights != "lora-ga":
         yield Idle("lora_ga_*", "init_weights", "without --init_weights lora-ga. Add that, or leave it out.")

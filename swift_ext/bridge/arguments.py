@@ -21,6 +21,7 @@ from swift_ext.bridge.models import build_template, remembered_checkpoint
 from swift_ext.bridge.patches import family_of
 from swift_ext.bridge.training.grpo_arguments import check_grpo
 from swift_ext.bridge.training.task_metrics import set_up_task_metrics
+from swift_ext.bridge.tuners import refuse_tuner
 from swift_ext.errors import SetupError
 from swift_ext.families.registry import FAMILIES
 from swift_ext.families.spec import Family
@@ -50,6 +51,7 @@ def start_up(original: Callable[..., Any], args: BaseArguments) -> None:
         if isinstance(args, SftArguments):
             set_up_task_metrics(args)
         _refuse_unsupported(args, family)
+        refuse_tuner(args)
         set_row_defaults(args)
         if getattr(args, "rlhf_type", None) == "grpo":
             check_grpo(args)

@@ -113,7 +113,10 @@ def _make(args: BaseArguments) -> Job:
         packing=bool(flag("packing")),
         pack_length=flag("packing_length") or flag("max_length"),
         packs_in_order=flag("packing_strategy") == "sequential",
-        full_logits=any(map(flag, FULL_LOGITS_FLAGS)) or flag("use_logits_to_keep") is False,
+        # AdaLoRA adds its penalty to the model's own mean loss.
+        full_logits=any(map(flag, FULL_LOGITS_FLAGS))
+        or flag("use_logits_to_keep") is False
+        or flag("tuner_type") == "adalora",
         args=args,
     )
 

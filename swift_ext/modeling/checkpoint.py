@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 from transformers import PreTrainedConfig
 
 from swift_ext.errors import SetupError
@@ -87,6 +88,16 @@ def stored_shapes(folder: Path) -> Shapes:
         except (OSError, SafetensorError) as error:
             raise SetupError(f"{folder / file} cannot be read ({error}). Download it again.") from error
     return shapes
+
+
+def stored_tensors(folder: Path, prefix: str) -> dict[str, Tensor]:
+    """The checkpoint's tensors whose names begin with `prefix`."""
+    tensors = {}
+    for file in sorted(folder.glob("model*.safetensors")):
+        with safe_open(file, framework="pt") as stored:
+            names = stored.keys()
+            tensors.update({name: stored.get_tensor(name) for name in names if name.startswith(prefix)})
+    return tensors
 
 
 def check_tensors(folder: Path, stored: Shapes, expected: Shapes, tied: Iterable[str]) -> None:

@@ -34,6 +34,12 @@ class TransformersModel(GenerativeModel):
         route_attention(self.get_decoder())
         self.set_output_embeddings(self.get_output_embeddings())
 
+    def __getattr__(self, name: str) -> Any:
+        """Also find the vision modules of `self.model`, as ms-swift's tuners expect: peft's `model` is this object."""
+        if f"model.{name}" in (self.tower_name, *self.projector_names):
+            return getattr(self.model, name)
+        return super().__getattr__(name)
+
     @classmethod
     def is_custom_code(cls) -> bool:
         """No: transformers renames a checkpoint's tensors only for classes that it takes for its own."""

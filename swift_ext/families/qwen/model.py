@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import transformers
 from transformers import PreTrainedConfig
@@ -13,6 +13,7 @@ from swift_ext.errors import SetupError
 from swift_ext.families.qwen.linear_attention import SegmentDeltaNet
 from swift_ext.families.qwen.processor_files import image_settings
 from swift_ext.families.qwen.tower import DeepStackEncoder, PatchProduct, PixelScaling, SegmentAttention, WindowEncoder
+from swift_ext.modeling import checkpoint
 from swift_ext.modeling.precision import Float32Frequencies
 from swift_ext.modeling.transformers_models import TransformersModel, mix_in
 
@@ -71,3 +72,10 @@ class Qwen3_5ForConditionalGeneration(QwenModel, transformers.Qwen3_5ForConditio
         for layer in self.get_decoder().layers:
             if layer.block_type == "linear_attention":
                 mix_in(layer.linear_attn, SegmentDeltaNet)
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **keywords: Any) -> None:
+        """Also copy `mtp.*`, the head for speculative decoding, which transformers does not load."""
+        draft_head = checkpoint.stored_tensors(Path(self.name_or_path), "mtp.") if self.name_or_path else {}
+        if draft_head and keywords.get("is_main_process", True):
+            keywords["state_dict"] = {**(keywords.get("state_dict") or self.state_dict()), **draft_head}
+        super().save_pretrained(save_directory, **keywords)

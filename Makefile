@@ -16,7 +16,7 @@ demo-pretrained: install
 	$(BIN)/swift-ext demo --pretrained --output output/demo-pretrained
 
 test: $(VENV)/.installed-test
-	$(PYTEST) tests/unit tests/fidelity tests/contracts $(SMOKE)
+	$(PYTEST) tests/unit tests/fidelity tests/contracts benchmarks $(SMOKE)
 
 test-slow: $(VENV)/.installed-test
 	$(PYTEST) tests/integration --ignore $(SMOKE)

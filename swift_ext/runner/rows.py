@@ -6,7 +6,7 @@ import hashlib
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 
 import datasets
 from torch.utils.data import Dataset
@@ -187,13 +187,15 @@ class Rows(Dataset[object]):
         items: list[Item] = []
         before: Tokens | None = None
         planned = 0
+        examples_of = cache(lambda index: self.template.examples(self.rows[index]))
         for place, index in enumerate(group.rows):
             if place:
                 planned = min(planned, group.shared[place - 1])
-            row = self.rows[self.entries[index].index]
+            entry = self.entries[index]
+            row = self.rows[entry.index]
             try:
                 with self.template.naming(row):
-                    example = self._plan(self.entries[index], row)
+                    example = self._piece(entry, examples_of(entry.index))
                     tokens = Tokens.of(example.sequences[0]).shareable() if group.shared else None
                     shared = 0 if before is None or tokens is None else common_length(before.first(planned), tokens)
                     item = self.template.loaded(example, self.media, shared)
@@ -208,8 +210,9 @@ class Rows(Dataset[object]):
             before, planned = tokens, len(example.sequences[0])
         return items
 
-    def _plan(self, entry: Entry, row: Record) -> Example:
-        examples = self.template.examples(row)[entry.piece :]
+    def _piece(self, entry: Entry, of_its_row: list[Example]) -> Example:
+        """The entry's example, unless that has outgrown its place."""
+        examples = of_its_row[entry.piece :]
         if not examples or (self.options.packing and sum(examples[0].size.lengths) > sum(entry.lengths)):
             detail = "One of the row's files has changed since training began, and the row no longer fits its place."
             raise RowError("changed_file", detail, "Leave the files as they are during a run, or start it again.")

@@ -8,8 +8,6 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from benchmarks.launches import launches
-from benchmarks.models import SMALL
 from swift_ext.geometry.segments import Segment
 from swift_ext.modeling import devices
 from swift_ext.modeling.attention import CuSeqLens
@@ -60,12 +58,6 @@ def test_one_launch_a_layer_in_the_embedder():
     with varlen_on_any_device() as calls:
         assert_same(step(), expected)
     assert len(calls) == len(model.get_decoder().layers)
-
-
-def test_launches_do_not_grow_with_the_segments(tmp_path):
-    few, many = (launches(SMALL, tmp_path / f"{photos}", photos, 3) for photos in (2, 6))
-    assert few["one launch a layer"] == many["one launch a layer"]
-    assert many["a launch for each segment"] > few["a launch for each segment"] > few["one launch a layer"]
 
 
 @pytest.mark.parametrize(

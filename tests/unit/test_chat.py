@@ -1,4 +1,4 @@
-"""`swift_ext.Chat`, interactive `swift infer`, and the benchmark that times them."""
+"""`swift_ext.Chat` and interactive `swift infer`."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,6 @@ from PIL import Image
 from swift.pipelines import infer_main
 
 import swift_ext
-from benchmarks import chat as benchmark
 from swift_ext.modeling.model import GenerativeModel
 from tests import jobs
 from tests.engines import NO_REUSE, Rig, write_adapter
@@ -97,11 +96,3 @@ def test_interactive_infer_reuses_unless_switched_off(prompts):
     assert replies == wanted
     assert computed[0] == lengths[0]
     assert all(computed[turn] <= lengths[turn] - lengths[turn - 1] for turn in (1, 2))
-
-
-def test_the_benchmark_times_a_real_eighth_turn(tmp_path):
-    with environment(SMALL_VIDEO):
-        result = benchmark.measure(Path(checkpoint("keye_vl")), tmp_path, repeats=1)
-    assert result["frames"] == 16
-    assert 1 < result["reuse"]["computed_tokens"] < 150 < result["fresh"]["computed_tokens"]
-    assert result["same_first_token"]

@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from benchmarks import models
+from swift_ext.demo import miniature
 from tests.support import EVERY, QWEN, chat, opt_in
 from tests.training import some_rows
 
@@ -15,7 +15,13 @@ BFLOAT16 = {"torch_dtype": "bfloat16", "max_length": 4096}
 
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
-    return models.describe_keye(models.REAL, tmp_path_factory.mktemp("8b"))
+    """The configuration of Keye's 8B."""
+    folder = tmp_path_factory.mktemp("8b")
+    decoder = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "vocab_size": 151936}
+    decoder.update(num_attention_heads=32, num_key_value_heads=8, head_dim=128, max_position_embeddings=40960)
+    tower = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}
+    miniature.describe("keye_vl", folder, decoder, tower)
+    return folder
 
 
 @pytest.mark.parametrize("family", [*EVERY, *QWEN])

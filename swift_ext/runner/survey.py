@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from swift_ext.data.records import Record
 from swift_ext.data.skipped import SkippedRows
-from swift_ext.errors import RowError
+from swift_ext.errors import RowError, SetupError
 
 CHUNK_ROWS = 64
 
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class _Chunks(Dataset[list[tuple[int, T | RowError]]], Generic[T]):
+class _Chunks(Dataset[list[tuple[int, T | RowError]] | SetupError], Generic[T]):
     """One rank's rows, a chunk at a time."""
 
     rows: datasets.Dataset
@@ -33,10 +33,14 @@ class _Chunks(Dataset[list[tuple[int, T | RowError]]], Generic[T]):
     def __len__(self) -> int:
         return len(self.starts)
 
-    def __getitem__(self, chunk: int) -> list[tuple[int, T | RowError]]:
+    def __getitem__(self, chunk: int) -> list[tuple[int, T | RowError]] | SetupError:
+        """A `SetupError` is returned, since torch would put a worker's traceback into its message."""
         indices = list(range(len(self.rows))[self.starts[chunk] :][: self.size])
         rows = self.rows.__getitems__(indices) if indices else []
-        return [(index, self._outcome(row)) for index, row in zip(indices, rows, strict=True)]
+        try:
+            return [(index, self._outcome(row)) for index, row in zip(indices, rows, strict=True)]
+        except SetupError as error:
+            return error
 
     def _outcome(self, row: Record) -> T | RowError:
         try:
@@ -57,9 +61,15 @@ def map_rows(
     # Every rank gets as many chunks, since they exchange each one. The last may be empty.
     starts = range(rank * size, len(rows) + rank * size, ranks * size)
     workers = processes if processes > 1 else 0
-    chunks = DataLoader(_Chunks(rows, examine, starts, size), None, num_workers=workers, collate_fn=list)
+    chunks = DataLoader(_Chunks(rows, examine, starts, size), None, num_workers=workers, collate_fn=_unchanged)
     for chunk in tqdm(chunks, desc="Planning rows", unit="chunk", delay=2, disable=rank > 0):
+        if isinstance(chunk, SetupError):
+            raise chunk
         yield from from_all_ranks(chunk)
+
+
+def _unchanged(chunk: T) -> T:
+    return chunk
 
 
 @dataclass(frozen=True)

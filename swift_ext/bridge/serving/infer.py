@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import logging
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import cast
 
-from datasets import Dataset
 from swift.dataset import RowPreprocessor
 from swift.infer_engine import RequestConfig
 from swift.metrics import InferStats, compute_rouge_bleu
@@ -19,10 +18,11 @@ from tqdm import tqdm
 
 from swift_ext.bridge.datasets.questions import last_reply, question, taught_reply
 from swift_ext.bridge.datasets.skipping import reading, skipped_on_all_ranks
+from swift_ext.data.in_order import RowOrError, RowsWithErrors
 from swift_ext.data.records import Record, own_columns
-from swift_ext.data.skipped import FILTERED
 from swift_ext.data.summary import sum_up
 from swift_ext.errors import Origin, RowError
+from swift_ext.job import Job
 from swift_ext.media import keeping_downloads
 from swift_ext.redaction import redact_urls
 from swift_ext.runner.survey import from_all_ranks
@@ -61,17 +61,19 @@ class Outcome:
 class InferPipeline(SwiftInfer):
     """Answers each row of a dataset. One that fails gets an `error`, and ends the job only under `--strict true`."""
 
+    job: Job
+
     @keeping_downloads()
     def infer_dataset(self) -> list[Record]:
-        self._skipped, self._unread = skipped_on_all_ranks(self.args), defaultdict[str, deque[RowError]](deque)
-        config, rows = self.args.get_request_config(), self._prepare_val_dataset()
+        self._skipped = skipped_on_all_ranks(self.args)
+        config, rows = self.args.get_request_config(), self._load_rows()
         self.infer_kwargs["metrics"] = [InferStats()]
         streams = bool(config and config.stream)
         # The engine then returns a request's error in its place.
         self.infer_engine.strict = streams
         results, errors = [], []
-        for outcome in self._with_unread(self._outcomes(rows, config, streams)):
-            results.append(outcome.result(self.args.task_type == "causal_lm"))
+        for outcome in self._outcomes(rows, config, streams):
+            results.append(outcome.result(generative=not self.job.embeds))
             if self.jsonl_writer:
                 self.jsonl_writer.append(results[-1])
             if outcome.error:
@@ -83,7 +85,7 @@ class InferPipeline(SwiftInfer):
         del self.infer_kwargs["metrics"]
         return results
 
-    def _prepare_val_dataset(self) -> Dataset:
+    def _load_rows(self) -> RowsWithErrors:
         """Load the rows with all their columns, and keep the errors of those that cannot be read."""
         args, unread = self.args, list[RowError]()
 
@@ -93,26 +95,14 @@ class InferPipeline(SwiftInfer):
 
         chosen, args.remove_unused_columns = args.remove_unused_columns, False
         with reading(skip):
-            rows = super()._prepare_val_dataset()
+            rows = self._prepare_val_dataset()
         args.remove_unused_columns = chosen
-        # Of a split or a sample, nobody can say whether an unreadable row would have been in it.
-        if args.val_dataset and not args.val_dataset_sample:
-            origins = {error.origin: error for error in unread if error.origin and error.cause != FILTERED}
-            for origin in sorted(origins, key=lambda origin: origin.line):
-                self._unread[origin.file].append(origins[origin])
-        return rows
+        if not args.val_dataset or args.val_dataset_sample:
+            # Of a split or a sample, nobody can say whether an unreadable row would have been in it.
+            unread.clear()
+        return RowsWithErrors(rows, unread)
 
-    def _with_unread(self, outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
-        """Put each row that could not be read before the first later line of its file."""
-        for outcome in outcomes:
-            if origin := outcome.origin:
-                waiting = self._unread[origin.file]
-                while waiting and waiting[0].origin and waiting[0].origin.line < origin.line:
-                    yield Outcome(waiting[0].origin, error=waiting.popleft())
-            yield outcome
-        yield from (Outcome(error.origin, error=error) for waiting in self._unread.values() for error in waiting)
-
-    def _outcomes(self, rows: Dataset, config: RequestConfig, streams: bool) -> Iterator[Outcome]:
+    def _outcomes(self, rows: RowsWithErrors, config: RequestConfig, streams: bool) -> Iterator[Outcome]:
         """Every rank answers a share of each chunk of rows, and learns the whole chunk's outcomes."""
         args, remaining = self.args, iter(rows)
         # The ranks of one tensor-parallel vLLM engine answer the same rows.
@@ -136,9 +126,12 @@ class InferPipeline(SwiftInfer):
             return most
         return min(most, args.max_batch_size * (engines * BATCHES_BETWEEN_MEETINGS if engines > 1 else 1))
 
-    def _begin(self, row: Record) -> Outcome:
-        outcome = Outcome(Origin.of(row), self.template.anchored(row), last_reply(row))
-        if self.args.task_type != "causal_lm":
+    def _begin(self, read: RowOrError) -> Outcome:
+        if read.error:
+            return Outcome(read.origin, error=read.error)
+        row = read.record
+        outcome = Outcome(read.origin, self.template.anchored(row), last_reply(row))
+        if self.job.embeds:
             outcome.labels = row.get("label")
             return outcome
         try:
@@ -153,7 +146,7 @@ class InferPipeline(SwiftInfer):
         if self.args.remove_unused_columns:
             unused = own_columns(row).keys() - RowPreprocessor.standard_keys
             row = {name: value for name, value in row.items() if name not in unused}
-        return question(row) if self.args.task_type == "causal_lm" else row
+        return row if self.job.embeds else question(row)
 
     def _answer(self, outcomes: list[Outcome], config: RequestConfig) -> None:
         requests = [self._request(outcome.row) for outcome in outcomes]
@@ -164,7 +157,7 @@ class InferPipeline(SwiftInfer):
                 outcome.error, reply.origin = reply, outcome.origin
             elif isinstance(reply, Exception):
                 raise reply
-            elif self.args.task_type == "embedding":
+            elif self.job.embeds:
                 outcome.response = reply.data[0].embedding
             else:
                 outcome.response, outcome.logprobs = reply.choices[0].message.content, reply.choices[0].logprobs

@@ -5,21 +5,21 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from swift.arguments.base_args.data_args import DataArguments
 from swift.dataset import load_dataset
 from swift.dataset.dataset_syntax import DatasetSyntax
 from swift.utils import import_external_file, json_parse_to_dict
 
-from swift_ext.bridge.datasets.skipping import FILTERED, reading
+from swift_ext.bridge.datasets.skipping import reading
 from swift_ext.bridge.flags import defaults
 from swift_ext.bridge.job import lent_variables, parse_flags, read_job
 from swift_ext.bridge.register import register_all
 from swift_ext.config import flags_in
 from swift_ext.data import records
-from swift_ext.data.records import Record
-from swift_ext.errors import Origin, RowError, SetupError
+from swift_ext.data.in_order import RowOrError, RowsWithErrors
+from swift_ext.errors import RowError, SetupError
 from swift_ext.job import Job
 
 logger = logging.getLogger("swift_ext")
@@ -34,15 +34,7 @@ ORDER_FLAGS = (
     "remove_unused_columns",
 )
 """`swift infer` takes these too, but scoring reads every row whole and in order."""
-
-
-@dataclass(frozen=True)
-class ScoredRow:
-    """A row's columns, or the reason why it has none."""
-
-    origin: Origin | None
-    record: Record = field(default_factory=dict)
-    error: RowError | None = None
+ScoredRow = RowOrError
 
 
 @dataclass
@@ -97,13 +89,13 @@ def _parse(words: Sequence[str]) -> RowArguments:
     return args
 
 
-def load_rows(job: Job, datasets: Sequence[str]) -> list[ScoredRow]:
+def load_rows(job: Job, datasets: Sequence[str]) -> list[RowOrError]:
     """Read `datasets` as training does, but keep every column and the order."""
     with lent_variables(job.variables):
         return [row for dataset in datasets for row in _load(dataset, job.args)]
 
 
-def _load(dataset: str, args: RowArguments) -> list[ScoredRow]:
+def _load(dataset: str, args: RowArguments) -> list[RowOrError]:
     path = str(DatasetSyntax.parse(dataset).dataset)
     if (records.is_supported(path) or os.path.isabs(path)) and not os.path.exists(path):
         raise SetupError(f"There is no dataset {os.path.abspath(path)}.")
@@ -124,8 +116,4 @@ def _load(dataset: str, args: RowArguments) -> list[ScoredRow]:
     except (AssertionError, OSError, ValueError) as error:
         first = f" The first fault: {errors[0]}" if errors else ""
         raise SetupError(f"{dataset} cannot be loaded: {error}{first}") from error
-    rows = [ScoredRow(Origin.of(record), records.without_nulls(record)) for record in loaded]
-    rows += [ScoredRow(error.origin, error=error) for error in errors if error.cause != FILTERED]
-    places = [(row.origin.file, row.origin.line) if row.origin else ("", 0) for row in rows]
-    files = {file: number for number, file in enumerate(dict.fromkeys(file for file, _ in places))}
-    return [rows[index] for index in sorted(range(len(rows)), key=lambda i: (files[places[i][0]], places[i][1]))]
+    return [replace(row, record=records.without_nulls(row.record)) for row in RowsWithErrors(loaded, errors)]

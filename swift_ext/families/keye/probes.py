@@ -20,7 +20,7 @@ _unwritten: dict[str, tuple[bool, ...]] = {}
 
 def remembered(key: str, frames: int, compute: Callable[[], tuple[bool, ...]]) -> tuple[bool, ...]:
     """The stored flags for `key`, or else those that `compute` finds, which are then stored."""
-    path = Settings.read().cache_home / "probes-v1" / key[:2] / key
+    path = Settings.current().cache_home / "probes-v1" / key[:2] / key
     with suppress(OSError, ValueError):
         text = path.read_text(encoding="ascii")
         if text == _line(text[:frames]):

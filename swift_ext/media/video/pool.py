@@ -74,7 +74,7 @@ _idle: deque[_Child] = deque()
 
 def run(job: str, source: Source, arguments: tuple[object, ...], replies: int) -> Iterator[Any]:
     """The job's `replies` results. Time that the caller spends between them does not count towards the deadline."""
-    limit = left = Settings.read().decode_timeout
+    limit = left = Settings.current().decode_timeout
     child = _take()
     finished = False
     try:

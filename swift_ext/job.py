@@ -27,7 +27,7 @@ class Job:
     """None if the job trains nothing."""
     tuner: str = "lora"
     checkpoints: tuple[str, ...] = ()
-    """The checkpoint to resume and the adapters. The first that remembers its training decides the template."""
+    """The checkpoint to resume, or else the adapters. The first that remembers its training decides the template."""
     output_dir: str | None = None
     ranks: int = 1
     """How many processes each take their own share of the rows."""

@@ -93,7 +93,8 @@ def _make(args: BaseArguments) -> Job:
         return getattr(args, name, None)
 
     family = family_of(args)
-    folders = [flag("resume_from_checkpoint"), *(flag("adapters") or ())]
+    resumed = flag("resume_from_checkpoint")
+    folders = [resumed] if resumed else flag("adapters") or []
     return Job(
         settings=Settings.read(),
         family=family.name if family else None,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,8 +16,7 @@ from swift_ext.bridge.job import lent_variables
 from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.errors import SetupError
 from swift_ext.job import Job
-
-logger = logging.getLogger("swift_ext")
+from swift_ext.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -65,15 +63,17 @@ def build_template(job: Job, tokenizer: PreTrainedTokenizerBase, checkpoint: str
 
 
 def remembered_checkpoint(folders: Sequence[str]) -> str | None:
-    """The first of `folders` that remembers its training, with a warning if the others differ."""
+    """The first of `folders` that remembers its training. The others are applied with it, so must have its limits."""
     saved = limits.with_saved_file(folders)
     if not saved:
         return folders[0] if folders else None  # Its args.json may still say whether it reasons.
-    first = saved[0]
-    if differing := [folder for folder in saved if limits.read_saved(folder) != limits.read_saved(first)]:
-        logger.warning(
-            "%s trained with other media limits than %s, whose limits hold here. Serve them apart.",
-            ", ".join(differing),
-            first,
-        )
+    first, *others = saved
+    for other in others:
+        ours, theirs = (vars(limits.read_saved(folder)) for folder in (first, other))
+        variables = [name.upper() for name in ours if name != "given" and ours[name] != theirs[name]]
+        if unset := [name for name in variables if not Settings.current().text(name)]:
+            raise SetupError(
+                f"{first} and {other} were trained with different media limits, and would be applied together. "
+                f"Use one at a time, give each a name in `deploy` (NAME=FOLDER), or choose {' and '.join(unset)}."
+            )
     return first

@@ -8,6 +8,7 @@ from swift.arguments import DeployArguments, InferArguments, SftArguments
 from swift.utils import parse_args
 
 from swift_ext import Chat, SetupError
+from swift_ext.limits import Limits, write_saved
 from tests import jobs
 from tests.engines import write_adapter
 from tests.support import SMOL, checkpoint
@@ -60,6 +61,16 @@ def test_an_adapter_cannot_have_a_local_file_read_as_its_system_prompt(adapter, 
     edit_json(adapter / "args.json", system=str(notes))
     with pytest.raises(SetupError, match="Give --system yourself"):
         Chat(adapter)
+
+
+def test_stacked_adapters_must_agree_on_their_limits(adapter, tmp_path, monkeypatch):
+    other = shutil.copytree(adapter, tmp_path / "other")
+    write_saved(adapter, Limits(max_num=1))
+    write_saved(other, Limits(max_num=4))
+    with pytest.raises(SetupError, match="different media limits.* choose MAX_NUM"):
+        Chat(adapter, other)
+    monkeypatch.setenv("MAX_NUM", "4")
+    assert parse(InferArguments, adapters=[adapter, other]).get_template().preparer.limits.max_num == 4
 
 
 def parse(kind, **flags):

@@ -80,8 +80,7 @@ class Estimate:
     @cached_property
     def epoch_steps(self) -> int:
         args = self.args
-        even = self.ranks > 1 and not self.job.options.generative
-        dealing = Dealing(args.per_device_train_batch_size, self.ranks, args.dataloader_drop_last, even)
+        dealing = Dealing(args.per_device_train_batch_size, self.ranks, args.dataloader_drop_last)
         return max(1, math.ceil(len(dealing.rounds(len(self.packs))) / costs.accumulation(args, self.ranks)))
 
     @property

@@ -1,13 +1,26 @@
-"""The limit on the texts that a metric compares. Edit distances take time in proportion to both lengths multiplied."""
+"""The limits on references and replies. Edit distances take time in proportion to both lengths multiplied."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from swift_ext.errors import RowError
 
 MOST_CHARACTERS = 100_000
 """About 30 dense pages."""
+LEAST_REPLY_TOKENS = 128
+
+
+def longest_in_tokens(texts: Iterable[str], tokenize: Callable[[str], Sequence[str]]) -> int:
+    """The tokens in the longest of `texts`."""
+    return max((len(tokenize(text)) for text in set(texts)), default=0)
+
+
+def reply_limit(longest_reference: int) -> int:
+    """The most tokens that a reply gets unless the user says. An untuned model might otherwise write for hours."""
+    return max(LEAST_REPLY_TOKENS, 2 * longest_reference)
+
+
 MOST_PLACES = 2000
 """Of boxes and points in one reference. Each is compared with each of the reply's."""
 

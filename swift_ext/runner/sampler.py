@@ -34,16 +34,12 @@ class Dealing:
     batch_size: int
     ranks: int = 1
     drop_last: bool = False
-    even: bool = False
-    """Whether the batches of a round must be of one size, an empty one counting as a single row."""
 
     def rounds(self, count: int) -> list[range]:
         """The places in an order of `count` packs that each round takes. Rank r takes `round[r::ranks]`."""
         size = self.batch_size * self.ranks
         borders = list(range(0, count + 1, size))
         if count % size and not self.drop_last:
-            if self.even and count % size > self.ranks and count % self.ranks:
-                borders.append(count - count % self.ranks)
             borders.append(count)
         return [range(start, end) for start, end in pairwise(borders)]
 
@@ -120,20 +116,15 @@ class EpochSampler(Sampler[list[Pack]]):
 
 @dataclass(frozen=True)
 class Batches(Dataset[Item | list[Item]]):
-    """Loads a batch without the rows that fail, unless it must keep its size."""
+    """Loads a batch without the rows that fail."""
 
     rows: Rows
-    even: bool
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitems__(self, packs: list[Pack]) -> list[Item | list[Item]]:
-        refill = self.even and len(packs) > 1 and not self.rows.options.packing
-        action = "replaced by another" if refill else "skipped"
-        items = [self.rows.fetch(pack, action) for pack in packs]
-        if refill:
-            return [item or self.rows.first_from(pack[0].rows[0]) for item, pack in zip(items, packs, strict=True)]
+        items = [self.rows.fetch(pack) for pack in packs]
         return [item for item in items if item] or [self._filler()]
 
     def _filler(self) -> Item:

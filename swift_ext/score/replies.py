@@ -9,14 +9,13 @@ from swift_ext.bridge.serving.batches import Prompt
 from swift_ext.bridge.serving.scored_rows import ScoredRow
 from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.errors import RowError
+from swift_ext.metrics.lengths import longest_in_tokens, reply_limit
 from swift_ext.metrics.reference import reply_text, split_reply
 from swift_ext.score.answers import Answer, expected
 from swift_ext.score.asking import Outputs
 from swift_ext.score.judging import Judge
 from swift_ext.score.scales import on_stored_scale
 from swift_ext.score.stored import stored_replies
-
-LEAST_TOKENS = 128
 
 
 class Questions:
@@ -37,10 +36,10 @@ class Questions:
         return [prompt.blanked() if blank else prompt for prompt in self._asked.values()]
 
     def most_tokens(self) -> int:
-        """Twice the longest reference, reasoning included. An untuned model might otherwise write for hours."""
+        """The limit on a reply, from the references with their reasoning."""
         texts = [text for each in self.expected if each.reference for text in each.reference.answers]
         texts += [reply_text(split_reply(self.rows[index].record["messages"])[1]) for index in self._asked]
-        return max([LEAST_TOKENS, *(2 * len(self.template.tokenizer.tokenize(text)) for text in set(texts))])
+        return reply_limit(longest_in_tokens(texts, self.template.tokenizer.tokenize))
 
     def answers(self, outputs: Outputs, blank: bool) -> list[Answer]:
         answers = list(self.expected)

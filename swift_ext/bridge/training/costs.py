@@ -15,7 +15,7 @@ from swift.model import get_model_processor
 from swift.pipelines.train.tuner import TunerMixin
 from swift.utils import json_parse_to_dict
 
-from swift_ext.bridge.training.loss import needs_full_logits
+from swift_ext.bridge.job import job_of
 from swift_ext.errors import SetupError
 from swift_ext.modeling.costs.memory import FLOAT, MemorySettings
 from swift_ext.modeling.costs.sizes import ModelSizes
@@ -94,14 +94,13 @@ def memory_settings(args: SftArguments, settings: Settings, ranks: int, *, fused
     else:
         # ms-swift trains no weight in float16.
         learning = FLOAT if args.is_adapter or args.torch_dtype == torch.float16 else weight
-    name, method = str(args.optim).lower(), getattr(args, "rlhf_type", None)
+    method = getattr(args, "rlhf_type", None)
     lean_layers = settings.lean_layers and has_known_layers(args)
-    moments = 0 if "sgd" in name or "adafactor" in name else 2
     return MemorySettings(
         weight_bytes=weight,
         compute_bytes=compute,
         learning_bytes=learning,
-        optimiser_bytes=moments * (1 if "8bit" in name else learning if stage is None else FLOAT),
+        optimiser_bytes=_optimiser_bytes(str(args.optim).lower(), learning, sharded=stage is not None),
         quantised_bits=int(args.quant_bits or 0) if args.quant_method and args.is_adapter else 0,
         ranks=ranks,
         zero_stage=stage,
@@ -113,10 +112,21 @@ def memory_settings(args: SftArguments, settings: Settings, ranks: int, *, fused
             args.gradient_checkpointing if args.vit_gradient_checkpointing is None else args.vit_gradient_checkpointing
         ),
         reference_model=method in ("dpo", "kto", "grpo") and args.tuner_type == "full",
-        full_logits=settings.share_prefix == 1 if method else needs_full_logits(args),
+        full_logits=settings.share_prefix == 1 if method else job_of(args).full_logits,
         fused_lora=lean_layers,
         selective_recompute=lean_layers,
         fused_layers=fused,
         eager=args.attn_impl == "eager",
         on_cpu=on_cpu,
     )
+
+
+def _optimiser_bytes(name: str, weight_bytes: int, sharded: bool) -> int:
+    """The optimiser's state for one learning weight. `sharded` is by DeepSpeed or FSDP, which step in float32."""
+    moments = 0 if "sgd" in name or "adafactor" in name else 2
+    if "8bit" in name:
+        return moments
+    if sharded or weight_bytes == FLOAT:
+        return moments * FLOAT
+    # Beside a bfloat16 weight it also keeps what rounding has left over.
+    return (moments + 1) * weight_bytes

@@ -26,19 +26,19 @@ from trl.trainer.utils import RepeatSampler, disable_dropout_in_model
 
 from swift_ext.bridge.datasets.planned import survey_of
 from swift_ext.bridge.datasets.skipping import skipped_on_all_ranks
-from swift_ext.bridge.job import job_of
 from swift_ext.bridge.patches import family_of
 from swift_ext.bridge.serving.vllm_backend import refuse_dropped
 from swift_ext.bridge.templates.chat import ChatTemplate
 from swift_ext.bridge.training.completions import CompletionTemplate, Sample
 from swift_ext.bridge.training.prompts import INDEX, GroupPrompt, Prompts, PromptTemplate, Row, is_metric, metric_reward
 from swift_ext.bridge.training.rollouts import roll_out
-from swift_ext.bridge.training.sharing import Sharing, swapped
+from swift_ext.bridge.training.sharing import Sharing
 from swift_ext.errors import RowError, SetupError
 from swift_ext.modeling.loss import Scoring
 from swift_ext.runner.collate import Batch
 from swift_ext.runner.logprobs import score_rows
 from swift_ext.runner.media import MediaLoader, MediaStore
+from swift_ext.swapping import swapped
 
 logger = logging.getLogger("swift_ext")
 
@@ -70,8 +70,8 @@ class Grpo(Sharing):
         teacher = keywords.get("teacher_model")
         if teacher is not None and family_of(teacher) is not template.family:
             raise SetupError(f"--teacher_model must be a {template.family.name} model too, to read the same batches.")
-        self._prompter = PromptTemplate.of(template, [*self.job.reward_funcs, *(self.job.reward_model or ())])
-        self._skipped = skipped_on_all_ranks(self.job)
+        self._prompter = PromptTemplate.of(template, [*self.job.args.reward_funcs, *(self.job.args.reward_model or ())])
+        self._skipped = skipped_on_all_ranks(self.job.args)
         self._media = MediaLoader(template.preparer)
         splits = self._plan(args, train_dataset, eval_dataset)
         super().__init__(*arguments, args=args, template=template, **splits, **keywords)
@@ -83,7 +83,7 @@ class Grpo(Sharing):
             "a teacher scores each completion": self._has_teacher_explicit()
             or {"teacher_prompt", "teacher_images"} & columns,
             "the rollout server's scheduler may split a completion": self.enable_server_multi_turn,
-            "--use_logits_to_keep false asks for full logits": self.job.use_logits_to_keep is False,
+            "--use_logits_to_keep false asks for full logits": self.job.args.use_logits_to_keep is False,
         }
         self.decide_sharing(template, "all completions of a group", obstacles)
         if self.shares and args.per_device_train_batch_size % args.num_generations:
@@ -101,7 +101,7 @@ class Grpo(Sharing):
 
     def _switch_off_dropout(self) -> None:
         """With dropout, the policy that is scored would differ from the one that sampled, and from pass to pass."""
-        if self.job.tuner_type == "lora" and self.job.lora_dropout:
+        if self.job.tuner == "lora" and self.job.args.lora_dropout:
             logger.info("GRPO trains without dropout, so --lora_dropout has no effect.")
         disable_dropout_in_model(self.model)
         # Attention holds its rate as a plain number.
@@ -110,7 +110,7 @@ class Grpo(Sharing):
                 setattr(module, name, 0.0)
 
     def _plan(self, args: GRPOConfig, training: Dataset, validation: Dataset | None) -> dict[str, Prompts | None]:
-        job, held_out = job_of(self.job), None
+        job, held_out = self.job, None
         train = Prompts(self._prompter, training, survey_of(job, "training"), self._media)
         flags = "--per_device_train_batch_size or --gradient_accumulation_steps"
         train.require_batch(args.generation_batch_size // args.num_generations, "training", flags)

@@ -11,9 +11,10 @@ from transformers import TrainingArguments
 
 from swift_ext.bridge.templates.chat import ChatTemplate
 from swift_ext.bridge.templates.encoded import Encoded, loaded_row
-from swift_ext.bridge.training.sharing import Sharing, swapped
+from swift_ext.bridge.training.sharing import Sharing
 from swift_ext.runner.collate import Batch, collate, share_start
 from swift_ext.runner.logprobs import RowScores, score_rows, with_tower_outputs
+from swift_ext.swapping import swapped
 
 SIDES = ("chosen_", "rejected_")
 """In KTO the second is the same prompt with another row's reply, from which the KL term is estimated."""
@@ -41,7 +42,7 @@ class PairCollator:
 
 class _Pairs(Sharing):
     def __init__(self, *arguments: object, template: ChatTemplate, **keywords: object) -> None:
-        obstacles = {"--use_logits_to_keep false asks for full logits": self.job.use_logits_to_keep is False}
+        obstacles = {"--use_logits_to_keep false asks for full logits": self.job.args.use_logits_to_keep is False}
         self.decide_sharing(template, "both replies of a pair", obstacles)
         super().__init__(*arguments, template=template, **keywords)
         self._tower: dict[str, Tensor] | None = None
@@ -94,7 +95,7 @@ class SharedWithoutReference(_Pairs):
         if not self.shares:
             return super().concatenated_forward(model, batch)
         sides = self.score_pairs(model, batch)
-        is_orpo = self.job.rlhf_type == "orpo"
+        is_orpo = self.job.method == "orpo"
         averaged = is_orpo or self.loss_type in ("ipo", "simpo")
         logps = (side.logps.sum(1) / (side.counts if averaged else 1) for side in sides)
         nll = -sides[0].token_mean(sides[0].logps)

@@ -20,10 +20,10 @@ from swift.template.utils import StopWordsCriteria
 from transformers import GenerationConfig
 
 from swift_ext.bridge.templates.question import Question
-from swift_ext.bridge.training.sharing import swapped
 from swift_ext.modeling.model import GenerativeModel
 from swift_ext.runner.generate import Decoding, Reply, generate
 from swift_ext.runner.media import MediaStore
+from swift_ext.swapping import swapped
 
 
 def roll_out(

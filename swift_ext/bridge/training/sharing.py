@@ -3,36 +3,24 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import cached_property
 
-from swift.arguments import RLHFArguments
 from torch import Tensor, nn
 
 from swift_ext.bridge.patches import TrainerMixin
 from swift_ext.bridge.templates.chat import ChatTemplate
+from swift_ext.job import Job
 from swift_ext.modeling.model import GenerativeModel
+from swift_ext.swapping import swapped  # noqa: F401
 
 logger = logging.getLogger("swift_ext")
-
-
-@contextmanager
-def swapped(owner: object, name: str, value: object) -> Iterator[None]:
-    """Give an attribute another value within the block."""
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
 
 
 class Sharing(TrainerMixin):
     """The base of trainers that can compute a prompt once for several replies."""
 
-    job: RLHFArguments
-    """The run's flags, of which a trainer's own `args` are only a part."""
+    job: Job
     shares: bool
 
     def decide_sharing(self, template: ChatTemplate, among: str, obstacles: Mapping[str, object]) -> None:
@@ -40,7 +28,7 @@ class Sharing(TrainerMixin):
         self.shares = template.settings.share_prefix > 1
         if not self.shares:
             return
-        obstacles = {**obstacles, "--tuner_type longlora pads every row": self.job.tuner_type == "longlora"}
+        obstacles = {**obstacles, "--tuner_type longlora pads every row": self.job.tuner == "longlora"}
         if reason := next((reason for reason, holds in obstacles.items() if holds), None):
             self.shares = False
             logger.warning("SWIFT_EXT_SHARE_PREFIX is set, but no prompt is shared: %s.", reason)

@@ -13,6 +13,8 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5DecoderLayer
 from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLTextDecoderLayer
 
+from swift_ext.swapping import swapped
+
 TESTED_LAYERS = (
     LlamaDecoderLayer,
     Qwen3DecoderLayer,
@@ -58,11 +60,7 @@ class Speedup(ABC):
 
     def _set(self, owner: object, name: str, value: object) -> None:
         """Give `owner` an attribute until the speed-up is switched off."""
-        if name in vars(owner):
-            self._undo.callback(setattr, owner, name, getattr(owner, name))
-        else:
-            self._undo.callback(delattr, owner, name)
-        setattr(owner, name, value)
+        self._undo.enter_context(swapped(owner, name, value))
 
 
 class LayerSpeedup(Speedup):

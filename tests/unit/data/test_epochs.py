@@ -14,17 +14,14 @@ from swift_ext.runner.sampler import ENOUGH_TO_BALANCE, Dealing
 from swift_ext.runner.schedule import Options, schedule
 
 
-@given(st.integers(0, 60), st.integers(1, 5), st.integers(1, 5), st.booleans())
-def test_rounds_deal_every_place_once(count, batch_size, ranks, even):
-    rounds = Dealing(batch_size, ranks, even=even).rounds(count)
+@given(st.integers(0, 60), st.integers(1, 5), st.integers(1, 5))
+def test_rounds_deal_every_place_once(count, batch_size, ranks):
+    rounds = Dealing(batch_size, ranks).rounds(count)
     batches = [[places[rank::ranks] for rank in range(ranks)] for places in rounds]
     assert sorted(place for each in batches for batch in each for place in batch) == list(range(count))
     assert all(0 < max(map(len, each)) <= batch_size for each in batches)
-    if even:
-        assert all(len({max(len(batch), 1) for batch in each}) == 1 for each in batches)
-    else:
-        assert len(rounds) == len(Dealing(batch_size * ranks).rounds(count))
-    assert len(Dealing(batch_size, ranks, drop_last=True, even=even).rounds(count)) == count // (batch_size * ranks)
+    assert len(rounds) == len(Dealing(batch_size * ranks).rounds(count))
+    assert len(Dealing(batch_size, ranks, drop_last=True).rounds(count)) == count // (batch_size * ranks)
 
 
 @pytest.mark.parametrize(

@@ -2,39 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from swift.arguments import SftArguments
 from torch import Tensor, nn
 
 from swift_ext.bridge.patches import TrainerMixin
+from swift_ext.job import Job
 from swift_ext.runner.logprobs import supervised_loss
+from swift_ext.swapping import swapped
 
 
-def needs_full_logits(args: SftArguments) -> bool:
-    """Whether the run's loss needs every logit.
+class Supervised(TrainerMixin):
+    """For ms-swift's `Seq2SeqTrainer`. Computes the chunked loss wherever it gives what ms-swift's own would."""
 
-    These options are left to ms-swift's own loss. `--use_logits_to_keep false` asks for it outright.
-    """
-    options = ("loss_type", "label_smoothing_factor", "enable_dft_loss", "enable_channel_loss")
-    return any(getattr(args, option, None) for option in options) or getattr(args, "use_logits_to_keep", None) is False
-
-
-class SupervisedLoss(TrainerMixin):
-    """Computes the chunked loss wherever it gives what ms-swift's own would."""
-
-    def __init__(self, *arguments: object, **keywords: object) -> None:
-        super().__init__(*arguments, **keywords)
-        self._full_logits = needs_full_logits(self.args)
-        if self.label_smoother is not None:  # type: ignore[has-type]
-            # ms-swift shifts the labels only for models that transformers lists as causal.
-            self.label_smoother = partial(self.label_smoother, shift_labels=True)  # type: ignore[has-type]
+    job: Job
+    label_smoother: Callable[..., Tensor] | None
 
     def _chunked(self, inputs: dict[str, Any]) -> bool:
         metrics_need_logits = not self.model.training and self.compute_metrics is not None
-        return "targets" in inputs and not self._full_logits and not metrics_need_logits
+        return "targets" in inputs and not self.job.full_logits and not metrics_need_logits
 
     def _get_num_items_in_batch(self, batch_samples: list[dict[str, Any]], device: torch.device) -> Tensor | None:
         """`labels` holds a shared prefix once, and `targets` once for each of its rows."""
@@ -61,7 +50,12 @@ class SupervisedLoss(TrainerMixin):
         num_items_in_batch: Tensor | None = None,
     ) -> Tensor | tuple[Tensor, object]:
         if not self._chunked(inputs):
-            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+            smoother = self.label_smoother
+            if smoother is not None:
+                # ms-swift would leave the labels unshifted, and divide by this batch's tokens and not the step's.
+                smoother = partial(smoother, shift_labels=True, num_items_in_batch=num_items_in_batch)
+            with swapped(self, "label_smoother", smoother):
+                return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         total, correct = supervised_loss(model, inputs)
         rows = inputs["targets"]["rows"]
         if num_items_in_batch is None:

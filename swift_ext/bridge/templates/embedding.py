@@ -14,7 +14,7 @@ from swift_ext.errors import RowError
 
 
 class EmbeddingTemplate(MediaTemplate):
-    """`messages` is a query, and positives and negatives are passages, unless a text begins with a prefix."""
+    """`messages` is a query. Positives, negatives and a page with no text are passages. A prefix overrides either."""
 
     preparer: Any
 
@@ -39,6 +39,8 @@ class EmbeddingTemplate(MediaTemplate):
         if inputs.images:
             # The look-behind keeps a long run of spaces from taking quadratic time.
             text = " ".join(filter(None, re.split(r"(?:(?<!\s)\s+)?<image>\s*", text)))
+        if inputs.images and not text.strip():
+            inputs.side = "passage"
         for side, prefix in self.preparer.prefixes.items():
             if prefix and (text == prefix or text.startswith(f"{prefix} ")):
                 inputs.side, text = side, text[len(prefix) + 1 :]

@@ -37,7 +37,7 @@ def test_a_short_run_is_warned_of_and_the_remedy_works(tmp_path):
     text = shown(train(tmp_path / "short", "keye_vl", ROWS, val_dataset=val, torch_dtype="bfloat16", **options))
     assert "4 rows read" in text and "2, each of up to 2 rows" in text and "eval_loss" in text
     assert "only 2 optimiser steps" in text and "--gradient_accumulation_steps 1" in text
-    assert "no float32 master copy" in text and "not active" not in text
+    assert "not active" not in text
     score = shlex.split(re.search("Score it: (.*)", text)[1])
     assert score == ["swift-ext", "score", "--model", "out/checkpoint-2", "--dataset", str(val)]
     assert "Merge it" not in text

@@ -9,7 +9,6 @@ import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import torch
 from datasets import Dataset, IterableDataset
 from swift.arguments import BaseArguments, SftArguments
 from swift.pipelines.base import SwiftPipeline
@@ -100,23 +99,6 @@ class _Narrator(TrainerCallback):
             say(self._summary(args, state, sum(getattr(weight, "ds_numel", weight.numel()) for weight in learning)))
         if state.max_steps < FEWEST_STEPS:
             logger.warning(few_steps_warning(args, job.packing, state.max_steps))
-        keeps_float32 = self.trainer.is_deepspeed_enabled or self.trainer.is_fsdp_enabled
-        if job.tuner_type == "full" and not keeps_float32 and any(each.dtype == torch.bfloat16 for each in learning):
-            logger.warning(
-                "The weights are trained in bfloat16 with no float32 master copy, so most updates are too small to "
-                "change them. Add --torch_dtype float32 --bf16 true --fp16 false, or use --deepspeed zero2 or zero3."
-            )
-
-    def on_log(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        logs: Mapping[str, object],
-        **keywords: object,
-    ) -> None:
-        if state.is_world_process_zero and settings.launch_mode() == Mode.RELAYED:
-            Event("say", describe_metrics(logs, state.global_step, state.max_steps)).send()
 
     def _summary(self, args: TrainingArguments, state: TrainerState, weights: int) -> str:
         job, rows = self.pipeline.args, self.pipeline.rows_read

@@ -27,6 +27,7 @@ from swift.trainers.mixin import DataLoaderMixin
 from swift.utils import update_last_checkpoint_symlink
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 from transformers import TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput, rotate_checkpoints
@@ -50,6 +51,7 @@ from swift_ext.runner.collate import Batch
 from swift_ext.swapping import swapped
 from swift_ext.training import ranks
 from swift_ext.training.batch_info import INFO, BatchInfo, info_of
+from swift_ext.training.bfloat16 import compensated, rounds_updates_away
 from swift_ext.training.epochs import Epochs
 from swift_ext.training.steps import StepGuard, spread_to_gradients
 from swift_ext.training.throughput import Throughput
@@ -150,6 +152,13 @@ class Trainer(TrainerMixin):
         """The epochs, and the further batches, that are over."""
         by_steps = super()._init_training_state(*arguments, **keywords)
         return (self.epochs.resumed.epoch, 0) if self.epochs.resumed else by_steps
+
+    def create_optimizer(self, model: nn.Module | None = None) -> Optimizer:
+        """DeepSpeed and FSDP keep float32 copies of bfloat16 weights. Without them the optimiser must compensate."""
+        optimizer = super().create_optimizer(model)
+        if not (self.is_deepspeed_enabled or self.is_fsdp_enabled) and rounds_updates_away(optimizer):
+            optimizer = self.optimizer = self._optimizer_ori = compensated(optimizer)
+        return optimizer
 
     # An epoch, and a step
 

@@ -25,6 +25,7 @@ from swift_ext.data.shares import FileShare, describe_shares
 from swift_ext.families.registry import FAMILIES
 from swift_ext.json_files import optional_json
 from swift_ext.launch import Event, Mode, as_argument, is_our_plugin
+from swift_ext.modeling.parts import describe_learning
 
 logger = logging.getLogger("swift_ext")
 
@@ -108,6 +109,7 @@ class _Narrator(TrainerCallback):
         lines = {
             "Model": f"{job.model} ({job.model_type}, {str(job.torch_dtype).removeprefix('torch.')})",
             "Tuning": f"{getattr(job, 'rlhf_type', 'supervised')}, {job.tuner_type}, {weights:,} weights learn",
+            "Learns": describe_learning(self.pipeline.model) if family_of(job) else "",
             "Data": data if rows is None else f"{data}, {rows:,} rows read",
             "Files": describe_shares(self.pipeline.shares) if len(self.pipeline.shares) > 1 else "",
             "Steps": f"{state.max_steps:,}, each of up to {describe_step(batch, job.packing)}{resumed}",
@@ -162,7 +164,7 @@ def closing(args: SftArguments, last: str | None, best: str | None) -> str:
         commands["Try it:"] = ["infer", *checkpoint]
     elif rows:
         commands["Try it:"] = ["infer", *checkpoint, "--val_dataset", *rows]
-    if args.tuner_type in args.adapters_can_be_merged:
+    if args.tuner_type in args.adapters_can_be_merged or (family_of(args) and args.is_adapter):
         commands["Merge it:"] = ["export", *checkpoint, "--merge_lora", "true"]
     lines = [f"The checkpoint is {_quoted(last)}"]
     if best and best != last:

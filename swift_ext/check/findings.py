@@ -8,7 +8,9 @@ from dataclasses import asdict, dataclass, replace
 from typing import Final, TypedDict
 
 from swift_ext.bridge.datasets.job import Job
+from swift_ext.bridge.datasets.splitting import leaks_between
 from swift_ext.check.estimate import Estimate
+from swift_ext.check.labels import LabelledRow, label_warnings
 from swift_ext.check.measure import MeasuredRow, training_sizes
 from swift_ext.check.plan import Plan, obstacle_to_plan, plan
 from swift_ext.check.problems import Problem, Severity
@@ -16,7 +18,6 @@ from swift_ext.data.records import FileError
 from swift_ext.data.shares import FileShare, shares_of
 from swift_ext.data.skipped import FILTERED
 from swift_ext.data.summary import sum_up
-from swift_ext.errors import RowError
 from swift_ext.runner import trees
 from swift_ext.runner.prefixes import Tokens
 from swift_ext.runner.schedule import Schedule, schedule
@@ -110,7 +111,7 @@ def gather(
     sizes = training_sizes(rows)
     dropped = {Problem.of(error, "warning" if error.cause == FILTERED else "error") for error in job.dropped}
     files = {Problem.of(error, "error") for error in job.dropped if isinstance(error, FileError)}
-    problems = {*dropped, *(problem for row in rows for problem in row.problems), *_leaks(usable)}
+    problems = {*dropped, *(problem for row in rows for problem in row.problems), *_between_rows(job, usable, decoded)}
     per_row = [_row_tokens(row) for row in sorted(usable, key=lambda row: (row.origin.file, row.origin.line))]
     lengths = sorted(max(row.lengths) for row in usable)
     quantiles = {"min": 0, "median": 0.5, "p95": 0.95, "max": 1} if lengths else {}
@@ -147,13 +148,14 @@ def _row_tokens(row: MeasuredRow) -> RowTokens:
     )
 
 
-def _leaks(rows: Sequence[MeasuredRow]) -> Iterator[Problem]:
-    trained = {key: row.origin for row in reversed(rows) if row.split == "training" for key, _ in row.media}
-    for row in (row for row in rows if row.split == "validation"):
-        for key, name in [each for each in row.media if each[0] in trained][:1]:
-            detail = f"{name} is also in the training set, at {trained[key]}."
-            remedy = "Split by image or video, or validation will flatter the model."
-            yield Problem.of(RowError("shared_with_training", detail, remedy, row.origin), "warning")
+def _between_rows(job: Job, usable: Sequence[MeasuredRow], decoded: bool) -> Iterator[Problem]:
+    """The warnings that only a comparison of rows shows."""
+    labelled = (LabelledRow(row.split, row.origin, row.label) for row in usable if row.label)
+    sides = job.splits.get("training"), job.splits.get("validation")
+    origins = {row.origin for row in usable}
+    for warning in (*label_warnings(labelled), *leaks_between(*sides, job.template.root_image_dir, decoded)):
+        if warning.origin in origins:
+            yield Problem.of(warning, "warning")
 
 
 def _items(job: Job, rows: Sequence[MeasuredRow]) -> list[tuple[int, ...]]:

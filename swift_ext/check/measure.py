@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import gc
-import hashlib
-import io
 import multiprocessing
 import os
 from collections.abc import Iterator, Sequence
@@ -19,18 +17,17 @@ from tqdm import tqdm
 from swift_ext import media
 from swift_ext.bridge.datasets.job import Job
 from swift_ext.bridge.templates.encoded import row_plan, sequences, size_of
+from swift_ext.check.labels import Label
 from swift_ext.check.problems import Problem, resizing
 from swift_ext.data.records import Record
 from swift_ext.errors import Origin, RowError
 from swift_ext.families.spec import media_key
 from swift_ext.geometry.load import RowSize
 from swift_ext.geometry.plan import MediaPlan
+from swift_ext.media.files import fingerprint
 from swift_ext.runner.prefixes import Tokens, TokensFile
 
 MOST_WORKERS = 32
-SAMPLE_BYTES = 8192
-UNCOMPRESSED = (b"BM", b"II", b"MM", b"P5", b"P6")
-"""How BMP, TIFF and PPM begin."""
 
 
 @dataclass(slots=True)
@@ -51,8 +48,7 @@ class MeasuredRow:
     has_boxes: bool = False
     starts: tuple[Tokens, ...] = ()
     """One for each piece. `measure_all` moves them to a file."""
-    media: tuple[tuple[str, str], ...] = ()
-    """The fingerprint and name of each file."""
+    label: Label | None = None
     problems: list[Problem] = field(default_factory=list)
 
 
@@ -61,16 +57,9 @@ def training_sizes(rows: Sequence[MeasuredRow]) -> list[RowSize]:
     return [size for row in rows if row.split == "training" for size in row.sizes]
 
 
-def fingerprint(source: media.Source) -> str:
-    """Tells files apart by size, start, middle and end, since a change to compressed data moves all that follows."""
-    with open(source.path, "rb") if source.path else io.BytesIO(source.data) as file:
-        size, samples = file.seek(0, os.SEEK_END), b""
-        for place in (0, size // 2, max(0, size - SAMPLE_BYTES)):
-            file.seek(place)
-            samples += file.read(SAMPLE_BYTES)
-    if samples.startswith(UNCOMPRESSED):
-        return media.digest(source)
-    return hashlib.sha256(samples + repr((size, source.start, source.end)).encode()).hexdigest()
+def _quick_digest(source: media.Source) -> str:
+    """Like `media.digest`, without reading all of the file."""
+    return f"{fingerprint(source)} {source.start} {source.end} {source.page}"
 
 
 def measure(job: Job, split: str, index: int, given: Record, decode: bool) -> MeasuredRow:
@@ -87,7 +76,7 @@ def measure(job: Job, split: str, index: int, given: Record, decode: bool) -> Me
 
 def _count(job: Job, row: MeasuredRow, given: Record, decode: bool, warnings: list[RowError]) -> None:
     template, strategy = job.template, job.args.truncation_strategy
-    fingerprints = cache(fingerprint)
+    fingerprints = cache(_quick_digest)
     # Packs depend on the order of the media's hashes, so a job that shares needs training's own.
     identify = media_key if job.options.sharing > 1 else partial(media_key, digest=fingerprints)
 
@@ -113,7 +102,8 @@ def _count(job: Job, row: MeasuredRow, given: Record, decode: bool, warnings: li
             for _ in template.preparer.frames(each):
                 pass
         warnings += filter(None, [resizing(each, template.preparer.limits)])
-    row.media = tuple({fingerprints(source): source.name for each in plans for source in each.sources}.items())
+    media_keys = [fingerprints(source) for each in plans for source in each.sources]
+    row.label = Label.of(given, media_keys, teaches_reply=job.options.generative)
     row.has_system, row.has_boxes = (
         any(message["role"] == "system" for message in given["messages"][:1]),
         bool(given.get("objects")),

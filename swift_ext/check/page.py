@@ -31,5 +31,5 @@ def render(job: Job, rows: Sequence[MeasuredRow], found: Findings) -> str:
         step=step,
         bins=[counts[index] for index in range(longest // step + 1)],
         most_problems=MOST_PROBLEMS,
-        samples=[samples.describe(job, row) for row in samples.choose(rows)],
+        samples=[samples.describe(job, row, warnings) for row, warnings in samples.choose(rows, found.problems)],
     )

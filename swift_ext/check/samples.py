@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from random import Random
 
 from transformers import PreTrainedTokenizerBase
 
@@ -12,12 +14,15 @@ from swift_ext.bridge.datasets.job import Job
 from swift_ext.bridge.templates.encoded import row_plan, sequences
 from swift_ext.check.measure import MeasuredRow
 from swift_ext.check.pictures import figure
+from swift_ext.check.problems import Problem
 from swift_ext.data.records import Record
-from swift_ext.errors import RowError
+from swift_ext.errors import Origin, RowError
 from swift_ext.geometry.plan import IGNORE, MediaPlan, RowPlan
 from swift_ext.report.pictures import Figure, Outline
 
 SAMPLES = 6
+WARNED_SAMPLES = 3
+"""Of each cause."""
 MOST_FIGURES = 8
 MOST_CHARACTERS = 4000
 
@@ -46,27 +51,46 @@ class ShownSequence:
 @dataclass(frozen=True)
 class Sample:
     row: MeasuredRow
+    warnings: list[Problem]
     sequences: list[ShownSequence]
     error: RowError | None = None
 
 
-def choose(rows: Sequence[MeasuredRow]) -> list[MeasuredRow]:
-    """The first row of each kind, then the longest, then the first few."""
+def choose(rows: Sequence[MeasuredRow], problems: Sequence[Problem]) -> list[tuple[MeasuredRow, list[Problem]]]:
+    """The rows to show, each with its warnings: some for every cause, and then `SAMPLES` that stand for the rest."""
     usable = sorted((row for row in rows if row.lengths), key=lambda row: (row.origin.file, row.origin.line))
-    kinds = {(row.has_boxes, row.video_tokens > 0, row.image_tokens > 0): row for row in reversed(usable)}
-    longest = [max(usable, key=lambda row: max(row.lengths))] if usable else []
-    wanted = [*(kinds[kind] for kind in sorted(kinds, reverse=True)), *longest, *usable[:SAMPLES]]
-    return list({(row.split, row.index): row for row in wanted}.values())[:SAMPLES]
+    by_origin = {row.origin: row for row in usable}
+    warnings: dict[Origin, list[Problem]] = defaultdict(list)
+    warned: dict[str, list[MeasuredRow]] = defaultdict(list)
+    for problem in problems:
+        if (origin := Origin(problem.file, problem.line)) in by_origin:
+            warnings[origin].append(problem)
+            warned[problem.cause].append(by_origin[origin])
+    random = Random(0)
+    wanted = [row for each in warned.values() for row in random.sample(each, min(len(each), WARNED_SAMPLES))]
+    distinct = {(row.split, row.index): row for row in (*wanted, *_typical(usable, random))}
+    return [(row, warnings[row.origin]) for row in distinct.values()]
 
 
-def describe(job: Job, row: MeasuredRow) -> Sample:
+def _typical(rows: Sequence[MeasuredRow], random: Random) -> list[MeasuredRow]:
+    """A row of each split and of each kind, the longest, and others drawn from all."""
+    shuffled = random.sample(rows, len(rows))
+    splits = {row.split: row for row in shuffled}
+    kinds = {(row.has_boxes, row.video_tokens > 0, row.image_tokens > 0): row for row in shuffled}
+    longest = [max(rows, key=lambda row: max(row.lengths))] if rows else []
+    wanted = [*splits.values(), *(kinds[kind] for kind in sorted(kinds, reverse=True)), *longest, *shuffled[:SAMPLES]]
+    chosen = list({(row.split, row.index): row for row in wanted}.values())[:SAMPLES]
+    return sorted(chosen, key=lambda row: (row.split, row.origin.file, row.origin.line))
+
+
+def describe(job: Job, row: MeasuredRow, warnings: list[Problem]) -> Sample:
     """Decode the row. A fault that its headers did not show is part of the sample."""
     given = job.splits[row.split][row.index]
     try:
         parts = sequences(job.template.plan(given, return_length=True))
-        return Sample(row, [_sequence(job, name, row_plan(sequence), given) for name, sequence in parts])
+        return Sample(row, warnings, [_sequence(job, name, row_plan(sequence), given) for name, sequence in parts])
     except RowError as error:
-        return Sample(row, [], error)
+        return Sample(row, warnings, [], error)
 
 
 def _sequence(job: Job, name: str, plan: RowPlan, given: Record) -> ShownSequence:

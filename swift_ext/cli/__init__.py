@@ -20,6 +20,7 @@ OWN_COMMANDS = {
     "check": "swift_ext.check.command:main",
     "score": "swift_ext.cli.score:main",
     "convert": "swift_ext.convert.command:main",
+    "split": "swift_ext.cli.split:main",
     "demo": "swift_ext.demo.command:main",
     "recipes": "swift_ext.cli.recipes:list_main",
     "init": "swift_ext.cli.recipes:init_main",

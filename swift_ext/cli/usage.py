@@ -15,7 +15,8 @@ Fine-tune vision-language models with ms-swift, on exactly what they will be ser
 prepare:
   recipes     list the ready-made configs, which any command takes by name
   init        write a recipe out, to edit
-  convert     write grounding rows from a COCO annotation file
+  convert     write rows from class folders, or from COCO, YOLO or Label Studio labels
+  split       hold rows out for validation, with no image on both sides
   check       report every bad row of a dataset, and whether the job fits a GPU
   miniature   write a tiny random model of any family, for dry runs
 train:

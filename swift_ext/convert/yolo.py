@@ -104,7 +104,7 @@ def _names_in_a_file(root: Path) -> list[str]:
         for path in (path for pattern in NAME_FILES for path in sorted(root.glob(depth + pattern))):
             if files.is_hidden(path.name):
                 continue
-            names = _lines(path)
+            names = _lines(path) or [""]
             if "" in names:
                 raise SetupError(f"Line {names.index('') + 1} of {path} is blank. Give each class one line, in order.")
             return names

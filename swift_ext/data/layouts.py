@@ -33,13 +33,28 @@ _FROM_TABLE = re.compile(r"\.[ct]sv(\.gz)?:\d+$", re.IGNORECASE)
 _EXCHANGE = ("user", "assistant")
 _QUESTION_COLUMNS = ("query", "instruction", "input", "history")
 _ANSWER_COLUMNS = ("answers", "answer", "solution", KEPT_SOLUTION, "label")
-_TURN_COLUMNS = ("query", "response", "chosen", "rejected", "rejected_response", "texts")
+_TURN_COLUMNS = (
+    *("query", "prompt", "question", "response", "completion", "answer", "output"),
+    *("chosen", "rejected", "rejected_response", "texts"),
+)
 """These hold text or messages. Only in CSV can text be the spelling of messages."""
 
 
 def parse_cells(row: Record) -> Record:
     """The row with lists and objects in place of their spelling. Python's spelling is what pandas writes."""
     return {name: _parsed(name, value) if name in STRUCTURED else value for name, value in row.items()}
+
+
+def parse_table_cells(given: Record) -> Record:
+    """The row with the answers and messages that its CSV cells spell. In any other format, such a text is text."""
+    row = dict(given)
+    if _FROM_TABLE.search(row.get(ORIGIN_KEY) or ""):
+        for name, cell in given.items():
+            if name in _TURN_COLUMNS and _spells_turns(cell):
+                row[name] = _parsed(name, cell)
+            elif name in _ANSWER_COLUMNS:
+                row[name] = listed_in_cell(cell, json_too=name == "answers")
+    return row
 
 
 def _parsed(name: str, value: object) -> Any:
@@ -65,14 +80,13 @@ def convert(given: Record, aliases: Mapping[str, str]) -> Record:
 
     `aliases` gives ms-swift's name for each column that it knows by another, such as "images" for "image".
     """
-    row = without_nulls(parse_cells(given))
+    row = without_nulls(parse_cells(parse_table_cells(given)))
     if "__key__" in row:
         _unpack_sample(row)
     _list_answers(row)
     is_caption = any(name.lower() in ("text", "content") for name in row)
     _take_aliases(row, aliases)
-    if _FROM_TABLE.search(row.get(ORIGIN_KEY, "")):
-        row.update({name: _parsed(name, row[name]) for name in _TURN_COLUMNS if _spells_turns(row.get(name))})
+    row = parse_table_cells(row)
     _take_exchanges(row)
     take_page_column(row)
     reply = row.get("response")
@@ -111,9 +125,6 @@ def _unpack_sample(row: Record) -> None:
 
 def _list_answers(row: Record) -> None:
     """Make a list of texts of each column that holds several right answers."""
-    if _FROM_TABLE.search(row.get(ORIGIN_KEY, "")):
-        for name in filter(row.__contains__, _ANSWER_COLUMNS):
-            row[name] = listed_in_cell(row[name], json_too=name == "answers")
     if "answers" in row:
         row["answers"] = as_votes(row["answers"])
 

@@ -150,7 +150,7 @@ def _unread_media(row: Record, name: str, value: object) -> str | None:
     used = [each for column in entries.COLUMNS for each in _names(row.get(column))]
     paths: dict[str, set[str]] = {}
     for path in used:
-        if isinstance(path, str) and not _is_content(path):
+        if isinstance(path, str) and not is_content(path):
             paths.setdefault(_stem(path), set()).add(path)
     for pointer in pointers:
         namesakes = paths.get(_stem(pointer), set()) | paths.get(os.path.basename(pointer), set())
@@ -201,7 +201,7 @@ def _pointers(value: object, by_name: bool) -> Iterator[str]:
     if isinstance(value, Image.Image) or (isinstance(value, bytes) and sniff(value[:HEAD_BYTES])):
         yield _CONTENT
     elif isinstance(value, str):
-        if _is_content(value):
+        if is_content(value):
             yield _CONTENT
         elif entries.names_media(value) or (by_name and len(value.split()) == 1 and not _NO_NAME.fullmatch(value)):
             yield value
@@ -212,7 +212,7 @@ def _pointers(value: object, by_name: bool) -> Iterator[str]:
             yield from _pointers(each, by_name)
 
 
-def _is_content(text: str) -> bool:
+def is_content(text: str) -> bool:
     """Whether `text` is media itself, as a data URI or as base64."""
     if text.startswith("data:"):
         return entries.names_media(text)

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from datasets import Dataset, IterableDataset, interleave_datasets
-from swift.dataset import DatasetLoader
 
 from swift_ext.bridge.datasets.skipping import FILTERED, READING
+from swift_ext.bridge.datasets.splitting import Splitting
 from swift_ext.bridge.patches import extend
 from swift_ext.data import arrow_column
 from swift_ext.data.shares import FileShare, shares_by_count, shares_of
@@ -56,7 +56,7 @@ def mix_streams(streams: Sequence[IterableDataset], sizes: Sequence[int], seed: 
     )
 
 
-class Joining(DatasetLoader):
+class Joining(Splitting):
     """ms-swift makes a loader for each dataset. The last joins them all, for training and then for validation."""
 
     file_rows: Counter[str] | None = None

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from swift.arguments import BaseArguments
 from swift.utils import is_master
 
+from swift_ext.data.groups import Splitter
 from swift_ext.data.skipped import FILTERED, SkippedRows
 from swift_ext.errors import RowError
 
@@ -25,6 +26,7 @@ class Reading:
     skip: Skip
     shuffle_seed: int | None
     """None where the files are to be read one after another."""
+    splitter: Splitter = field(default_factory=Splitter)
 
 
 READING: ContextVar[Reading | None] = ContextVar("swift_ext_reading", default=None)

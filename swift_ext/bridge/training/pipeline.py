@@ -10,11 +10,12 @@ from typing import TypeAlias
 from datasets import Dataset, IterableDataset
 from swift.arguments import SftArguments
 from swift.pipelines.train.sft import SwiftSft
-from swift.utils import is_local_master
+from swift.utils import is_local_master, is_master
 from transformers import Trainer
 
 from swift_ext.bridge.datasets import planned, preprocessing, questions
 from swift_ext.bridge.datasets.skipping import reading, skipped_on_all_ranks
+from swift_ext.bridge.datasets.splitting import leaks_between
 from swift_ext.bridge.datasets.streaming import encoded_stream
 from swift_ext.data.skipped import SkippedRows
 from swift_ext.media import keeping_downloads
@@ -52,6 +53,8 @@ class TrainingPipeline(SwiftSft):
 
     def _get_dataset(self) -> tuple[Split, ...]:
         splits = super()._get_dataset()
+        if is_master() and (leaks := leaks_between(*splits, self.template.root_image_dir)):
+            logger.warning("%s validation rows have media that training sees too. The first: %s", len(leaks), leaks[0])
         is_kto = getattr(self.args, "rlhf_type", None) == "kto"
         return tuple(map(preprocessing.with_kto_labels, splits)) if is_kto else splits
 

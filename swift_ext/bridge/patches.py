@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
@@ -49,6 +50,15 @@ def extend(instance: object, subclass: type[T]) -> T:
     own = type(instance)
     instance.__class__ = subclass if issubclass(subclass, own) else type(own.__name__, (own, subclass), {})
     return cast(T, instance)
+
+
+def is_refusal(error: Exception) -> bool:
+    """Whether `error` is ms-swift's verdict on what it was given: one of its own checks, and no fault in our code."""
+    packages = [
+        frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in traceback.walk_tb(error.__traceback__)
+    ]
+    innermost = next((each for each in reversed(packages) if each in ("swift", "swift_ext")), None)
+    return innermost == "swift" and isinstance(error, AssertionError | ValueError)
 
 
 def family_of(holder: object) -> Family | None:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from swift_ext.errors import Origin, RowError
+from swift_ext.errors import Facts, Origin, RowError
 from swift_ext.geometry.plan import MediaPlan
 from swift_ext.limits import Limits
 
@@ -26,14 +26,18 @@ class Problem:
     severity: Severity
     cause: str
     message: str
+    facts: Facts = field(default=Facts(), compare=False)
 
     @classmethod
     def of(cls, error: RowError, severity: Severity, origin: Origin | None = None) -> Problem:
         where = error.origin or origin or Origin("(unknown)", 0)
-        return cls(where.file, where.line, severity, error.cause, error.message)
+        return cls(where.file, where.line, severity, error.cause, error.message, error.facts)
 
     def as_error(self) -> RowError:
-        return RowError(self.cause, self.message, "", Origin(self.file, self.line))
+        return RowError(self.cause, self.message, "", Origin(self.file, self.line), facts=self.facts)
+
+    def as_json(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "facts"}
 
 
 def resizing(plan: MediaPlan, limits: Limits) -> RowError | None:

@@ -9,7 +9,7 @@ from swift_ext import media
 from swift_ext.data.entries import Entry
 from swift_ext.data.options import CLIP_OPTIONS, OTHER_OPTIONS, REMARKS, MediaOptions, for_clip
 from swift_ext.data.records import Record
-from swift_ext.errors import RowError
+from swift_ext.errors import Facts, RowError
 from swift_ext.families.spec import Preparer, VideoInput
 from swift_ext.geometry import truncation
 from swift_ext.geometry.plan import IGNORE, MediaPlan, RowPlan, Span
@@ -183,5 +183,6 @@ def _cut(row: RowPlan, limit: int | None, strategy: str) -> list[RowPlan]:
     if not pieces:
         of_media = sum(span.length for span in row.spans)
         detail = f"The row has {len(row)} tokens, {of_media} of them for media, and max_length is {limit}."
-        raise RowError("too_long", detail, "Raise --max_length, lower the media limits, or shorten the text.")
+        remedy = "Raise --max_length, lower the media limits, or shorten the text."
+        raise RowError("too_long", detail, remedy, facts=Facts(tokens=len(row)))
     return pieces

@@ -6,10 +6,13 @@ import json
 import logging
 import os
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from swift_ext.data.summary import likely_fix, sum_up
-from swift_ext.errors import NOT_BROKEN, Origin, RowError, SetupError
+from swift_ext.errors import NOT_BROKEN, Facts, Origin, RowError, SetupError
+from swift_ext.logs import dispensable
 
 FILE = "skipped_rows.jsonl"
 MOST_LOGGED = 200
@@ -19,6 +22,9 @@ MOST_UNFIT_PERCENT = 5
 """Under `--strict`, how much of a split may be too long or teach nothing."""
 
 logger = logging.getLogger("swift_ext")
+
+_unwritten: dict[Path, list[RowError]] = {}
+"""The rows that this process could not add to each file. They still count."""
 
 
 def is_fatal(error: RowError, strict: bool) -> bool:
@@ -53,7 +59,7 @@ class SkippedRows:
         if not self.record(error, action):
             return
         self._logged += 1
-        if self._logged <= MOST_LOGGED or self.path is None:
+        if self._logged <= MOST_LOGGED or self.path is None or self.path in _unwritten:
             logger.warning("Row %s: %s", action, error)
         if self._logged == MOST_LOGGED and self.path:
             logger.warning("Further rows are named only in %s.", self.path)
@@ -81,20 +87,20 @@ class SkippedRows:
         self._named.add((origin, error.cause))
         if self.path:
             entry = {"file": origin and origin.file, "line": origin and origin.line, "cause": error.cause}
-            line = json.dumps({**entry, "message": error.message, "action": action, "split": self.split}) + "\n"
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with open(self.path, "ab", buffering=0) as file:
-                file.write(line.encode())
+            known = {name: fact for name, fact in vars(error.facts).items() if fact and name != "public_detail"}
+            line = json.dumps({**entry, "message": error.message, "action": action, "split": self.split, **known})
+            if not _append(self.path, line):
+                _unwritten.setdefault(self.path, []).append(error)
         return True
 
     def _is_named(self, error: RowError) -> bool:
         """Whether this process or another has named the row for this cause."""
-        for line in self._lines(self._bytes_read):
-            known = _error(line)
-            if known.origin and json.loads(line).get("split") == self.split:
+        lines = self._lines(self._bytes_read)
+        self._bytes_read += sum(map(len, lines))
+        for known, split in _entries(lines):
+            if known.origin and split == self.split:
                 self._count(known)
             self._named.add((known.origin, known.cause))
-            self._bytes_read += len(line)
         return error.origin is not None and (error.origin, error.cause) in self._named
 
     def _lines(self, offset: int = 0) -> list[bytes]:
@@ -109,10 +115,12 @@ class SkippedRows:
         """Forget an earlier job's rows."""
         if self.path:
             self.path.unlink(missing_ok=True)
+            _unwritten.pop(self.path, None)
 
     def errors(self) -> list[RowError]:
         """The recorded errors. One that two processes wrote at the same moment is listed once."""
-        errors = enumerate(map(_error, self._lines()))
+        recorded = [error for error, _ in _entries(self._lines())]
+        errors = enumerate([*recorded, *_unwritten.get(self.path or Path(), ())])
         return list({(error.origin or number, error.cause): error for number, error in errors}.values())
 
     def counts(self) -> Counter[str]:
@@ -134,6 +142,21 @@ class SkippedRows:
             logger.info("Rows not trained on: 0.")
 
 
-def _error(line: bytes) -> RowError:
-    entry = json.loads(line)
-    return RowError(entry["cause"], entry["message"], "", entry["file"] and Origin(entry["file"], entry["line"]))
+def _append(path: Path, line: str) -> bool:
+    """Returns whether it could."""
+    with dispensable(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(path, "ab") as file:
+            file.write(f"{line}\n".encode())
+        return True
+    return False
+
+
+def _entries(lines: list[bytes]) -> Iterator[tuple[RowError, str]]:
+    """Each line's error and split. A disk that was full for a while may have left half a line."""
+    for line in lines:
+        with suppress(json.JSONDecodeError):
+            entry = json.loads(line)
+            origin = entry["file"] and Origin(entry["file"], entry["line"])
+            facts = Facts(path=entry.get("path"), tokens=entry.get("tokens"))
+            yield RowError(entry["cause"], entry["message"], "", origin, facts=facts), entry.get("split", "")

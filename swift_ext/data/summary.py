@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import re
+import shlex
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -48,19 +48,16 @@ def likely_fix(errors: Sequence[RowError]) -> str:
     cause = errors[0].cause if errors else ""
     if cause == "missing_file":
         return _find_files(errors)
-    if cause == "too_long" and (lengths := _found(r"The row has (\d+) tokens", errors)):
-        return f"--max_length {max(map(int, lengths))} would keep them all."
+    lengths = [error.facts.tokens for error in errors if error.facts.tokens]
+    if cause == "too_long" and lengths:
+        return f"--max_length {max(lengths)} would keep them all."
     return ""
-
-
-def _found(pattern: str, errors: Iterable[RowError]) -> list[str]:
-    return [found[1] for error in errors if (found := re.search(pattern, error.detail))]
 
 
 def _find_files(errors: Sequence[RowError]) -> str:
     """Look near the dataset file for a folder that holds a sample of the missing files, perhaps under shorter paths."""
     sample = errors[:: max(1, len(errors) // SAMPLED_FILES)][:SAMPLED_FILES]
-    names = _found(r"The file (.+?) was not found", sample)
+    names = [error.facts.path for error in sample if error.facts.path]
     if not names:
         return ""
     paths = [name.replace("\\", "/").split("/") for name in names]
@@ -75,7 +72,9 @@ def _find_files(errors: Sequence[RowError]) -> str:
 
 def _advice(folder: str, prefix: str, backslashes: bool) -> str:
     steps = ["write / for \\ in the paths"] if backslashes else []
-    steps.append(f"replace {prefix}/ in the paths with {folder}/" if prefix else f"set ROOT_IMAGE_DIR={folder}")
+    steps.append(
+        f"replace {prefix}/ in the paths with {folder}/" if prefix else f"set ROOT_IMAGE_DIR={shlex.quote(folder)}"
+    )
     return f"The files seem to be in {folder}: {', and '.join(steps)}."
 
 

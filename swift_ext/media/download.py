@@ -19,6 +19,7 @@ from urllib3.exceptions import InvalidHeader, MaxRetryError
 
 from swift_ext.errors import RowError
 from swift_ext.media import limits
+from swift_ext.media.errors import with_evidence
 from swift_ext.media.guard import in_force
 from swift_ext.media.kept import fetch_once
 from swift_ext.media.source import Source
@@ -172,4 +173,4 @@ def _check_size(name: str, size: int) -> None:
 
 
 def _failed(name: str, reason: str) -> RowError:
-    return RowError("download_failed", f"The download of {name} failed: {reason.rstrip('. ')}.", _REMEDY)
+    return with_evidence("download_failed", f"The download of {name} failed", reason, _REMEDY)

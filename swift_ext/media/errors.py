@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import re
-
-from swift_ext.errors import RowError
+from swift_ext.errors import Facts, RowError
 
 _MEND = "Copy or download the file again, or remove the row."
 
-# What follows this wording comes from the file or the server, or from a library that may quote them.
-_EVIDENCE = re.compile(r"(cannot be decoded|in a supported format| failed)[:.].*", re.DOTALL)
 _REMEDIES_FOR_CLIENTS = {
     "not_media": "Send an image or video in a common format such as JPEG, PNG or MP4.",
     "damaged_file": "Send a sound copy of the file.",
     "download_failed": "Check the URL, or send the media as a data: URI.",
 }
+
+
+def with_evidence(cause: str, fault: str, evidence: object, remedy: str) -> RowError:
+    """An error whose `evidence` comes from a file or a server, or from a library that may quote them."""
+    return RowError(cause, f"{fault}: {str(evidence).rstrip('. ')}.", remedy, facts=Facts(public_detail=f"{fault}."))
 
 
 def empty(name: str) -> RowError:
@@ -26,7 +27,7 @@ def truncated(name: str) -> RowError:
 
 
 def damaged(name: str, reason: object) -> RowError:
-    return RowError("damaged_file", f"The file {name} cannot be decoded: {str(reason).rstrip('. ')}.", _MEND)
+    return with_evidence("damaged_file", f"The file {name} cannot be decoded", reason, _MEND)
 
 
 def unreadable(name: str, error: OSError) -> RowError:
@@ -43,9 +44,9 @@ def not_media(name: str, head: bytes, wanted: str) -> RowError:
     """`head` is the start of the file, and `wanted` is "an image" or "a video"."""
     text, fault = head.lstrip().lower(), f"The file {name} is not {wanted} in a supported format"
     if text.startswith(b"version https://git-lfs"):
-        return RowError("not_media", f"{fault}: it is a Git LFS pointer.", "Run `git lfs pull`.")
+        return with_evidence("not_media", fault, "it is a Git LFS pointer", "Run `git lfs pull`.")
     if text.startswith((b"<!doctype html", b"<html")):
-        return RowError("not_media", f"{fault}: it is a web page.", _MEND)
+        return with_evidence("not_media", fault, "it is a web page", _MEND)
     return RowError(
         "not_media", f"{fault}.", "Convert it to a common format such as JPEG, PNG or MP4, or remove the row."
     )
@@ -76,6 +77,5 @@ def bad_time_span(name: str, fault: str) -> RowError:
 
 def without_content(error: RowError) -> RowError:
     """The error as a server's client may see it, with nothing that was read from a file."""
-    if error.cause not in _REMEDIES_FOR_CLIENTS:
-        return RowError(error.cause, error.detail, error.remedy)
-    return RowError(error.cause, _EVIDENCE.sub(r"\1.", error.detail), _REMEDIES_FOR_CLIENTS[error.cause])
+    remedy = _REMEDIES_FOR_CLIENTS.get(error.cause, error.remedy)
+    return RowError(error.cause, error.facts.public_detail or error.detail, remedy)

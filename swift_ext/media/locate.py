@@ -12,7 +12,7 @@ from urllib.parse import unquote, unquote_to_bytes
 
 from PIL import Image
 
-from swift_ext.errors import RowError
+from swift_ext.errors import Facts, RowError
 from swift_ext.media import errors, formats
 from swift_ext.media.guard import Guard, in_force
 from swift_ext.media.image.read import snapshot
@@ -159,7 +159,7 @@ def _missing(text: str, places: list[str], root: str | None) -> RowError:
         now = f"it is {root}" if root else "it is not set"
         remedy = f"Correct the path, or set ROOT_IMAGE_DIR to the directory that it is relative to ({now})."
     detail = f"The file {text} was not found. Looked for {' and '.join(places)}."
-    return RowError("missing_file", _printable(detail), remedy)
+    return RowError("missing_file", _printable(detail), remedy, facts=Facts(path=text))
 
 
 def _forbidden(text: str) -> RowError:

@@ -13,9 +13,11 @@ from swift.infer_engine import InferRequest
 from swift.template import Template, TemplateInputs
 from swift.template.template_inputs import normalize_openai_tool_calls
 
+from swift_ext.bridge.patches import is_refusal
 from swift_ext.bridge.templates.encoded import Encoded, as_encoded, row_plan, sequences
 from swift_ext.bridge.templates.sequences import PlannedInputs, SequenceTemplate
 from swift_ext.data import entries, layouts, parts, records, rules, unused
+from swift_ext.data.form import check_columns, check_form
 from swift_ext.data.messages import before_swift
 from swift_ext.data.options import with_span_columns
 from swift_ext.data.records import Record
@@ -70,7 +72,7 @@ class MediaTemplate(SequenceTemplate):
         if self.mode == "kto":
             row["label"] = rules.kto_label(row.get("label"))
             # KTO pairs each row with another's reply, and ms-swift would refuse the row where the two are alike.
-            if row.get("rejected_response") == row["messages"][-1]["content"]:
+            if row["messages"] and row.get("rejected_response") == row["messages"][-1]["content"]:
                 row = parts.flatten({**row, "rejected_messages": row["messages"]})
         inputs = _OwnCopy.from_dict(row)
         if self.mode == "rlhf" and inputs.rejected is None:
@@ -125,7 +127,7 @@ class MediaTemplate(SequenceTemplate):
     @staticmethod
     @contextmanager
     def naming(row: object) -> Iterator[None]:
-        """Whatever is wrong with `row` leaves as a `RowError` that says where the row is."""
+        """Whatever is wrong with `row` leaves as a `RowError` that says where the row is. A bug leaves as it is."""
         given = row if isinstance(row, dict) else {}
         try:
             yield
@@ -138,7 +140,9 @@ class MediaTemplate(SequenceTemplate):
         except RecursionError:
             # From JSON that a tool or a tool call holds as text, and that ms-swift parses.
             raise too_deep(Origin.of(given)) from None
-        except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
+        except (AssertionError, ValueError) as error:
+            if not is_refusal(error):
+                raise
             raise RowError("malformed_row", *_in_words(error), Origin.of(given)) from error
 
 
@@ -147,6 +151,8 @@ def standard_row(given: Record) -> Record:
     if "messages" not in given:
         raise layouts.unknown(given)
     check_nesting(given)
+    check_form(given)
+    check_columns(given)
     given = before_swift(given)
     # Tool responses are put in the order of their calls before their media is listed.
     ordered = {

@@ -108,7 +108,7 @@ def open_heic(file: BinaryIO, name: str) -> HeifFile:
         raise RowError(
             "missing_extra",
             f"The file {name} is a HEIC image, and the HEIC decoder is not installed.",
-            "Run `pip install 'swift-ext[heic]'`, or convert the file to JPEG.",
+            "Run `pip install pillow-heif`, or convert the file to JPEG.",
         ) from error
     file.seek(0)
     return pillow_heif.open_heif(file)

@@ -358,5 +358,5 @@ def test_a_video_given_as_an_image(tmp_path):
 
 def test_heic_names_its_extra(files, monkeypatch):
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
-    with refused("missing_extra", "swift-ext[heic]"):
+    with refused("missing_extra", "pip install pillow-heif"):
         image_header(resolve(files["HEIC"]))

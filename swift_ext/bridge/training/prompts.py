@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 
 from swift_ext import metrics
 from swift_ext.bridge.patches import extend
-from swift_ext.bridge.serving.references import reference_of
+from swift_ext.bridge.templates.references import reference_of
 from swift_ext.bridge.templates.chat import ChatTemplate
 from swift_ext.bridge.templates.encoded import Encoded, row_plan
 from swift_ext.bridge.templates.question import Question

@@ -12,7 +12,7 @@ from swift.trainers import TrainingArguments
 
 from swift_ext import metrics
 from swift_ext.bridge.given import was_given
-from swift_ext.bridge.serving.references import scored_reference
+from swift_ext.bridge.templates.references import scored_reference
 from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.data.records import Record
 from swift_ext.errors import RowError, SetupError

@@ -15,7 +15,7 @@ from swift.infer_engine import TransformersEngine
 from swift_ext import Chat
 from swift_ext.bridge.loader import FamilyLoader
 from swift_ext.bridge.serving.batches import Answerer
-from swift_ext.bridge.serving.references import reference_of
+from swift_ext.bridge.templates.references import reference_of
 from swift_ext.metrics import reward
 from swift_ext.modeling.vision.encoder import VisionEncoder
 from swift_ext.score.folders import find_checkpoints

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from importlib import import_module
 
+import torch
 from swift.arguments import BaseArguments, DeployArguments, ExportArguments, InferArguments, SftArguments
 from swift.arguments.base_args.model_args import ModelArguments
 from swift.arguments.base_args.template_args import TemplateArguments
@@ -26,6 +27,7 @@ from transformers import AutoConfig
 
 from swift_ext.bridge import arguments, loader, outputs, safety, saving, terminal
 from swift_ext.bridge.datasets import joining, loading, planned, preprocessing
+from swift_ext.bridge.datasets.rewards import check_before_loading
 from swift_ext.bridge.job import job_of
 from swift_ext.bridge.patches import Patch, extend, family_of
 from swift_ext.bridge.serving import engine, restored, vllm_backend
@@ -47,6 +49,10 @@ def extend_pipeline(original: Callable[[SwiftPipeline], None], pipeline: SwiftPi
         extend(pipeline, ours).job = job_of(pipeline.args)
     outputs.protect_outputs(pipeline)
     narrate(pipeline)
+    if isinstance(pipeline, TrainingPipeline):
+        # The job must draw the same random numbers with and without the test.
+        with torch.random.fork_rng(devices=[]):
+            check_before_loading(pipeline.job)
 
 
 PATCHES = (

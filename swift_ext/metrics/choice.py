@@ -9,7 +9,7 @@ from statistics import median
 
 from swift_ext.metrics.documents import Json
 from swift_ext.metrics.fields import fields_of, reference_document
-from swift_ext.metrics.places import NAME_KEYS, NUMBER, PLACE_KEY
+from swift_ext.metrics.places import NAME_KEYS, NAMES_KEYS, NUMBER, PLACE_KEY
 from swift_ext.metrics.reference import Reference, split_reply
 from swift_ext.metrics.text import as_number
 
@@ -70,7 +70,11 @@ def _kinds(reference: Reference) -> list[str]:
         return ["json", kind] if _has_other_fields(document) else [kind]
     if kind == "point" or _SERIES.search(f"{question} {keys}") or not _could_be_boxes(reference):
         return [other]
-    return ["json", kind] if keys else [kind]
+    # A bare list may answer anything, so both metrics are shown unless the question leaves no doubt.
+    asks_something_else = len(question.split()) > 2 and not re.search(
+        r"\b(find|outline|region)", question, re.IGNORECASE
+    )
+    return ["json", kind] if keys or (document and asks_something_else) else [kind]
 
 
 def _question(reference: Reference) -> str:
@@ -83,7 +87,9 @@ def _has_other_fields(document: Json) -> bool:
     for path, value in fields_of(document).items():
         keys = [key for key in path if isinstance(key, str)]
         is_coordinate = isinstance(value, int | float) and isinstance(path[-1], int)
-        if keys and not (is_coordinate or keys[-1].lower() in NAME_KEYS or any(map(PLACE_KEY.search, keys))):
+        if keys and not (
+            is_coordinate or keys[-1].lower() in (*NAME_KEYS, *NAMES_KEYS) or any(map(PLACE_KEY.search, keys))
+        ):
             return True
     return False
 

@@ -14,6 +14,8 @@ from dataclasses import dataclass, field, replace
 from swift_ext.metrics.tally import MAIN, Share, Tally
 
 TAIL = 0.025
+PAIRED_TAIL = 0.02
+"""A little less, since for a difference the beta distribution is never exact."""
 LEAST_DRAWS = 5
 """With fewer, an interval spans nearly all that is possible."""
 
@@ -119,7 +121,7 @@ def _interval_of_difference(draws: Sequence[Share]) -> tuple[float, float]:
     largest = max(abs(draw.amount) for draw in draws) / weight if weight else 0.0
     limit = max([1.0, largest, *map(abs, _values(draws))])
     span, extreme = (-limit, limit), largest or 1.0
-    return _end(draws, -extreme, span, TAIL), _end(draws, extreme, span, 1 - TAIL)
+    return _end(draws, -extreme, span, PAIRED_TAIL), _end(draws, extreme, span, 1 - PAIRED_TAIL)
 
 
 def _values(draws: Sequence[Share]) -> list[float]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from swift_ext.errors import RowError
@@ -47,6 +49,30 @@ class Notation:
         return self.scales[image] if self.scales else THOUSANDTHS
 
 
+def _filled(
+    text: str,
+    boxes: Iterable[Box],
+    names: Iterable[str],
+    write_box: Callable[[Box, bool], str],
+    write_name: Callable[[str], str],
+) -> str:
+    boxes_left, names_left = iter(boxes), iter(names)
+
+    def written(tag: re.Match[str], in_call: bool) -> str:
+        if tag[0] == "<ref-object>":
+            if (name := next(names_left, None)) is None:
+                return tag[0]
+            return json.dumps(name, ensure_ascii=False)[1:-1] if in_call else write_name(name)
+        if (box := next(boxes_left, None)) is None:
+            return tag[0]
+        quote = "" if in_call else tag[1] or ""
+        return quote + write_box(box, in_call) + quote
+
+    # Every second piece is a tool call.
+    pieces = enumerate(_CALL.split(text))
+    return "".join(_TAG.sub(partial(written, in_call=index % 2 == 1), piece) for index, piece in pieces)
+
+
 def _rescale(corners: Sequence[float], old: tuple[float, float], new: tuple[float, float]) -> Corners:
     return tuple(value / old[index % 2] * new[index % 2] for index, value in enumerate(corners))
 
@@ -78,10 +104,10 @@ class Objects:
         """Return `text` as training teaches it, with its tags written out. In a tool call a box is a list."""
 
         def write_box(box: Box, in_call: bool) -> str:
-            whole = list(map(round, box.taught))
+            whole = list(map(round, box.corners))
             return str(whole) if in_call else self._notation.write_box(whole)
 
-        return self._filled(text, write_box, self._notation.write_name)
+        return _filled(text, self._boxes(), self._names, write_box, self._notation.write_name)
 
     def places_in(self, text: str) -> tuple[list[Box], bool]:
         """Return the unrounded boxes and points of the answer in `text`, and whether their names follow them."""
@@ -92,7 +118,7 @@ class Objects:
             tagged.setdefault(tuple(map(float, numbers)), []).append(box)
             return f"<point>{' '.join(numbers)}</point>" if box.is_point else f"[{', '.join(numbers)}]"
 
-        answer = final_answer(self._filled(text, write_box, "<ref>{}</ref>".format))
+        answer = final_answer(_filled(text, self._boxes(), self._names, write_box, "<ref>{}</ref>".format))
         places = Places(answer, () if tagged else self._names)
         # From the end, since boxes within the reasoning are no part of the answer.
         found = [
@@ -117,23 +143,8 @@ class Objects:
                     return Target(place, (extent, extent))
         return Target(place, self._notation.scale(place.image))
 
-    def _filled(self, text: str, write_box: Callable[[Box, bool], str], write_name: Callable[[str], str]) -> str:
-        entries, names = iter(self._entries), iter(self._names)
-        pieces = _CALL.split(text)
-
-        def written(tag: re.Match[str]) -> str:
-            if tag[0] == "<ref-object>":
-                name = next(names, None)
-                return tag[0] if name is None else name if in_call else write_name(name)
-            if (entry := next(entries, None)) is None:
-                return tag[0]
-            quote = "" if in_call else tag[1] or ""
-            return quote + write_box(self._box(*entry), in_call) + quote
-
-        for index, piece in enumerate(pieces):
-            in_call = index % 2 == 1
-            pieces[index] = _TAG.sub(written, piece)
-        return "".join(pieces)
+    def _boxes(self) -> Iterator[Box]:
+        return (self._box(*entry) for entry in self._entries)
 
     def _box(self, given: Sequence[float], image: int) -> Box:
         if not self._extent and image >= len(self._notation.sizes):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from swift_ext.metrics.replies import composed
 Corners = tuple[float, ...]
 
 NAME_KEYS = (
-    *("label", "labels", "name", "class_name", "category_name", "object_name", "category", "class", "cls", "object"),
+    *("label", "name", "class_name", "category_name", "object_name", "category", "class", "cls", "object"),
     *("ref", "tag", "text_content", "text", "type", "category_id", "class_id"),
 )
 """The keys under which a JSON object names its box, the likeliest first."""
@@ -43,13 +44,20 @@ _TOKEN = re.compile(
     r"""|["'](?P<key>[^"'\n{}\[\]()]{1,80})["']\s*:\s*"""
     r"|(?P<brace>[{}])"
 )
-_VALUE = re.compile(rf"""(?:\[\s*(?=["']))?("(?:[^"\\\n]|\\.){{0,500}}"|'[^'\n]{{0,500}}')|{NUMBER}""")
+_QUOTED = r""""(?:[^"\\\n]|\\.){0,500}"|'[^'\n]{0,500}'"""
+_VALUE = re.compile(rf"({_QUOTED})|{NUMBER}")
+_NAMES = re.compile(rf"\[(?:\s*(?:{_QUOTED})\s*[,\]])+")
+NAMES_KEYS = ("labels", "names", "classes", "categories")
 _ATTRIBUTES = re.compile(rf'\bx\d*="({NUMBER})" +y\d*="({NUMBER})"')
 _ALT = re.compile(r'\balt="([^"]*)"')
 _POINT_MARK = re.compile(r"<(?:\|point_start\||point)>[\s\[]*\Z")
 _REF = r"(?:<\|object_ref_start\|>|<ref>)"
 _MARKED_NAME = re.compile(rf"{_REF}((?:(?!{_REF}).)*?)(?:<\|object_ref_end\|>|</ref>)", re.DOTALL)
 _MARKUP = re.compile(r"<\|\w+\|>|</?\w+>|```\w*")
+_GLUED_NAME = re.compile(
+    r"(?:\A|[\n,.:;\]])\s*(?:(?:and|an?|the) )*([a-zà-ӿ][\w-]*(?: [\w-]+){0,2})\[\Z", re.IGNORECASE
+)
+"""ms-swift's default notation, `red car[(1,2),(3,4)]`: up to three words alone, and no space before the bracket."""
 _WORD = re.compile(r"[^\W\d_]+")
 
 
@@ -82,6 +90,8 @@ class _Object:
     """The key that was read last."""
     values: dict[str, str] = field(default_factory=dict)
     name: str = ""
+    names: list[str] = field(default_factory=list)
+    """One for each of its boxes, where it lists them side by side."""
 
 
 @dataclass(frozen=True)
@@ -130,7 +140,9 @@ class Places:
                 current = current.parent
             elif token["key"] and current:
                 current.key, key_end = _unquoted(f'"{token["key"]}"'), token.end()
-                if value := _VALUE.match(self._text, key_end):
+                if current.key.lower() in NAMES_KEYS and (names := _NAMES.match(self._text, key_end)):
+                    current.names = list(map(_unquoted, re.findall(_QUOTED, names[0])))
+                elif value := _VALUE.match(self._text, key_end):
                     current.values[current.key.lower()] = _unquoted(value[1]) if value[1] else value[0]
             else:
                 yield from self._places_in(token, current if current and current.key else None)
@@ -169,8 +181,9 @@ class Places:
         return "" if is_generic and plain_name(key) not in self._known else key
 
     def _names(self, found: Sequence[_Found]) -> list[str]:
+        own = _own_names(found)
         if all(each.holder for each in found):
-            return [each.holder.name or each.name for each in found if each.holder]
+            return own
         ends, starts = [0, *(each.end for each in found)], [*(each.start for each in found), len(self._text)]
         gaps = [self._text[end:start] for end, start in zip(ends, starts, strict=True)]
         mentions = list(map(self._mentions, gaps))
@@ -180,11 +193,11 @@ class Places:
         for index, each in enumerate(found):
             gap = index + self.names_follow
             if each.holder or each.name:
-                names.append((each.holder.name if each.holder else "") or each.name)
+                names.append(own[index])
             elif mentions[gap]:
                 names.append(mentions[gap][0 if self.names_follow else -1])
             else:
-                names.append("")
+                names.append("" if self._known else _glued_name(gaps[index]))
         self._share_names(names, gaps[1:-1])
         return names
 
@@ -213,6 +226,22 @@ class Places:
 def plain_name(name: str) -> str:
     """Return a name as it is compared: in any case and spacing."""
     return " ".join(composed(name).split()).casefold()
+
+
+def _own_names(found: Sequence[_Found]) -> list[str]:
+    """Return what its JSON object, key or attribute calls each box."""
+    names = []
+    seen: Counter[int] = Counter()
+    for each in found:
+        holder, place = each.holder or _Object(), seen[id(each.holder)]
+        seen[id(each.holder)] += 1
+        names.append(holder.names[place] if place < len(holder.names) else holder.name or each.name)
+    return names
+
+
+def _glued_name(before: str) -> str:
+    glued = _GLUED_NAME.search(before, max(len(before) - 100, 0)) if before.endswith("[") else None
+    return glued[1] if glued else ""
 
 
 def _unquoted(quoted: str) -> str:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from swift_ext.bridge.templates.references import scored_reference
 from swift_ext.bridge.serving.scored_rows import ScoredRow
+from swift_ext.bridge.templates.references import scored_reference
 from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.data.entries import as_list
 from swift_ext.errors import RowError

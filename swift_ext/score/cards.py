@@ -10,8 +10,8 @@ from PIL import Image
 from rapidfuzz.distance import Indel
 
 from swift_ext import media
-from swift_ext.bridge.templates.references import find_media
 from swift_ext.bridge.serving.scored_rows import ScoredRow
+from swift_ext.bridge.templates.references import find_media
 from swift_ext.data.entries import Entry, as_list
 from swift_ext.errors import RowError
 from swift_ext.families.frames import evenly

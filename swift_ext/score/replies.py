@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from swift_ext.bridge.serving.batches import Prompt
 from swift_ext.bridge.serving.scored_rows import ScoredRow
+from swift_ext.bridge.templates.question import Question
 from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.errors import RowError
 from swift_ext.metrics.lengths import longest_in_tokens, reply_limit
@@ -24,15 +24,15 @@ class Questions:
     def __init__(self, rows: Sequence[ScoredRow], template: MediaTemplate, judge: Judge) -> None:
         self.rows, self.template = rows, template
         self.expected = judge.checked([expected(row, template) for row in rows])
-        self._asked: dict[int, Prompt] = {}
+        self._asked: dict[int, Question] = {}
         for index, row in enumerate(rows):
             try:
                 if not self.expected[index].error:
-                    self._asked[index] = Prompt.of(template, row.record)
+                    self._asked[index] = Question.of(template, row.record)
             except RowError as error:
                 self.expected[index] = self.expected[index].failed(error, row)
 
-    def prompts(self, blank: bool) -> list[Prompt]:
+    def prompts(self, blank: bool) -> list[Question]:
         return [prompt.blanked() if blank else prompt for prompt in self._asked.values()]
 
     def most_tokens(self) -> int:

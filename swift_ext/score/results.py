@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from swift_ext import media, metrics
-from swift_ext.bridge.templates.references import find_media, notation_of
 from swift_ext.bridge.serving.scored_rows import ScoredRow
+from swift_ext.bridge.templates.references import find_media, notation_of
 from swift_ext.data.entries import Entry, as_list
 from swift_ext.errors import SOURCE_KEY, RowError, SetupError
 from swift_ext.metrics import Score

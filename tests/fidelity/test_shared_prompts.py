@@ -8,11 +8,12 @@ import torch
 from swift.arguments import RLHFArguments
 from swift.infer_engine import RequestConfig, TransformersEngine
 
+from swift_ext.bridge.datasets.rewards import REFERENCE, metric_reward
 from swift_ext.bridge.templates.encoded import row_plan
 from swift_ext.bridge.training.completions import CompletionTemplate, Sample
 from swift_ext.bridge.training.grpo_arguments import check_grpo
 from swift_ext.bridge.training.preference import PairCollator
-from swift_ext.bridge.training.prompts import REFERENCE, PromptTemplate, metric_reward
+from swift_ext.bridge.training.prompts import PromptTemplate
 from swift_ext.bridge.training.rollouts import roll_out
 from swift_ext.errors import RowError, SetupError
 from swift_ext.modeling.loss import Scoring

@@ -9,15 +9,18 @@ from functools import partial
 
 import datasets
 from swift.arguments import SftArguments
-from swift.metrics import eval_metrics_map
 from torch.utils.data import Dataset, IterableDataset
 
+from swift_ext.bridge.datasets.rewards import SelfTest
 from swift_ext.bridge.datasets.skipping import skipped_on_all_ranks
 from swift_ext.bridge.datasets.streaming import check_stream
+from swift_ext.bridge.job import job_of
 from swift_ext.bridge.templates.rows import MediaTemplate
+from swift_ext.data import grounding, rules
 from swift_ext.data.records import Record
 from swift_ext.data.skipped import SkippedRows
 from swift_ext.errors import RowError, SetupError
+from swift_ext.metrics.reference import reply_text, split_reply
 from swift_ext.runner.survey import Survey
 
 _TAG = re.compile("<bbox>|<ref-object>")
@@ -25,13 +28,15 @@ _TAG = re.compile("<bbox>|<ref-object>")
 
 def question(row: Record) -> Record:
     """The row without its last reply."""
-    return {**row, "messages": row["messages"][:-1]} if last_reply(row) is not None else row
+    return {**row, "messages": split_reply(row["messages"])[0]} if row.get("messages") else row
 
 
 def last_reply(row: Record) -> object:
-    """What the row's last message says, if that is the assistant's. Otherwise None."""
-    messages = row.get("messages")
-    return messages[-1].get("content") if messages and messages[-1].get("role") == "assistant" else None
+    """What the row's last reply says, with its tool calls. None if it ends in no reply."""
+    _, reply = split_reply(row.get("messages") or ())
+    if any(message["role"] == "tool_call" for message in reply):
+        return reply_text(reply)
+    return reply[0].get("content") if reply else None
 
 
 def taught_reply(template: MediaTemplate, row: Record) -> object:
@@ -41,33 +46,35 @@ def taught_reply(template: MediaTemplate, row: Record) -> object:
         return reply
     inputs = template.plan(question(row), return_template_inputs=True)["template_inputs"]
     # Planning has scaled every box, and the question's own tags have taken the first ones.
-    boxes, names = (list(enumerate(inputs.objects.get(key) or ())) for key in ("bbox", "ref"))
-    texts = {
-        "<bbox>": [template.replace_bbox(box, index, inputs) for index, box in boxes[inputs.bbox_idx :]],
-        "<ref-object>": [template.replace_ref(name, index, inputs) for index, name in names[inputs.ref_idx :]],
-    }
-    if any(reply.count(tag) > len(texts[tag]) for tag in texts):
+    boxes = (inputs.objects.get("bbox") or ())[inputs.bbox_idx :]
+    names = (inputs.objects.get("ref") or ())[inputs.ref_idx :]
+    if reply.count("<bbox>") > len(boxes) or reply.count("<ref-object>") > len(names):
         detail = "The reply has more <bbox> or <ref-object> tags than objects has entries."
         raise RowError("bad_objects", detail, "Give one entry for each tag.")
-    return _TAG.sub(lambda tag: "".join(texts[tag[0]].pop(0)), reply)
+    taught = {"role": "assistant", "content": reply}
+    grounding.fill_tags([taught], boxes, names, template.box_format)
+    return rules.reveal(taught["content"])
 
 
-def _answerable(template: MediaTemplate, compares_text: bool, row: Record) -> object:
-    """Raise a `RowError` unless the row's question can be encoded, pixels and all.
+def _answerable(template: MediaTemplate, self_test: SelfTest, row: Record) -> object:
+    """Raise a `RowError` unless the row's question can be encoded, pixels and all. Return its reply as one text.
 
-    Returns the taught reply where the metric `compares_text` with it. Our own metrics read the whole row.
+    Our own metrics have a `self_test`, and read the whole row. ms-swift's compare with the taught reply.
     """
     with template.naming(row):
-        if compares_text and last_reply(row) is None:
+        if self_test.names:
+            self_test.check(template, row)
+        elif last_reply(row) is None:
             raise RowError("no_reference", "The row has no reply to compare with.", "End it with the right reply.")
         template.encode(question(row))
-        return taught_reply(template, row) if compares_text else None
+        return last_reply(row) if self_test.names else taught_reply(template, row)
 
 
 def _with_reply(row: Record, reply: object) -> Record:
+    """ms-swift takes only an assistant's message for the reply, and would leave a tool call in the prompt."""
     if reply is None:
         return row
-    return {**row, "messages": [*row["messages"][:-1], {**row["messages"][-1], "content": reply}]}
+    return {**row, "messages": [*question(row)["messages"], {"role": "assistant", "content": reply}]}
 
 
 @dataclass(frozen=True)
@@ -106,9 +113,7 @@ def for_generation(
 ) -> Dataset[Record]:
     """The validation rows that `--predict_with_generate` can answer. The others are skipped."""
     skipped = skipped_on_all_ranks(args, "validation")
-    answerable = partial(
-        _answerable, template.for_inference(), not args.eval_metric or args.eval_metric in eval_metrics_map
-    )
+    answerable = partial(_answerable, template.for_inference(), SelfTest.of(job_of(args)))
     if isinstance(rows, datasets.IterableDataset):
         return _QuestionStream(rows, answerable, skipped)
     replies = list(Survey(skipped, args.dataset_num_proc or 1).usable(rows, answerable))

@@ -27,7 +27,6 @@ from swift_ext.runner.generate import generate
 from swift_ext.runner.logprobs import with_tower_outputs
 from swift_ext.runner.media import Loaded, MediaLoader, MediaStore
 
-Prompt = Question
 REMEDY = "Lower the media limits, or shorten the row."
 
 

@@ -65,7 +65,16 @@ class CheckpointSettings:
         model = {**self.args.get_model_kwargs(), "model_id_or_path": self.weights}
         alone = None if self.can_switch else self.adapter
         remembered = limits.read_saved(self.trained_in), ReplyStyle.saved(self.trained_in)
-        return repr((model, self.args.get_template_kwargs(), remembered, alone))
+        return repr((model, self.args.get_template_kwargs(), remembered, alone, self._replaced_modules))
+
+    @property
+    def _replaced_modules(self) -> list[str]:
+        """peft wraps a module that an adapter holds whole, after which no other adapter finds its layers."""
+        config = optional_json(Path(self.adapter, "adapter_config.json")) if self.adapter else {}
+        replaced = []
+        for key in ("modules_to_save", "trainable_token_indices", "target_parameters"):
+            replaced += sorted(f"{key}: {each}" for each in config.get(key) or ())
+        return replaced
 
     @property
     def can_switch(self) -> bool:

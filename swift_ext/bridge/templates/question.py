@@ -11,6 +11,7 @@ from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.bridge.templates.sequences import PlannedInputs
 from swift_ext.data.records import Record
 from swift_ext.geometry.plan import RowPlan
+from swift_ext.metrics.reference import split_reply
 from swift_ext.runner.prompts import Prompt
 
 
@@ -27,8 +28,8 @@ class Question(Prompt):
             name: value for name, value in row.items() if not name.startswith(("rejected_", "positive_", "negative_"))
         }
         with template.naming(row):
-            if template.family.task == "causal_lm" and asked["messages"][-1]["role"] == "assistant":
-                asked["messages"] = asked["messages"][:-1]
+            if template.family.task == "causal_lm":
+                asked["messages"], _ = split_reply(asked["messages"])
             given = TemplateInputs.from_dict(asked) if passage else asked
             if passage:
                 PlannedInputs.of(given.chosen).side = "passage"  # type: ignore[union-attr]

@@ -10,15 +10,17 @@ import torch
 from swift.infer_engine.protocol import RolloutInferRequest
 from swift.rl_core.data import GRPOSample
 
+from swift_ext.bridge.datasets.rewards import REFERENCE, reward_columns
 from swift_ext.bridge.patches import extend
 from swift_ext.bridge.templates.chat import ChatTemplate
 from swift_ext.bridge.templates.encoded import Encoded, as_encoded, row_plan
-from swift_ext.bridge.training.prompts import REFERENCE, GroupPrompt, Row
-from swift_ext.bridge.training.sharing import swapped
+from swift_ext.bridge.training.prompts import GroupPrompt, Row
 from swift_ext.geometry.plan import IGNORE, RowPlan
+from swift_ext.metrics.reference import split_reply
 from swift_ext.runner.collate import Batch, LoadedRow, collate, share_start
 from swift_ext.runner.logprobs import target_mask
 from swift_ext.runner.media import MediaStore
+from swift_ext.swapping import swapped
 
 SAMPLE = "swift_ext_sample"
 
@@ -29,11 +31,16 @@ class Sample(GRPOSample):
 
     planned: GroupPrompt
 
+    @classmethod
+    def from_row(cls, row: Row) -> Sample:
+        """ms-swift would drop a last reply, but leave its tool calls in the prompt."""
+        return super().from_row({**row, "messages": split_reply(row["messages"])[0]})
+
     def to_template_dict(self) -> Row:
         return {**super().to_template_dict(), SAMPLE: self}
 
     def to_reward_row(self) -> Row:
-        row = super().to_reward_row()
+        row = reward_columns(super().to_reward_row())
         return {**row, REFERENCE: self.planned.reference} if self.planned.reference else row
 
     def to_infer_request(self, include_extra: bool = False) -> RolloutInferRequest:

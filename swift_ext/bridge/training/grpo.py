@@ -25,12 +25,13 @@ from torch import Tensor, nn
 from trl.trainer.utils import RepeatSampler, disable_dropout_in_model
 
 from swift_ext.bridge.datasets.planned import survey_of
+from swift_ext.bridge.datasets.rewards import is_metric, metric_reward
 from swift_ext.bridge.datasets.skipping import skipped_on_all_ranks
 from swift_ext.bridge.patches import family_of
 from swift_ext.bridge.serving.vllm_backend import refuse_dropped
 from swift_ext.bridge.templates.chat import ChatTemplate
 from swift_ext.bridge.training.completions import CompletionTemplate, Sample
-from swift_ext.bridge.training.prompts import INDEX, GroupPrompt, Prompts, PromptTemplate, Row, is_metric, metric_reward
+from swift_ext.bridge.training.prompts import INDEX, GroupPrompt, Prompts, PromptTemplate, Row
 from swift_ext.bridge.training.rollouts import roll_out
 from swift_ext.bridge.training.sharing import Sharing
 from swift_ext.errors import RowError, SetupError

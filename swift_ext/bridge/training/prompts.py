@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from datasets import Dataset as Table
-from swift.rewards import orms
 from torch.utils.data import Dataset
 
 from swift_ext import metrics
+from swift_ext.bridge.datasets.rewards import SelfTest
 from swift_ext.bridge.patches import extend
-from swift_ext.bridge.templates.references import reference_of
 from swift_ext.bridge.templates.chat import ChatTemplate
 from swift_ext.bridge.templates.encoded import Encoded, row_plan
 from swift_ext.bridge.templates.question import Question
 from swift_ext.errors import RowError, SetupError
+from swift_ext.metrics.reference import split_reply
 from swift_ext.runner.media import MediaLoader
 from swift_ext.runner.rows import plan_rows
 from swift_ext.runner.survey import Survey
@@ -26,8 +26,6 @@ logger = logging.getLogger("swift_ext")
 
 INDEX = "swift_ext_index"
 """The key under which a row of `Prompts` holds its place there."""
-REFERENCE = "swift_ext_reference"
-"""The keyword under which rewards get each row's `Reference`."""
 
 Row = dict[str, Any]
 
@@ -46,58 +44,29 @@ class GroupPrompt(Question):
 class PromptTemplate(ChatTemplate):
     """Plans a row without its last reply, if it has one."""
 
-    metric_names: tuple[str, ...]
-    only_metrics: bool
-    """Whether the run has no other reward, so that a row to which none of them applies could teach nothing."""
+    self_test: SelfTest
 
     @classmethod
     def of(cls, template: ChatTemplate, reward_names: Sequence[str]) -> PromptTemplate:
         """A copy of `template` for a run with these `--reward_funcs`."""
         own = extend(template.for_inference(), cls)
-        own.metric_names = tuple(filter(is_metric, reward_names))
-        own.only_metrics = len(own.metric_names) == len(reward_names)
+        own.self_test = SelfTest(tuple(reward_names))
         return own
 
     def plan(self, row: Row, **options: bool) -> Encoded:
         with self.naming(row):
-            messages = row.get("messages") or []
-            if messages and messages[-1]["role"] == "assistant":
-                messages = messages[:-1]
+            messages, _ = split_reply(row.get("messages") or [])
             if all(message["role"] == "system" for message in messages):
                 raise RowError("malformed_row", "The row has no prompt.", 'Add a user message to "messages".')
             encoded = super().plan({**row, "messages": messages}, **{**options, "return_template_inputs": True})
-            if self.metric_names:
-                encoded["reference"] = self._reference(row)
+            encoded["reference"], warnings = self.self_test.check(self, row)
+            encoded["notes"] = [*(encoded.get("notes") or ()), *warnings]
         return encoded
 
     def prompt(self, row: Row, index: int) -> GroupPrompt:
         encoded = self.plan(row)
         inputs, reference = encoded["template_inputs"], encoded.get("reference")
         return GroupPrompt(row_plan(encoded), inputs=inputs, index=index, reference=reference)
-
-    def _reference(self, row: Row) -> metrics.Reference:
-        reference = reference_of(self, row)
-        if self.only_metrics and all(metrics.reward(name, "", reference) is None for name in self.metric_names):
-            detail = (
-                f"The reward {' or '.join(self.metric_names)} finds nothing to compare with in {reference.text[:80]!r}."
-            )
-            raise RowError("no_reference", detail, "Give the row an answer of that kind, or add a reward that fits it.")
-        return reference
-
-
-def is_metric(name: object) -> bool:
-    """Whether a name in `--reward_funcs` is a metric's. A plugin's reward of the same name goes first."""
-    return name not in orms and name in metrics.names()
-
-
-def metric_reward(name: str) -> Callable[..., list[float | None]]:
-    """The metric as one of ms-swift's reward functions."""
-
-    def reward(completions: Sequence[str], **columns: Sequence[metrics.Reference]) -> list[float | None]:
-        return [metrics.reward(name, *each) for each in zip(completions, columns[REFERENCE], strict=True)]
-
-    reward.__name__ = name
-    return reward
 
 
 class Prompts(Dataset[Row]):

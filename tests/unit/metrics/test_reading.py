@@ -49,6 +49,8 @@ def call(name, **arguments):
         ("iou", f'[{{"category": "cat", "bbox": {B}}}]', f'[{{"category": "dog", "bbox": {B}}}]', 0),
         ("iou", f'[{{"bbox_2d": {B}, "label": "cat"}}]', tagged('[{"bbox_2d": <bbox>, "label": "dog"}]', [B]), 0),
         ("iou", f'[{{"bbox_2d": {B}, "label": "Dog"}}]', tagged('[{"bbox_2d": <bbox>, "label": "dog"}]', [B]), 1),
+        ("iou", "red car[(5,5),(9,9)] and cat[(1,2),(3,4)]", "cat[(1,2),(3,4)] a red car[(5,5),(9,9)]", 1),
+        ("iou", "cat[(5,5),(9,9)] and red car[(1,2),(3,4)]", "cat[(1,2),(3,4)] a red car[(5,5),(9,9)]", 0),
         ("iou", f"{C}", [f"{B}", f"{C}"], 1),
         ("iou", f"{C}", {"answers": [B, C]}, 1),
         ("iou", f"Not {C}, but \\boxed{{{B}}}", B, 1),
@@ -188,6 +190,7 @@ def test_rows_with_nothing_to_find_or_no_agreement_pass_and_users_metrics_are_on
     [
         ([row('{"title": "Sales", "values": [120, 135, 150, 170]}')], ["json"]),
         ([row("[120, 135, 150, 170]", "List the chart's values.")], ["json"]),
+        ([row("[120, 135, 150, 170]", "What was sold in each quarter?")], ["json", "iou"]),
         ([row("[4, 3, 2, 1]")], ["json"]),
         ([row(f"{B}"), row("There is no dog.")], ["iou"]),
         ([row(f'{{"bbox": {B}, "total": 7}}')], ["json", "iou"]),
@@ -221,6 +224,7 @@ MARKED_BOXES = [
     as_json(lambda name, box: {"Category": name, "box": box}, "<think>[1, 2, 3, 4]?</think><answer>{}</answer>"),
     as_json(lambda name, box: {"class": name, "box": dict(zip(("x1", "y1", "x2", "y2"), box, strict=True))}),
     as_json(lambda name, box: {name: box}),
+    lambda things: json.dumps({"boxes": [box for _, box in things], "labels": [name for name, _ in things]}),
     lambda things: str([{"name": name, "bbox": tuple(box)} for name, box in things]),
 ]
 PROSE_BOXES = [each_of("{name}[({0},{1}),({2},{3})]"), each_of("I see a {name} at [{0}, {1}, {2}, {3}].", "\n")]

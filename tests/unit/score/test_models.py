@@ -13,14 +13,17 @@ from PIL import Image
 from swift.infer_engine import TransformersEngine
 
 from swift_ext import Chat
+from swift_ext.bridge.datasets.questions import taught_reply
 from swift_ext.bridge.loader import FamilyLoader
-from swift_ext.bridge.serving.batches import Answerer
+from swift_ext.bridge.serving.batches import BatchGenerator
+from swift_ext.bridge.templates.question import Question
 from swift_ext.bridge.templates.references import reference_of
 from swift_ext.metrics import reward
 from swift_ext.modeling.vision.encoder import VisionEncoder
 from swift_ext.score.folders import find_checkpoints
 from tests.engines import write_adapter, write_picture, write_undecodable
 from tests.support import ANSWERING, EMBED, QWEN, WIDE, chat, checkpoint, load, template_for
+from tests.training import write_rows
 
 MODEL = {"model": checkpoint("keye_vl"), "torch_dtype": "float32", "max_new_tokens": 4}
 
@@ -28,7 +31,7 @@ MODEL = {"model": checkpoint("keye_vl"), "torch_dtype": "float32", "max_new_toke
 @pytest.fixture
 def calls(monkeypatch):
     """Counts the models loaded, the patches through a tower and the rows answered."""
-    counts = {"get_model": 0, "run_tower": 0, "_infer_full": 0}
+    counts = {"get_model": 0, "run_tower": 0, "_generate": 0}
 
     def count(owner, name, size):
         original = getattr(owner, name)
@@ -42,7 +45,7 @@ def calls(monkeypatch):
 
     count(FamilyLoader, "get_model", lambda _: 1)
     count(VisionEncoder, "run_tower", len)
-    count(TransformersEngine, "_infer_full", len)
+    count(BatchGenerator, "_generate", len)
     return counts
 
 
@@ -68,14 +71,14 @@ def plain_replies(model, rows, **flags):
 
 def test_a_runs_checkpoints_share_one_model_and_one_pass_of_the_tower(score, calls):
     for step in (100, 20):
-        write_decoder_adapter(f"out/v0-1/checkpoint-{step}", step)
+        write_decoder_adapter(f"out/v0-1/checkpoint-{step}", step, {"model_type": "keye_vl"})
     rows, calls["get_model"] = pages(3, questions=3), 0
     found = score(rows, **{**MODEL, "model": None}, adapters="out", against="base", control="blank", max_batch_size=2)
     names = ["checkpoint-20", "checkpoint-100", "base", "checkpoint-20 (blank)", "checkpoint-100 (blank)"]
     assert list(found.runs) == names and len({tuple(replies) for replies in found.replies.values()}) == 5
     assert "checkpoint-20 may not use the media" in found.out
     # Three images and one blank, of 24 patches each. On blank images the nine rows are three questions.
-    assert calls == {"get_model": 1, "run_tower": 4 * 24, "_infer_full": 3 * 9 + 2 * 3}
+    assert calls == {"get_model": 1, "run_tower": 4 * 24, "_generate": 3 * 9 + 2 * 3}
     Image.new("RGB", (84, 56)).save("black.png")
     both = rows + [{**row, "images": ["black.png"]} for row in rows]
     assert plain_replies("out/v0-1/checkpoint-100", both) == found.replies[names[1]] + found.replies[names[4]]
@@ -136,14 +139,14 @@ def test_a_row_fails_alone_and_counts_as_wrong(score, monkeypatch):
         row["messages"][1]["content"] = reply
     rows += [chat("<image>?", "A", images=[name]) for name in ("absent.png", write_undecodable(Path("bad.png")))]
     rows += [chat("Too large for the memory. " * 3, "A"), chat("Too long. " * 30, "A")]
-    generate = Answerer._continue
+    generate = BatchGenerator._generate
 
-    def within_memory(self, prompts, batch):
-        if batch["input_ids"].shape[1] > 80:
+    def within_memory(self, questions, media):
+        if max(len(question.plan) for question in questions) > 80:
             raise torch.OutOfMemoryError("Out of memory.")
-        return generate(self, prompts, batch)
+        return generate(self, questions, media)
 
-    monkeypatch.setattr(Answerer, "_continue", within_memory)
+    monkeypatch.setattr(BatchGenerator, "_generate", within_memory)
     found = score(rows, **MODEL, max_length=200, metric="exact")
     run = found.runs["checkpoint"]
     assert (found.code, found.rows, run["scores"]["exact"]["value"]) == (0, 8, 0.5)
@@ -155,20 +158,20 @@ def test_a_row_fails_alone_and_counts_as_wrong(score, monkeypatch):
 def test_a_stopped_run_goes_on_and_nothing_stale_is_reused(score, calls, monkeypatch):
     rows, options = pages(3), {**MODEL, "adapters": "tuned", "max_batch_size": 2}
     write_decoder_adapter("tuned", 1)
-    decode = Answerer.decode
+    decode = BatchGenerator.decode
 
     def stop_at_the_third(self, prompts):
-        if calls["_infer_full"] == 4:
+        if calls["_generate"] == 4:
             raise InterruptedError
         decode(self, prompts)
 
     def answered(*words, **others):
-        calls.update(_infer_full=0, get_model=0)
+        calls.update(_generate=0, get_model=0)
         found = score(rows, *words, **{**options, **others})
-        return calls["_infer_full"], found
+        return calls["_generate"], found
 
     with monkeypatch.context() as stopping, pytest.raises(InterruptedError):
-        stopping.setattr(Answerer, "decode", stop_at_the_third)
+        stopping.setattr(BatchGenerator, "decode", stop_at_the_third)
         score(rows, **options)
     (journal,) = Path("cache/swift_ext/score").iterdir()
     journal.write_bytes(journal.read_bytes()[:-5])
@@ -192,6 +195,23 @@ def test_a_reference_is_what_training_teaches(family, norm_bbox):
     taught = template.tokenizer.decode([label for label in template.plan(row)["labels"] if label >= 0])
     reference = reference_of(template, row)
     assert reference.text in taught and reward("iou", taught, reference) > 0.95
+
+
+def test_infers_labels_put_stored_boxes_and_clicks_on_the_models_scale(score):
+    template = template_for("qwen2_5_vl_ext", mode="transformers")
+    boxed = chat(
+        "<image>Where?", "<ref-object><bbox>", images=[WIDE], objects={"ref": ["cat"], "bbox": [[3, 5, 40, 30]]}
+    )
+    call = {"role": "tool_call", "content": '{"name": "click", "arguments": {"at": "<bbox>"}}'}
+    clicked = {"messages": [boxed["messages"][0], call], "images": [WIDE], "objects": {"bbox": [[40, 30]]}}
+    for row, metric in ((boxed, "iou"), (clicked, "call")):
+        taught = taught_reply(template, row)
+        assert taught == reference_of(template, row).text
+        assert template.tokenizer.decode(Question.of(template, row).plan.ids).endswith(
+            "Where?<|im_end|>\n<|im_start|>assistant\n"
+        )
+        found = score([row], predictions=write_rows(Path("p"), [{"response": taught, "labels": taught}]))
+        assert found.runs["p"]["scores"][metric]["value"] == 1
 
 
 def test_an_embedder_searches_all_the_datasets_passages(score, tmp_path):

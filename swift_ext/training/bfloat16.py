@@ -16,6 +16,7 @@ from swift_ext.errors import SetupError
 
 REMAINDER = "kahan_comp"
 """optimi's name for what rounding has left over."""
+REPLACED = (torch.optim.AdamW, torch.optim.SGD)
 LEAST_DECAY = 2**-10
 """Weight decay adds up until it is this share of a weight. One step's would be rounded away, even in the remainder."""
 
@@ -35,9 +36,15 @@ def rounds_updates_away(optimizer: Optimizer) -> bool:
 
 def compensated(optimizer: Optimizer) -> Optimizer:
     """optimi's counterpart of torch's AdamW or SGD, with the same groups of weights. Any other is refused."""
+    if type(optimizer) not in REPLACED:
+        raise SetupError(
+            f"{type(optimizer).__name__} would round most updates of bfloat16 weights away. Use --optim adamw_torch "
+            "and no --optimizer, or keep float32 weights with --torch_dtype float32 --bf16 true --fp16 false."
+        )
+    # It imports Triton, which no other job needs.
     import optimi
 
-    groups = [{name: group[name] for name in ("params", "lr", "weight_decay")} for group in _known(optimizer)]
+    groups = [{name: group[name] for name in ("params", "lr", "weight_decay")} for group in optimizer.param_groups]
     defaults = optimizer.defaults
     # Its Triton kernels are left off, so that a GPU runs the code that is tested.
     if isinstance(optimizer, torch.optim.SGD):
@@ -52,13 +59,13 @@ def compensated(optimizer: Optimizer) -> Optimizer:
     return counterpart
 
 
-def _known(optimizer: Optimizer) -> list[dict[str, Any]]:
-    if type(optimizer) not in (torch.optim.AdamW, torch.optim.SGD):
+def refuse_compensated_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """A hook for torch's own optimiser, which cannot load what a run in bfloat16 has saved."""
+    if "kahan_sum" in saved["param_groups"][0]:
         raise SetupError(
-            f"{type(optimizer).__name__} would round most updates of bfloat16 weights away. Use --optim adamw_torch "
-            "and no --optimizer, or keep float32 weights with --torch_dtype float32 --bf16 true --fp16 false."
+            "The checkpoint's optimiser has trained bfloat16 weights. Resume with --torch_dtype bfloat16, "
+            "or start a new optimiser with --resume_only_model true."
         )
-    return optimizer.param_groups
 
 
 @torch.no_grad()
@@ -92,7 +99,7 @@ def _decay(optimizer: Optimizer, *_: object) -> None:
 
 
 def _from_torch(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-    """The state that torch's own optimiser has saved, as optimi's. It holds Adam's moments without their bias."""
+    """The state that torch's own optimiser has saved, as optimi's. optimi corrects the bias of Adam's moments."""
     if "kahan_sum" in saved["param_groups"][0]:
         return saved
     groups, states = [], {}

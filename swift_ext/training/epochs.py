@@ -125,11 +125,8 @@ class Epochs:
     def _read_progress(self, checkpoint: str, rows: Rows) -> Progress | None:
         saved = Progress.load(checkpoint)
         if saved is None:
-            logger.info(
-                "%s does not record which rows it has trained, so this run goes on by its count of steps. "
-                "Keep the data, the packing and the number of ranks as they were.",
-                checkpoint,
-            )
+            message = "%s does not record which rows it has trained, so this run goes on by its count of steps."
+            logger.info(message, checkpoint)
             return None
         if saved.data != rows.fingerprint:
             self._warn(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from swift_ext.data.skipped import SkippedRows
-from swift_ext.errors import Origin, RowError
+from swift_ext.errors import Origin, RowError, SetupError
 from swift_ext.runner.survey import from_all_ranks
 from swift_ext.training.ranks import on_any_rank, sum_over_ranks
 
@@ -59,9 +59,11 @@ class StepGuard:
         return applied
 
     def mean_loss(self) -> float:
-        """The mean loss of the steps that changed the weights, over all ranks. NaN if there were none."""
+        """The mean loss of the steps that changed the weights, over all ranks. If none did, the run has failed."""
         loss, steps = sum_over_ranks([self._applied_loss, self._applied_steps], self.device)
-        return loss / steps if steps else math.nan
+        if not steps:
+            raise SetupError("No step has changed the weights, so nothing was learnt. skipped_rows.jsonl says why.")
+        return loss / steps
 
     def check_weights(self, model: nn.Module, step: int) -> None:
         """Stop all ranks if any holds a learning weight that is not finite."""

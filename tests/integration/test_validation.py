@@ -115,6 +115,11 @@ def test_train_loss_leaves_out_steps_that_changed_nothing(tmp_path):
     assert math.isnan(non_finite) and train_loss(run) == pytest.approx((first + last) / 2)
 
 
+def test_a_run_in_which_no_step_changed_the_weights_fails(tmp_path):
+    run = train(tmp_path, "keye_vl", [chat("A?", "a")], probe=True, env={"PROBE_FAULT": "loss always 0"}, check=False)
+    assert not run.result.ok and "No step has changed the weights" in run.log
+
+
 def test_a_step_without_rows_moves_no_weight_under_deepspeed(tmp_path):
     gone = chat("<image>?", "gone", images=["gone.png"])
     rows = [chat("A?", "a"), chat("B?", "b"), gone, gone, chat("C?", "c"), chat("D?", "d")]
@@ -130,6 +135,8 @@ def test_a_streams_last_row_trains_on_two_ranks(tmp_path):
     options = {"max_steps": 2, "save_strategy": "steps", "label_smoothing_factor": 0.1, "streaming": True}
     two = train(tmp_path / "two", "keye_vl", rows, ranks=2, **options)
     assert_same_weights(two, train(tmp_path / "one", "keye_vl", rows, per_device_train_batch_size=2, **options))
+    resumed = train(tmp_path / "resumed", "keye_vl", rows, resume_from_checkpoint=two.last, check=False, **options)
+    assert not resumed.result.ok and "ranks x batch size x accumulation from 2 to 1" in resumed.log
 
 
 def test_bfloat16_learns_as_float32_does_and_resumes_exactly(tmp_path):

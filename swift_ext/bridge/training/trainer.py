@@ -39,6 +39,7 @@ from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.bridge.training.batches import InfoCollator, rows_loader, validation_loader
 from swift_ext.bridge.training.embedding import Embedding
 from swift_ext.bridge.training.preference import SharedDpo, SharedKto, SharedWithoutReference
+from swift_ext.bridge.training.resuming import require_same_steps
 from swift_ext.bridge.training.speedups import Speedups
 from swift_ext.bridge.training.supervised import Supervised
 from swift_ext.bridge.training.task_metrics import task_metrics
@@ -51,7 +52,7 @@ from swift_ext.runner.collate import Batch
 from swift_ext.swapping import swapped
 from swift_ext.training import ranks
 from swift_ext.training.batch_info import INFO, BatchInfo, info_of
-from swift_ext.training.bfloat16 import compensated, rounds_updates_away
+from swift_ext.training.bfloat16 import REPLACED, compensated, refuse_compensated_state, rounds_updates_away
 from swift_ext.training.epochs import Epochs
 from swift_ext.training.steps import StepGuard, spread_to_gradients
 from swift_ext.training.throughput import Throughput
@@ -127,6 +128,8 @@ class Trainer(TrainerMixin):
     def train(self, resume_from_checkpoint: str | None = None, *arguments: object, **keywords: object) -> TrainOutput:
         if isinstance(self, DataLoaderMixin) or self.args.train_sampling_strategy == "random":
             self.epochs.take_over(self.base_model, self.job, resume_from_checkpoint)
+        if resume_from_checkpoint and not (self.epochs.deals_rows or self.args.ignore_data_skip):
+            require_same_steps(self.job.args, resume_from_checkpoint)
         return super().train(resume_from_checkpoint, *arguments, **keywords)
 
     def _load_from_checkpoint(self, *arguments: object, **keywords: object) -> None:
@@ -158,6 +161,8 @@ class Trainer(TrainerMixin):
         optimizer = super().create_optimizer(model)
         if not (self.is_deepspeed_enabled or self.is_fsdp_enabled) and rounds_updates_away(optimizer):
             optimizer = self.optimizer = self._optimizer_ori = compensated(optimizer)
+        elif type(optimizer) in REPLACED:
+            optimizer.register_load_state_dict_pre_hook(refuse_compensated_state)
         return optimizer
 
     # An epoch, and a step

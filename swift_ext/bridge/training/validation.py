@@ -20,6 +20,7 @@ from swift_ext.bridge.training.task_metrics import (
     validation_reference,
     validation_reply_limit,
 )
+from swift_ext.data.records import Record
 from swift_ext.runner.collate import Batch
 from swift_ext.swapping import swapped
 from swift_ext.training.batch_info import BatchInfo
@@ -40,7 +41,8 @@ def new_validation(trainer: Trainer) -> Validation[Any] | None:
     return TokenLoss()
 
 
-ScoredReply = tuple[str, metrics.Reference | None]
+ScoredReply = tuple[str, Record]
+"""A reply, and the row that it answers."""
 
 
 class ReplyValidation(Validation[ScoredReply]):
@@ -54,9 +56,9 @@ class ReplyValidation(Validation[ScoredReply]):
     def _run(
         self, predict: Predict, batch: Batch, info: BatchInfo, loss_only: bool
     ) -> tuple[Prediction, list[ScoredReply]]:
-        rows, writer = batch["_data"], self.trainer.jsonl_writer
         # ms-swift takes the last replies out of the rows.
-        references = [validation_reference(self.trainer.template, row) if self.names else None for row in rows]
+        rows = [{**row, "messages": list(row["messages"])} for row in batch["_data"]]
+        writer = self.trainer.jsonl_writer
         if info.filler:
             # All ranks write predict.jsonl together, so a filler must take part, with no rows.
             append = writer.append
@@ -67,10 +69,13 @@ class ReplyValidation(Validation[ScoredReply]):
         ):
             _, replies, _ = prediction = predict(batch, False)
         assert replies is not None
-        return prediction, list(zip(map(Serializer.from_tensor, replies), references, strict=True))
+        return prediction, list(zip(map(Serializer.from_tensor, replies), rows, strict=True))
 
     def _figures(self, kept: list[ScoredReply]) -> dict[str, float]:
-        replies, references = zip(*kept, strict=True)
+        if not self.names:
+            return {}
+        replies = [reply for reply, _ in kept]
+        references = [validation_reference(self.trainer.template, row) for _, row in kept]
         figures: dict[str, float] = {}
         for name in self.names:
             figures.update(named_scores(name, metrics.get(name).tallies(replies, references)))

@@ -362,6 +362,8 @@ def test_other_servers_are_refused(mode):
         (chat("Hi"), "query: Hi"),
         (chat("passage: Hi"), "passage: Hi"),
         (chat("passage: <image>", images=[WIDE]), "passage: <img></img> "),
+        (chat("<image>", images=[WIDE]), "passage: <img></img> "),
+        (chat("query: <image>", images=[WIDE]), "query: <img></img> "),
         (chat("Before <image>\nafter", images=[WIDE]), "query: <img></img> Before after"),
     ],
 )

@@ -47,6 +47,8 @@ def test_the_parts_of_an_8b(check, large):
     second, third = (parts(deepspeed=f"zero{stage}", **full) for stage in (2, 3))
     assert second["optimiser"] == third["optimiser"] == pytest.approx(16 * 8.66e9 / 8, rel=0.01)
     assert third["weights"] < second["weights"] / 4
+    # Without DeepSpeed, two moments and what rounding has left over, each in bfloat16.
+    assert parts(**{**full, "gpus": 1})["optimiser"] == pytest.approx(6 * 8.66e9, rel=0.01)
 
 
 def test_flops_and_hours(check, large):

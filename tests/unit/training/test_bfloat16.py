@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from swift_ext.errors import SetupError
-from swift_ext.training.bfloat16 import compensated, rounds_updates_away
+from swift_ext.training.bfloat16 import compensated, refuse_compensated_state, rounds_updates_away
 
 START = (0.02 * torch.randn(4000, generator=torch.Generator().manual_seed(0))).bfloat16()
 ADAMW = {"lr": 1e-5, "betas": (0.9, 0.95), "weight_decay": 0.1}
@@ -62,6 +62,14 @@ def test_a_state_that_torchs_adamw_saved_goes_on():
     # Gradients of another size show whether the moments came along.
     wanted = moved(exact, range(3, 8), scale=0.1) - before
     assert moved(resumed, range(3, 8), scale=0.1).mean().item() == pytest.approx(wanted.mean().item(), rel=0.02)
+
+
+def test_float32_cannot_go_on_from_a_compensated_state():
+    saved = compensated(optimizer_of(torch.bfloat16, **ADAMW)).state_dict()
+    plain = optimizer_of(torch.float32, **ADAMW)
+    plain.register_load_state_dict_pre_hook(refuse_compensated_state)
+    with pytest.raises(SetupError, match="--torch_dtype bfloat16"):
+        plain.load_state_dict(saved)
 
 
 def test_another_optimiser_is_refused():

@@ -107,6 +107,11 @@ class Settings:
         return 1 if _is_off(text) else positive_integer("SWIFT_EXT_SHARE_PREFIX", text)
 
     @property
+    def shares_turns(self) -> bool:
+        """Whether the sequences of one row share their prefix: unless sharing is switched off in so many words."""
+        return self.share_prefix > 1 or not self.text("SWIFT_EXT_SHARE_PREFIX")
+
+    @property
     def lean_layers(self) -> bool:
         """Whether decoder layers get the speed-ups in `modeling.speedups.layers`."""
         return self._is_on("SWIFT_EXT_LEAN_LAYERS")

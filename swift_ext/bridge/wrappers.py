@@ -9,6 +9,7 @@ from collections.abc import Callable
 from importlib import import_module
 
 import torch
+from peft import PeftModel
 from swift.arguments import BaseArguments, DeployArguments, ExportArguments, InferArguments, SftArguments
 from swift.arguments.base_args.model_args import ModelArguments
 from swift.arguments.base_args.template_args import TemplateArguments
@@ -22,10 +23,11 @@ from swift.infer_engine.utils import StreamerMixin
 from swift.pipelines.base import SwiftPipeline
 from swift.pipelines.infer.deploy import SwiftDeploy
 from swift.trainers import TrainerFactory
+from swift.tuners import Swift
 from swift.utils import JsonlWriter
 from transformers import AutoConfig
 
-from swift_ext.bridge import arguments, loader, outputs, safety, saving, terminal
+from swift_ext.bridge import arguments, loader, outputs, safety, saving, terminal, tuners
 from swift_ext.bridge.datasets import joining, loading, planned, preprocessing
 from swift_ext.bridge.datasets.rewards import check_before_loading
 from swift_ext.bridge.job import job_of
@@ -88,5 +90,8 @@ PATCHES = (
     Patch(import_module("swift.pipelines.export.export"), "merge_lora", outputs.merge_whole),
     Patch(import_module("swift.pipelines.infer.infer"), "merge_lora", outputs.merge_whole),
     Patch(JsonlWriter, "_write_buffer", terminal.write_log_if_possible),
+    Patch(import_module("swift.pipelines.train.tuner"), "get_target_modules", tuners.follow_freeze_flags),
+    Patch(Swift, "from_pretrained", tuners.open_adapter),
+    Patch(PeftModel, "load_adapter", tuners.load_whole_adapter),
     Patch(TrainerFactory, "get_trainer_cls", trainer.extend_trainer),
 )

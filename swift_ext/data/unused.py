@@ -288,8 +288,3 @@ def explained(error: RowError, row: Record) -> str:
     """The error's remedy, with what the row's notes add: the reply that it lacks may be in a column."""
     notes = [note.message for note in notes_of(row) if note.cause == NO_REPLY and note.message not in error.remedy]
     return " ".join([error.remedy, *notes[:1]]) if error.cause == "no_supervised_tokens" else error.remedy
-
-
-def in_text(messages: object) -> list[RowError]:
-    """Until the templates call `faults`."""
-    return []

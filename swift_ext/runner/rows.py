@@ -232,7 +232,13 @@ class Packs(Rows):
         planned = schedule(self.lengths, tokens, self.options)
         if planned.sharing > 1:
             logger.info(sharing_summary(tokens, self.lengths, planned.saved, planned.sharing))
-        logger.info("%d rows fill %d packs.", len(self.entries), len(planned.packs))
+        if self.options.turns:
+            logger.info(
+                "%d rows have %d sequences, whose shared prefixes save %d of %d tokens.",
+                *(len(self.options.turns), len(self.entries), planned.saved, sum(self.lengths)),
+            )
+        if self.options.packing:
+            logger.info("%d rows fill %d packs.", len(self.options.turns or self.entries), len(planned.packs))
         return planned.packs
 
     def __len__(self) -> int:

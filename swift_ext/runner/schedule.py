@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from swift_ext.geometry import packing
 from swift_ext.geometry.packing import Group, Pack
 from swift_ext.job import Job
 from swift_ext.runner.prefixes import Tokens
-from swift_ext.runner.trees import find_groups
+from swift_ext.runner.trees import find_groups, groups_by_row
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,10 @@ class Options:
     streaming: bool = False
     generative: bool = True
     full_logits: bool = False
+    share_turns: bool = False
+    """Whether the sequences that one row's turns become may share their prefix, with or without packing."""
+    turns: Sequence[int] = field(default=(), repr=False)
+    """How many sequences each row has, where they do."""
 
     @classmethod
     def of(cls, job: Job, max_length: int) -> Options:
@@ -42,7 +46,17 @@ class Options:
             streaming=job.streaming,
             generative=job.teaches_replies,
             full_logits=job.full_logits,
+            share_turns=job.settings.shares_turns and job.truncation != "split",
         )
+
+    @property
+    def may_share_turns(self) -> bool:
+        """Whether each row is to be a tree of its own. Sharing between rows, where it is on, covers that too."""
+        return self.share_turns and self.sharing == 1 and not replace(self, packing=True).obstacle
+
+    def with_turns(self, counts: Sequence[int]) -> Options:
+        """The options for rows that have `counts` sequences each."""
+        return replace(self, turns=counts) if self.may_share_turns and max(counts, default=1) > 1 else self
 
     @property
     def obstacle(self) -> str:
@@ -85,9 +99,11 @@ class Schedule:
 
 
 def schedule(lengths: Sequence[int], tokens: Sequence[Tokens], options: Options) -> Schedule:
-    """Pack the rows. `tokens` are what each may share, and are read only if `options.sharing` is above 1."""
+    """Pack the rows. `tokens` are what each may share, and are read only where the options share."""
     if options.sharing > 1:
         groups = find_groups(tokens, lengths, options.sharing, options.capacity, options.seed)
+    elif options.turns:
+        groups = groups_by_row(tokens, lengths, options.turns, options.capacity)
     else:
         groups = [Group((row,)) for row in range(len(lengths))]
     if options.packing:
@@ -95,4 +111,6 @@ def schedule(lengths: Sequence[int], tokens: Sequence[Tokens], options: Options)
         packs = packing.divisible(packs, lengths, options.ranks)
     else:
         packs = [[group] for group in groups]
+        if len(packs) < options.ranks:
+            packs = packing.divisible(packs, lengths, options.ranks)
     return Schedule(packs, options.sharing)

@@ -35,6 +35,27 @@ def find_groups(rows: Sequence[Tokens], lengths: Sequence[int], most: int, capac
     return groups
 
 
+def groups_by_row(
+    tokens: Sequence[Tokens], lengths: Sequence[int], counts: Sequence[int], capacity: int
+) -> list[Group]:
+    """A tree for each row, whose sequences follow each other, `counts` at a time. One past `capacity` is cut."""
+    groups, end = [], 0
+    for count in counts:
+        start, end = end, end + count
+        shared: list[int] = []
+        cost = lengths[start]
+        for place in range(start + 1, end):
+            link = common_length(tokens[place - 1], tokens[place])
+            cost += lengths[place] - link
+            if cost > capacity:
+                groups.append(Group(tuple(range(start, place)), tuple(shared)))
+                start, shared, cost = place, [], lengths[place]
+            else:
+                shared.append(link)
+        groups.append(Group(tuple(range(start, end)), tuple(shared)))
+    return groups
+
+
 def _sort_by_prefix(rows: Sequence[Tokens], lengths: Sequence[int], seed: int) -> tuple[np.ndarray, Sequence[int]]:
     """The rows in the order of a walk through their tree, and how many tokens each shares with the one before.
 

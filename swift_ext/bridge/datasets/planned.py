@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from collections.abc import Callable
 
 import datasets
@@ -39,21 +40,25 @@ def prepare(
 ) -> Rows:
     """The "training" or "validation" set. With `decode`, only rows that are known to load are kept."""
     skipped, survey, tokens = SkippedRows(job.output_dir, job.strict, split=split), survey_of(job, split), TokensFile()
-    lazy = job.args.lazy_tokenize and job.truncation != "split" and not decode
+    splits_turns = template.splits_turns(rows)
+    lazy = job.args.lazy_tokenize and job.truncation != "split" and not decode and not splits_turns
     if lazy and options.ranks > 1 and job.args.train_dataloader_shuffle and not job.embeds:
         logger.info("Rows are measured first, to give the ranks equal work. --train_dataloader_shuffle false skips it.")
         entries = size_rows(template, rows, survey)
     elif lazy:
         entries = [Entry(index=index) for index in range(len(rows))]
     else:
-        entries = plan_rows(template, rows, survey, tokens if options.sharing > 1 else None, decode)
+        shares_turns = splits_turns and options.may_share_turns and split == "training"
+        entries = plan_rows(template, rows, survey, tokens if options.sharing > 1 or shares_turns else None, decode)
+        if shares_turns:
+            options = options.with_turns(list(Counter(entry.index for entry in entries).values()))
     if not entries:
         raise SetupError(f"No {split} row can be trained on. {skipped.path} says why.")
     if len(entries) < options.ranks:
         raise SetupError(
             f"There are {len(entries)} {split} rows for {options.ranks} ranks. Add rows or use fewer ranks."
         )
-    if options.packing:
+    if options.packing or options.turns:
         template.packing = template.padding_free = True
         return Packs(template, rows, entries, skipped, options, media).fill(tokens)
     return Rows(template, rows, entries, skipped, options, media)
@@ -65,4 +70,4 @@ def lengths_from_headers(
     """For `swift export --to_cached_dataset`."""
     if not isinstance(self.template, MediaTemplate):
         return original(self, row)
-    return {**row, "lengths": self.template.plan(row, return_length=True)["lengths"]}
+    return {**row, "lengths": max(example.item["lengths"] for example in self.template.examples(row))}

@@ -18,7 +18,7 @@ from swift_ext.data import chat_templates
 from swift_ext.data.records import Message, Record
 from swift_ext.data.reply_style import ReplyStyle
 from swift_ext.data.thinking import rows_reason
-from swift_ext.data.turns import TurnWriter
+from swift_ext.data.turns import TurnWriter, turns_of
 from swift_ext.errors import SetupError
 from swift_ext.families.registry import FAMILIES
 from swift_ext.families.spec import ChatFormat, Family
@@ -125,6 +125,18 @@ class TextTemplate(FamilyTemplate):
         own_calls = self._agent_template == self.family.prompt.agent_template
         chat_format = self.chat_format if own_calls else self.chat_format.with_other_calls()
         return TurnWriter(chat_format, preserve, self.add_non_thinking_prefix)
+
+    def splits_turns(self, rows: Dataset) -> bool:
+        """Whether the turns of any of `rows` may need sequences of their own, from their text alone."""
+        columns = [name for name in ("messages", "chat_template_kwargs") if name in rows.column_names]
+        if self.mode != "train" or not (self.turn_writer({}).rewrites_turns or "chat_template_kwargs" in columns):
+            return False
+        for row in rows.select_columns(columns):
+            options = row.get("chat_template_kwargs")
+            writer = self.turn_writer(options if isinstance(options, dict) else {})
+            if writer.rewrites_turns and len(turns_of(row.get("messages") or ())) > 1:
+                return True
+        return False
 
     def trim(self, inputs: StdTemplateInputs) -> None:
         """Strip the space around each message, where the chat format does."""

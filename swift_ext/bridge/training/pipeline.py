@@ -17,6 +17,7 @@ from swift_ext.bridge.datasets import planned, preprocessing, questions
 from swift_ext.bridge.datasets.skipping import reading, skipped_on_all_ranks
 from swift_ext.bridge.datasets.splitting import leaks_between
 from swift_ext.bridge.datasets.streaming import encoded_stream
+from swift_ext.bridge.tuners import StepsLeft, check_what_learns
 from swift_ext.data.skipped import SkippedRows
 from swift_ext.media import keeping_downloads
 from swift_ext.runner.media import MediaLoader
@@ -39,6 +40,10 @@ class TrainingPipeline(SwiftSft):
         # An upload to the hub leaves out a name that starts with an underscore.
         with keeping_downloads(os.path.join(self.args.output_dir, "_downloads"), owner=is_local_master()):
             return super().run()
+
+    @property
+    def _resumes(self) -> bool:
+        return bool(self.args.resume_from_checkpoint) and not self.args.resume_only_model
 
     def _prepare_dataset(self) -> list[object]:
         if isinstance(self.args, SftArguments) and is_local_master():
@@ -66,6 +71,7 @@ class TrainingPipeline(SwiftSft):
         return splits
 
     def _post_process_datasets(self, datasets: list[Split]) -> list[object]:
+        self.template = self.template.for_rows(datasets[0], resumes=self._resumes)
         args = self.args
         options, media = Options.of(self.job, self.template.max_length), MediaLoader(self.template.preparer)
         if options.share > 1 and options.obstacle:
@@ -91,6 +97,9 @@ class TrainingPipeline(SwiftSft):
         return planned.prepare(self.template, rows, self.job, alone, "validation", media, decode)
 
     def train(self, trainer: Trainer) -> dict[str, object]:
+        check_what_learns(self.args, self.model)
+        if self.args.resume_from_checkpoint:
+            trainer.add_callback(StepsLeft(self.args.resume_from_checkpoint))
         try:
             return super().train(trainer)
         finally:

@@ -129,8 +129,8 @@ def test_each_turn_is_taught_once_after_the_prompt_that_a_server_gives_it():
     for number, text in enumerate(texts(template, REASONED)):
         asked = {"messages": REASONED["messages"][: 2 * number + 1], "images": REASONED["images"][: number + 1]}
         assert text == texts(server, asked)[0] + taught[number].removeprefix("<think>\n")
-    assert template.may_split(Dataset.from_list([chat("A", "B"), chat("A", "B", "C", "D")]))
-    assert not template.may_split(Dataset.from_list([chat("A", "B")]))
+    assert template.splits_turns(Dataset.from_list([chat("A", "B"), chat("A", "B", "C", "D")]))
+    assert not template.splits_turns(Dataset.from_list([chat("A", "B")]))
 
 
 def test_flags_and_marks_decide_which_turns_get_a_sequence():

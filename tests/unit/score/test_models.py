@@ -71,7 +71,7 @@ def plain_replies(model, rows, **flags):
 
 def test_a_runs_checkpoints_share_one_model_and_one_pass_of_the_tower(score, calls):
     for step in (100, 20):
-        write_decoder_adapter(f"out/v0-1/checkpoint-{step}", step, {"model_type": "keye_vl"})
+        write_decoder_adapter(f"out/v0-1/checkpoint-{step}", step, {"model_type": "keye_vl", "swift_version": "4.6.0"})
     rows, calls["get_model"] = pages(3, questions=3), 0
     found = score(rows, **{**MODEL, "model": None}, adapters="out", against="base", control="blank", max_batch_size=2)
     names = ["checkpoint-20", "checkpoint-100", "base", "checkpoint-20 (blank)", "checkpoint-100 (blank)"]

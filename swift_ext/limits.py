@@ -40,6 +40,10 @@ class Limits:
     fps_max_frames: int = 0
     min_num: int = 0
     max_num: int = 0
+    resized: tuple[int, int] | None = None
+    """The width and height that a row asks for. Like the next, it holds for one image or clip and has no variable."""
+    listed_fps: float = 0.0
+    """The rate at which a list of frames was sampled, where its row says."""
     given: frozenset[str] = field(default=frozenset(), compare=False)
     """The names of those that the user set, now or in training. A value may be given and equal its default."""
 

@@ -66,6 +66,8 @@ def _check_calls(calls: object) -> None:
 
 def _check_extras(row: Record, side: str) -> None:
     _require(f"{side}chat_template_kwargs", row.get(f"{side}chat_template_kwargs") or None, dict | None, "an object")
+    for name in ("enable_thinking", "preserve_thinking"):
+        _require(name, (row.get(f"{side}chat_template_kwargs") or {}).get(name), Real | None, "true or false")
     objects = row.get(f"{side}objects")
     if isinstance(objects, dict):
         for key in ("ref", "image_id"):

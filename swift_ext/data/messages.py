@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from swift_ext.data import entries
-from swift_ext.data.options import CLIP_OPTIONS, OTHER_OPTIONS
+from swift_ext.data.options import CLIP_OPTIONS, OTHER_OPTIONS, SIZE_OPTIONS
 from swift_ext.data.records import Message, Record, describe
 from swift_ext.errors import RowError
 from swift_ext.nesting import parse_nested
@@ -128,7 +128,7 @@ def _thinking_as_text(part: Record | str) -> Record | str:
 def _refuse_unread_text(message: Message) -> None:
     """Keys for media and its options are left to `unused`, which knows their remedies."""
     for key, value in message.items():
-        if key in _READ_KEYS or key in (*CLIP_OPTIONS, *OTHER_OPTIONS) or _MEDIA_KEY.fullmatch(str(key)):
+        if key in _READ_KEYS or key in (*CLIP_OPTIONS, *SIZE_OPTIONS, *OTHER_OPTIONS) or _MEDIA_KEY.fullmatch(str(key)):
             continue
         if text := _text_in(key, value):
             detail = f"The key {key} of a message with the role {message['role']} holds text that nothing reads: "
@@ -195,7 +195,8 @@ def _parsed(value: object) -> object:
     for text in (value.strip(), _BARE_TAG.sub(r'"\1"', value.strip())):
         for parse in (json.loads, ast.literal_eval):
             try:
-                return parse_nested(parse, text)
+                # A Python set or the like is no JSON.
+                return json.loads(json.dumps(parse_nested(parse, text)))
             except RowError:
                 raise
             except (ValueError, SyntaxError, TypeError):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,22 +12,17 @@ from swift_ext.errors import RowError
 from swift_ext.limits import Limits
 from swift_ext.media import MAX_LISTED_FRAMES
 
-CLIP_OPTIONS = ("start", "end", "video_start", "video_end", "fps", "nframes", "max_frames")
-"""Those that are used, if they stand beside a clip's path, in its part or in `chat_template_kwargs`."""
+SIZE_OPTIONS = ("min_pixels", "max_pixels", "resized_height", "resized_width")
+CLIP_OPTIONS = (
+    *("start", "end", "video_start", "video_end", "absolute_times"),
+    *("fps", "nframes", "max_frames", "raw_fps", "sample_fps"),
+)
+"""These and the sizes are used, if they stand beside a file's path, in its part or in `chat_template_kwargs`."""
 SPAN_COLUMNS = ("video_start", "video_end")
 """These may also be columns. A plain `start` may not, since it could as well be the answer to "When?"."""
 OTHER_OPTIONS = (
-    *("min_pixels", "total_pixels", "video_min_pixels", "video_max_pixels", "resized_height", "resized_width"),
-    *(
-        "min_frames",
-        "num_frames",
-        "sample_fps",
-        "video_fps",
-        "start_time",
-        "end_time",
-        "max_num",
-        "mm_processor_kwargs",
-    ),
+    *("total_pixels", "video_min_pixels", "video_max_pixels", "min_frames", "num_frames", "video_fps"),
+    *("start_time", "end_time", "max_num", "mm_processor_kwargs"),
 )
 """Options for media that other tools read, and that are refused here."""
 REMARKS = ("id", "name", "filename", "file_name", "width", "height", "size", "duration", "caption", "alt", "detail")
@@ -52,6 +48,8 @@ def for_clip(of_row: Record, of_entry: Record) -> Record:
     ]
     if "fps" in of_entry or "nframes" in of_entry:
         spelled[0] = {name: value for name, value in spelled[0].items() if name not in ("fps", "nframes")}
+    if "raw_fps" in of_entry or "sample_fps" in of_entry:
+        spelled[0] = {name: value for name, value in spelled[0].items() if name not in ("raw_fps", "sample_fps")}
     return {**spelled[0], **spelled[1]}
 
 
@@ -66,9 +64,36 @@ class MediaOptions:
         return self.unused.pop("start", None), self.unused.pop("end", None)
 
     def limit_pixels(self, lower: str, upper: str) -> None:
-        """`max_pixels` sets the limit named `upper`, and keeps the one named `lower` beneath it."""
-        if getattr(self.limits, upper) and (most := self._count("max_pixels", math.inf)):
+        """`min_pixels` and `max_pixels` set the limits named `lower` and `upper`. The first gives way unless given."""
+        if not getattr(self.limits, upper):
+            return
+        if most := self._count("max_pixels", math.inf):
             self._set(**{lower: min(most, getattr(self.limits, lower)), upper: most})
+        if least := self._count("min_pixels", math.inf):
+            if least > getattr(self.limits, upper) and (most or upper == "max_pixels"):
+                detail = f"min_pixels is {least}, and at most {getattr(self.limits, upper)} pixels are allowed."
+                raise RowError("bad_media_option", detail, f"Lower it, or raise max_pixels or {upper.upper()}.")
+            self._set(**{lower: least, upper: max(least, getattr(self.limits, upper))})
+
+    def take_size(self) -> None:
+        """Follow `resized_width` and `resized_height`, if they are given. They hold over the row's limits in pixels."""
+        if "resized_width" not in self.unused or "resized_height" not in self.unused:
+            return
+        self._set(resized=(self._count("resized_width", math.inf), self._count("resized_height", math.inf)))
+        self.unused.pop("min_pixels", None)
+        self.unused.pop("max_pixels", None)
+
+    def take_listed_rate(self, names: Sequence[str]) -> None:
+        """The first of `names` that is given says how many of the listed frames make a second."""
+        if rates := [self._number(name) for name in names if name in self.unused]:
+            self._set(listed_fps=rates[0])
+
+    def take_absolute_times(self) -> bool:
+        """Whether a span is to keep its file's times, and not count from 0."""
+        value = self.unused.pop("absolute_times", False)
+        if not isinstance(value, bool):
+            raise RowError("bad_media_option", f"absolute_times is {value!r:.40}.", "Give true or false.")
+        return value
 
     def limit_rate(self) -> None:
         if self.limits.fps and "fps" in self.unused:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from swift_ext import media
 from swift_ext.data.entries import Entry
-from swift_ext.data.options import CLIP_OPTIONS, OTHER_OPTIONS, REMARKS, MediaOptions, for_clip
+from swift_ext.data.options import CLIP_OPTIONS, OTHER_OPTIONS, REMARKS, SIZE_OPTIONS, MediaOptions, for_clip
 from swift_ext.data.records import Record
 from swift_ext.errors import Facts, RowError
 from swift_ext.families.spec import Preparer, VideoInput
@@ -16,6 +17,9 @@ from swift_ext.geometry.plan import IGNORE, MediaPlan, RowPlan, Span
 
 PLACEHOLDER_IDS = {"image": -201, "video": -202}
 """Hold a tag's place among the ids until its span is put there. No text encodes to them."""
+
+_ROW_SIZES = [name for name in SIZE_OPTIONS if name != "max_pixels"]
+"""A row's `max_pixels` has a rule of its own."""
 
 MediaPlans = dict[str, list[MediaPlan]]
 """A row's plans under "image" and "video", each in the order of their tags."""
@@ -56,7 +60,9 @@ class MediaPlanner:
     def _image(self, value: object) -> MediaPlan:
         entry = Entry.of(value)
         source = self._find(value if entry.file is None else entry.file)
-        options = MediaOptions(entry.options, self.preparer.limits)
+        options = MediaOptions({**_only(self._row_options, _ROW_SIZES), **entry.options}, self.preparer.limits)
+        if "image" in self.preparer.resizable:
+            options.take_size()
         options.limit_pixels("min_pixels", "max_pixels")
         _refuse_unused(source.name, options.unused)
         with _naming(source):
@@ -64,22 +70,36 @@ class MediaPlanner:
 
     def _video(self, value: object) -> MediaPlan:
         entry = Entry.of(value)
-        options = MediaOptions(for_clip(_only(self._row_options, CLIP_OPTIONS), entry.options), self.preparer.limits)
+        resizable = "video" in self.preparer.resizable
+        # A row's size that a clip cannot follow is refused only where no image follows it either.
+        sizes = _ROW_SIZES if resizable or not self._has_images else ()
+        of_row = _only(self._row_options, (*CLIP_OPTIONS, *sizes))
+        # Its `max_pixels` may be meant for its images, so for a clip that only ever lowers the limit.
+        limits = self.preparer.limits
+        if resizable and "max_pixels" in self._row_options and limits.max_pixels < limits.video_max_pixels:
+            of_row["max_pixels"] = limits.max_pixels
+        options = MediaOptions(for_clip(of_row, entry.options), limits)
+        if resizable:
+            options.take_size()
         options.limit_pixels("video_min_pixels", "video_max_pixels")
         most, exact = options.limit_frames()
         clip: VideoInput
         if isinstance(entry.file, list | tuple):
             clip = self._frames(entry.file)
             first = clip[0]
+            options.take_listed_rate(self.preparer.rate_options)
         else:
             clip = first = self._find(value if entry.file is None else entry.file).between(*options.take_span())
             if exact:
                 options.unused.pop("fps", None)
             options.limit_rate()
-            if "max_pixels" not in entry.options and not self._has_images:
+            if "max_pixels" not in entry.options and not self._has_images and not resizable:
                 options.unused.update(_only(self._row_options, ["max_pixels"]))
         with _naming(first):
             plan = self._under(options).plan_video(clip)
+        if self.preparer.writes_times and not plan.listed and options.take_absolute_times():
+            offset = media.first_time(first, media.video_header(first))
+            plan = replace(plan, times=tuple(offset + time for time in plan.times))
         _refuse_unused(first.name, options.unused)
         if most and (len(plan.frames) > most or (exact and len(plan.frames) != most)):
             detail = f"{first.name} gives this model {len(plan.frames)} frames, and the row asks for {most}."
@@ -110,8 +130,7 @@ def _refuse_unused(holder: str, options: Record) -> None:
     if names := [str(name) for name in options if name not in REMARKS and not str(name).startswith("_")]:
         remedy = (
             "Remove it. A video file takes start, end, max_frames, and fps or nframes. A list of frames takes "
-            "max_frames or nframes. Beside its path, either takes max_pixels as an image does, unless the model cuts "
-            "tiles."
+            "max_frames or nframes. docs/data.md says which models take sizes and times."
         )
         raise RowError("unused_option", f"{holder} comes with {', '.join(names)[:200]}, which cannot be used.", remedy)
 

@@ -139,9 +139,10 @@ class TurnWriter:
 
     def _write_turn(self, given: Sequence[Message], place: Place) -> list[Message]:
         turn = [self._spelled(message) for message in given]
+        turn = [message for message in turn if message["content"] is not None] or turn
         if turn[0]["role"] == "tool_call":
             turn.insert(0, {**turn[0], "role": "assistant", "content": ""})
-        if not isinstance(turn[0]["content"], str):
+        if not all(isinstance(message["content"], str) for message in turn):
             return turn  # Sampled tokens stay as they were sampled.
         is_dropped = place == "history" and self.drops_reasoning
         # The reasoning may run over several messages, as when its start takes no loss.

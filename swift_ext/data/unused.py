@@ -18,7 +18,7 @@ from PIL import Image
 from swift_ext.data import entries
 from swift_ext.data.answers import listed_in_cell
 from swift_ext.data.entries import Entry, as_list
-from swift_ext.data.options import CLIP_OPTIONS, OTHER_OPTIONS, SPAN_COLUMNS
+from swift_ext.data.options import CLIP_OPTIONS, OTHER_OPTIONS, SIZE_OPTIONS, SPAN_COLUMNS
 from swift_ext.data.parts import IMG
 from swift_ext.data.records import KEPT_SOLUTION, Record, folder_of, notes_of, own_columns
 from swift_ext.errors import ORIGIN_KEY, RowError
@@ -136,7 +136,7 @@ def _is_time(value: object) -> bool:
 
 
 def _is_option(row: Record, name: str, value: object) -> bool:
-    if name in ("max_pixels", "min_pixels", "mm_processor_kwargs"):
+    if name in (*SIZE_OPTIONS, "mm_processor_kwargs"):
         return bool(row.get("images") or row.get("videos"))
     is_range = bool(_RANGE_COLUMN.fullmatch(name)) and _is_time(value) and "," in str(value)
     return bool(row.get("videos")) and (is_range or (name in (*CLIP_OPTIONS, *OTHER_OPTIONS) and _is_time(value)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 from PIL import Image
@@ -29,6 +30,7 @@ class NativePreparer(Preparer):
     """
 
     auto_buckets = (256, 1024, 2048, 4096, 6144, 8192, 12288, 16384)
+    resizable: ClassVar[tuple[str, ...]] = ("image",)
 
     def __init__(self, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
         vision = config.vision_config
@@ -68,8 +70,16 @@ class NativePreparer(Preparer):
     def plan_image(self, source: media.Source) -> MediaPlan:
         header = media.image_header(source)
         original = header.width, header.height
-        size = sizes.fit(header.full_size, self.unit, self.limits.min_pixels, self.limits.max_pixels)
+        size = self.asked_size() or sizes.fit(
+            header.full_size, self.unit, self.limits.min_pixels, self.limits.max_pixels
+        )
         return MediaPlan("image", (source,), original, (size,), (self.grid(size),), self.merge)
+
+    def asked_size(self) -> Size | None:
+        """The size that the row asks for, in whole tokens. As in ms-swift, the checkpoint's minimum gives way."""
+        limits = self.limits
+        least = limits.min_pixels if self.is_set("min_pixels") else min(limits.min_pixels, 4 * self.unit**2)
+        return limits.resized and sizes.fit(limits.resized, self.unit, least, limits.max_pixels)
 
     def frame_count(self, header: media.VideoHeader) -> int:
         """How many frames to take from a file."""

@@ -112,6 +112,12 @@ class Preparer(ABC):
     auto_buckets: ClassVar[tuple[int, ...]]
     untagged: ClassVar[str] = "{tag}"
     """What goes in front of a row for media that has no tag."""
+    resizable: ClassVar[tuple[str, ...]] = ()
+    """Which of "image" and "video" take a row's `resized_width` and `resized_height`."""
+    rate_options: ClassVar[tuple[str, ...]] = ()
+    """The options that give a list of frames its rate, where the model knows time. The first one given holds."""
+    writes_times: ClassVar[bool] = False
+    """Whether a prompt shows the `times` of a video file's plan."""
     joined_frames: ClassVar[bool] = False
     """Whether the frames of one grid attend to each other in the tower."""
 

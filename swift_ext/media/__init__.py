@@ -10,6 +10,7 @@ from swift_ext.media.limits import MAX_LISTED_FRAMES, MAX_MEDIA_PER_ROW
 from swift_ext.media.locate import ambiguity, resolve
 from swift_ext.media.source import Source
 from swift_ext.media.video.read import VideoHeader, collect_warnings, read_frames, video_header
+from swift_ext.media.video.span import first_time
 
 __all__ = [
     "MAX_LISTED_FRAMES",
@@ -21,6 +22,7 @@ __all__ = [
     "change_stamp",
     "collect_warnings",
     "digest",
+    "first_time",
     "image_header",
     "page_count",
     "keeping_downloads",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from swift_ext.json_files import optional_json
 
 class KeyePreparer(NativePreparer):
     joined_frames = True
+    rate_options: ClassVar[tuple[str, ...]] = ("sample_fps", "raw_fps")
 
     def image_settings(self, folder: Path) -> Keys:
         return optional_json(folder / "preprocessor_config.json")
@@ -38,7 +40,8 @@ class KeyePreparer(NativePreparer):
         most = limits.video_max_pixels if self.is_set("video_max_pixels") else limits.max_pixels
         original = header.width, header.height
         size = sizes.fit(original, self.unit, min(least, most), most)
-        return self._clip(clip, original, size, *self.listed_frames(len(clip), LISTED_FPS), listed=True)
+        frames, rate = self.listed_frames(len(clip), limits.listed_fps or LISTED_FPS)
+        return self._clip(clip, original, size, frames, rate, listed=True)
 
     def _clip(
         self,

@@ -30,6 +30,9 @@ FAST_SHARE = 0.3
 
 
 class SlowFastPreparer(KeyePreparer):
+    rate_options = ()
+    writes_times = True
+
     def __init__(self, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__(folder, config, tokenizer)
         self.limits = self.defaults = replace(

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -44,6 +45,9 @@ OUTER_MARKERS = (
 class QwenPreparer(NativePreparer):
     """Qwen2.5-VL: a clip is one block of pads, whose positions tell the time."""
 
+    resizable = ("image", "video")
+    rate_options: ClassVar[tuple[str, ...]] = ("sample_fps", "raw_fps")
+
     def __init__(self, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__(folder, config, tokenizer)
         self._nested = processor_files.nested_settings(folder)
@@ -67,7 +71,11 @@ class QwenPreparer(NativePreparer):
     def plan_video(self, clip: VideoInput) -> MediaPlan:
         if isinstance(clip, tuple):
             first = first_header(clip)
-            sources, original, stored_rate = clip, (first.width, first.height), self.limits.fps
+            sources, original, stored_rate = (
+                clip,
+                (first.width, first.height),
+                self.limits.listed_fps or self.limits.fps,
+            )
             frames, rate = self.listed_frames(len(clip), stored_rate)
             # A repeated last frame has a time of its own.
             places = list(range(len(frames)) if len(frames) > len(clip) else frames)
@@ -77,7 +85,7 @@ class QwenPreparer(NativePreparer):
             places, frames = evenly(header.frames, self.frame_count(header), header)
             rate = len(frames) / header.frames * header.fps
         frames = in_pairs(frames)
-        size = self.frame_size(original, len(frames))
+        size = self.asked_size() or self.frame_size(original, len(frames))
         return MediaPlan(
             "video",
             sources,
@@ -155,6 +163,9 @@ class QwenPreparer(NativePreparer):
 
 class TimestampPreparer(QwenPreparer):
     """Qwen3-VL and Qwen3.5: each pair of frames is laid out like an image, after a text such as `<0.3 seconds>`."""
+
+    rate_options = ("raw_fps", "sample_fps")
+    writes_times = True
 
     def __init__(self, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__(folder, config, tokenizer)

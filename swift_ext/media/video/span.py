@@ -30,12 +30,20 @@ def cut(whole: VideoHeader, source: Source) -> tuple[int, VideoHeader]:
         raise errors.bad_time_span(source.name, f"starts at {start:g} seconds, but the video lasts {length:g}")
     if whole.times is not None:
         return _cut_uneven(whole, whole.times, start, end)
-    slack = min(_SLACK_SECONDS * whole.fps, 0.25)
-    first, stop = (math.ceil(time * whole.fps - slack) for time in (start, end))
+    first, stop = _first_frame_from(start, whole.fps), _first_frame_from(end, whole.fps)
     if first == stop:
         fault = f"holds no frame: it runs from {start:g} to {end:g} seconds, at {whole.fps:g} frames a second"
         raise errors.bad_time_span(source.name, fault)
     return first, replace(whole, frames=stop - first)
+
+
+def first_time(source: Source, header: VideoHeader) -> float:
+    """The file's own time of the first frame in the source's time span. `header` is that of the span."""
+    return source.start if header.times is not None else _first_frame_from(source.start, header.fps) / header.fps
+
+
+def _first_frame_from(time: float, fps: float) -> int:
+    return math.ceil(time * fps - min(_SLACK_SECONDS * fps, 0.25))
 
 
 def _cut_uneven(whole: VideoHeader, times: tuple[float, ...], start: float, end: float) -> tuple[int, VideoHeader]:

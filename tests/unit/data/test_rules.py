@@ -135,7 +135,7 @@ def test_whatever_matters_and_goes_unused_is_the_rows_error(check, clip):  # noq
         {**video, "timestamps": [2, 4]},
         {**video, "fps": 1},
         {**video, "chat_template_kwargs": {"max_pixels": 3136}},
-        {**image, "chat_template_kwargs": {"min_pixels": 3136}},
+        {**image, "chat_template_kwargs": {"total_pixels": 3136}},
         chat([{"type": "image", "image": WIDE, "resized_height": 28}], "A"),
         in_each_place(clip, {"stride": 2})[0],
     ]

@@ -17,8 +17,9 @@ from swift.arguments import BaseArguments, SftArguments
 from swift.dataset import AutoPreprocessor, DatasetLoader, DatasetMeta, RowPreprocessor, SubsetDataset
 from swift.utils import JsonlWriter, safe_ddp_context
 
+from swift_ext.bridge.datasets.converting import STOCK
 from swift_ext.bridge.datasets.joining import Joining, Table, mix_streams
-from swift_ext.bridge.datasets.preprocessing import BATCH_ROWS, CACHE_FORMAT, HIDDEN_SOLUTION, STOCK
+from swift_ext.bridge.datasets.preprocessing import BATCH_ROWS, CACHE_FORMAT, HIDDEN_SOLUTION
 from swift_ext.bridge.datasets.skipping import READING
 from swift_ext.bridge.patches import extend, family_of
 from swift_ext.data import arrow_column, entries, folders, readers, records

@@ -81,7 +81,7 @@ PATCHES = (
     Patch(import_module("swift.pipelines.utils"), "_select_dataset", loading.keep_long_rows),
     Patch(JsonlWriter, "_append", loading.write_without_origins),
     Patch(AddLengthPreprocessor, "preprocess", planned.lengths_from_headers),
-    Patch(RowPreprocessor, "__call__", preprocessing.unseal_rows),
+    Patch(RowPreprocessor, "__call__", preprocessing.run_preprocessor),
     Patch(RowPreprocessor, "remove_useless_columns", preprocessing.keep_origin),
     Patch(import_module("swift.model.model_meta"), "_get_model_info", loader.recognise_first),
     Patch(import_module("swift.pipelines.export.merge_lora"), "save_checkpoint", saving.complete_export),

@@ -65,7 +65,7 @@ class Cells(NamedTuple):
         return row
 
 
-def unseal_rows(original: Callable[..., Table], self: RowPreprocessor, dataset: Table, **options: Any) -> Table:
+def run_preprocessor(original: Callable[..., Table], self: RowPreprocessor, dataset: Table, **options: Any) -> Table:
     """Run a preprocessor over a dataset whose rows have origins."""
     reading = READING.get()
     if reading is None or ORIGIN_KEY not in (dataset.features or ()):

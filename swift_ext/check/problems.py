@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
+from swift_ext import media
 from swift_ext.errors import Facts, Origin, RowError
 from swift_ext.geometry.plan import MediaPlan
 from swift_ext.limits import Limits
@@ -50,6 +51,8 @@ def resizing(plan: MediaPlan, limits: Limits) -> RowError | None:
         return RowError("frames_enlarged", detail, f"That adds tokens and no detail. Use a larger original{lower}.")
     if plan.kind != "image" or SHRUNK_BELOW <= scale <= ENLARGED_ABOVE:
         return None
+    if scale > ENLARGED_ABOVE and media.image_header(plan.sources[0]).detail > 1:
+        return None  # A PDF's page is drawn at its new size, and gains detail.
     detail = f"{plan.sources[0].name} goes from {width} x {height} to {new_width} x {new_height}."
     if scale < SHRUNK_BELOW:
         limit = "MAX_NUM" if tiled else "--max_pixels"

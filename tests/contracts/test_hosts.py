@@ -79,6 +79,8 @@ RELIED_ON = (
     "swift.template:Template._replace_start_image_tags",
     "swift.template:Template._swift_encode",
     "swift.dataset:RowPreprocessor.safe_rename_columns",
+    "transformers:HfArgumentParser.parse_args_into_dataclasses",
+    "swift.dataset:load_dataset",
     "transformers:Trainer._inner_training_loop",
     "transformers.modeling_flash_attention_utils:_flash_attention_forward",
     "transformers.modeling_layers:GradientCheckpointingLayer.__call__",

@@ -27,8 +27,7 @@ class EmbeddingTemplate(MediaTemplate):
             inputs.chosen.label = _similarity(label)
         if self.is_training and any(passage.images for passage in inputs.positive[1:]):
             detail = "Only the first of positive_messages is used, and a later one has an image."
-            query = PlannedInputs.of(inputs.chosen)
-            query.warnings = [*query.warnings, RowError("unused_media", detail, "Write a row for each passage.")]
+            raise RowError("unused_media", detail, "Write a row for each passage.")
         encoded: Encoded = super()._embedding_encode(inputs)
         return encoded
 

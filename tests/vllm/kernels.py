@@ -163,3 +163,8 @@ def gumbel_sample_cpu(logits, slots, temperatures, seeds, positions, apply_tempe
     temperature = temperatures[slots, None]
     noise = -torch.empty_like(logits).exponential_().log()
     return (logits + noise * (temperature if apply_temperature else temperature > 0)).argmax(-1)
+
+
+def apply_logit_bias_cpu(logits, slots, positions, allowed_counts, allowed_ids, counts, token_ids, biases, *_):
+    for row, slot in enumerate(slots.tolist()):
+        logits[row, token_ids[slot, : counts[slot]].long()] += biases[slot, : counts[slot]]

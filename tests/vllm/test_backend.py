@@ -9,6 +9,7 @@ from swift.infer_engine import AdapterRequest, RequestConfig, TransformersEngine
 
 from swift_ext import RowError, SetupError
 from swift_ext.bridge.templates.encoded import row_plan
+from tests.samples import picture, write_video
 from tests.support import (
     ANSWERING,
     CLIP,
@@ -16,6 +17,7 @@ from tests.support import (
     FRAMES,
     NO_VIDEO,
     QWEN,
+    SMALL_VIDEO,
     TALL,
     WIDE,
     assert_same,
@@ -93,16 +95,17 @@ def test_yarn_over_three_axes_is_refused(family):
         pass
 
 
-def test_a_clip_has_the_trained_positions_in_bfloat16(monkeypatch):
-    """In bfloat16, 1.999 seconds between pairs of frames would be 2. At 0.7, float32 and float64 disagree."""
+def test_a_clip_has_the_trained_positions_in_bfloat16(tmp_path, monkeypatch):
+    """In bfloat16, 1.997 seconds between pairs of frames would be 2. At 0.7, float32 and float64 disagree."""
     from vllm.model_executor.models.qwen2_5_vl import Qwen2_5_VLForConditionalGeneration as Model
 
     found, positions = [], Model.get_mrope_input_positions
     monkeypatch.setattr(Model, "get_mrope_input_positions", lambda *given: found.append(positions(*given)) or found[-1])
-    template = template_for(QWEN[0], {}, mode="transformers")
-    with swift_infer(QWEN[0], {}, torch_dtype="bfloat16") as pipeline:
-        for seconds in 1.999, 0.7:
-            row = chat("<video>", videos=[{"video": FRAMES * 8, "fps": 2 / seconds}])
+    template = template_for(QWEN[0], SMALL_VIDEO, mode="transformers")
+    with swift_infer(QWEN[0], SMALL_VIDEO, torch_dtype="bfloat16") as pipeline:
+        for frames, fps, seconds in (599, 50, 599 / 300), (84, 20, 0.7):
+            clip = write_video(tmp_path / f"{fps}.mp4", [picture()] * frames, fps)
+            row = chat("<video>", videos=[{"video": str(clip), "nframes": 12}])
             pipeline.infer([row], RequestConfig(max_tokens=1))
             plan = row_plan(template.plan(row))
             assert plan.spans[0].media.seconds_per_frame == pytest.approx(seconds)

@@ -109,6 +109,7 @@ def test_deploy_answers_about_a_clip_twice(tmp_path):
         check(ask(post, row, "base", return_details=True), load(family)[0], template_for(family, {}), row)
         check(ask(post, mixed_rows()[1], "tuned", return_details=True), model, template, mixed_rows()[1])
         steered = post("chat/completions", model="base", **chat("Hi"), max_tokens=2, n=2, logit_bias={"64": 100})
+        assert steered.ok, steered.text
         assert [choice["message"]["content"] for choice in steered.json()["choices"]] == ["aa", "aa"]
         outside = post("chat/completions", model="base", **chat("<image>", images=[WIDE]))
         assert outside.status_code == 400 and "[forbidden_path]" in outside.text

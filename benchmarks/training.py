@@ -160,6 +160,7 @@ class Race:
         return measured
 
     def measure(self, command: str, variant: Variant) -> dict[str, float]:
+        shutil.rmtree(self.folder / "out", ignore_errors=True)
         if variant.empties:
             shutil.rmtree(variant.empties, ignore_errors=True)
         result = self.folder / "result.json"

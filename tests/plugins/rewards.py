@@ -8,9 +8,9 @@ from pathlib import Path
 from swift.rewards import ORM, orms
 from swift.rollout.multi_turn import MultiTurnScheduler, multi_turns
 
-from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.modeling.model import GenerativeModel
 from swift_ext.modeling.vision.stage import VisionStage
+from swift_ext.runner.media import MediaLoader
 
 
 def write(**event):
@@ -35,9 +35,9 @@ class AskAgain(MultiTurnScheduler):
         return {"infer_request": infer_request}
 
 
-def load(template, plan, original=MediaTemplate._load):
+def load(loader, plan, original=MediaLoader.load):
     write(event="decode", name=Path(plan.sources[0].name).name)
-    return original(template, plan)
+    return original(loader, plan)
 
 
 def run_tower(stage, encoder, pixels, plans, *arguments, original=VisionStage._run_tower):
@@ -53,4 +53,4 @@ def decode(model, embeds, *arguments, original=GenerativeModel.decode, **keyword
 
 orms["scrambled"] = Scrambled
 multi_turns["ask_again"] = AskAgain
-MediaTemplate._load, VisionStage._run_tower, GenerativeModel.decode = load, run_tower, decode
+MediaLoader.load, VisionStage._run_tower, GenerativeModel.decode = load, run_tower, decode

@@ -67,7 +67,7 @@ def _rejected_as_messages(row: Record) -> Record:
         reply = [{"role": "assistant", "content": reply}]
     if not any(isinstance(message.get("content"), list) for message in reply):
         return {}
-    messages = _checked(row["messages"])
+    messages = row["messages"]
     last_question = max((n for n, message in enumerate(messages) if message["role"] == "user"), default=-1)
     return {"rejected_messages": [*messages[: last_question + 1], *reply]}
 
@@ -91,10 +91,6 @@ def _passages(row: Record, side: str) -> Record:
     """An embedding row has a list of conversations on each side, and a list of media for each."""
     conversations = row[f"{side}_messages"]
     lists = {kind: row.get(f"{side}_{kind}s") or [None] * len(conversations) for kind in KINDS}
-    for kind, each in lists.items():
-        if not isinstance(each, list) or len(each) != len(conversations):
-            detail = f"{side}_{kind}s does not have one list for each of the {len(conversations)} in {side}_messages."
-            raise RowError("malformed_row", detail, f'Write it as [["a.png"], []], with [] where there is no {kind}.')
     flat = [
         _conversation(row, messages, {kind: lists[kind][number] for kind in KINDS})
         for number, messages in enumerate(conversations)
@@ -103,7 +99,7 @@ def _passages(row: Record, side: str) -> Record:
     return {f"{side}_{name}": [each.get(name, []) for each in flat] for name in names}
 
 
-def _conversation(row: Record, messages: object, columns: Mapping[str, object]) -> Record:
+def _conversation(row: Record, messages: list[Message], columns: Mapping[str, object]) -> Record:
     flat, slots = _read(messages, not columns["image"], ORIGIN_KEY in row)
     return {"messages": flat, **_columns(slots, columns)}
 
@@ -123,18 +119,11 @@ def is_conversation(value: object) -> bool:
     return all(isinstance(each, dict) and ("role" in each or "from" in each) for each in value)
 
 
-def _checked(messages: object) -> list[Message]:
-    if isinstance(messages, list) and all(isinstance(each, dict) and "role" in each for each in messages):
-        return messages
-    remedy = 'Write it as [{"role": "user", "content": ...}, ...]. Passages are a list of such lists.'
-    raise RowError("malformed_row", f"A conversation is {describe(messages)}.", remedy)
-
-
-def _read(messages: object, inline: bool, from_dataset: bool) -> tuple[list[Message], list[_Slot]]:
+def _read(messages: list[Message], inline: bool, from_dataset: bool) -> tuple[list[Message], list[_Slot]]:
     """The messages as text, and their slots in order. With `inline`, `<img>path</img>` is an image, as in ms-swift."""
     flat: list[Message] = []
     slots: list[_Slot] = []
-    for message in _checked(messages):
+    for message in messages:
         content = message.get("content")
         parts = None if isinstance(content, str) and "<" not in content else _parts(message)
         if parts is None:

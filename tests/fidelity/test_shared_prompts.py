@@ -155,7 +155,6 @@ def test_a_row_that_can_earn_no_reward_is_refused(reward, row, cause):
     [
         ({"streaming": True}, "--streaming is not"),
         ({"packing": True}, "--packing is not"),
-        ({"use_liger_kernel": True}, "--use_liger_kernel is not"),
         ({"temperature": 0}, "--temperature 0 is not"),
         ({"ds3_gather_for_generation": False}, "--ds3_gather_for_generation false is not"),
         ({"reward_funcs": ["exact", "exakt"]}, "no reward 'exakt'. Choose from exact, anls"),

@@ -224,7 +224,7 @@ def _as_unfit() -> Iterator[None]:
     try:
         yield
     except RowError as error:
-        raise UnfitRow(error.cause, error.detail, error.remedy) from None
+        raise UnfitRow(error.cause, error.detail, error.remedy, facts=error.facts) from None
 
 
 _logged: dict[str, set[object]] = {}
@@ -240,4 +240,4 @@ def _log(warning: RowError, origin: Origin | None) -> None:
             if len(rows) == MOST_LOGGED
             else ""
         )
-        logger.warning("%s%s", RowError(warning.cause, warning.detail, warning.remedy, origin), last)
+        logger.warning("%s%s", warning.at(origin), last)

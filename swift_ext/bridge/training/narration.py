@@ -101,6 +101,17 @@ class _Narrator(TrainerCallback):
         if state.max_steps < FEWEST_STEPS:
             logger.warning(few_steps_warning(args, job.packing, state.max_steps))
 
+    def on_log(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        logs: Mapping[str, object],
+        **keywords: object,
+    ) -> None:
+        if state.is_world_process_zero and settings.launch_mode() == Mode.RELAYED:
+            Event("say", describe_metrics(logs, state.global_step, state.max_steps)).send()
+
     def _summary(self, args: TrainingArguments, state: TrainerState, weights: int) -> str:
         job, rows = self.pipeline.args, self.pipeline.rows_read
         data = ", ".join([*job.dataset, *job.cached_dataset])

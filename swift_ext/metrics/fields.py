@@ -39,7 +39,7 @@ def reference_document(answer: str, *, within_prose: bool = True) -> Json:
 def json_fields(reply: str, answers: Sequence[str]) -> Tally:
     """The share of an answer's fields that the reply has right, with each field's own share."""
     found = list(documents(reply))
-    given = {kind: _likeliest(found, reply, kind) for kind in (dict, list)}
+    given: dict[type, Json] = {kind: _likeliest(found, reply, kind) for kind in (dict, list)}
     tallies = []
     for wanted in map(reference_document, answers):
         if isinstance(wanted, dict | list):

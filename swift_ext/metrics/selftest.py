@@ -27,7 +27,8 @@ def check_row(names: Sequence[str], reference: Reference, *, must_apply: bool = 
     The row's own answer must get the best mark that the row allows, and an empty reply must not, unless there is
     nothing to find. With `must_apply`, it is also an error that all the metrics pass the row over.
     """
-    warnings, applies = [], False
+    warnings: list[RowError] = []
+    applies = False
     for metric in map(registry.get, names):
         own, empty = _own_mark(metric, reference), metric.reward_of("", reference)
         if own is None:

@@ -9,6 +9,7 @@ from swift_ext.bridge.serving.scored_rows import ScoredRow
 from swift_ext.bridge.templates.references import scored_reference
 from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.data.entries import as_list
+from swift_ext.data.form import check_form
 from swift_ext.errors import RowError
 from swift_ext.metrics.lengths import check_reply
 from swift_ext.metrics.objects import THOUSANDTHS, Notation
@@ -49,7 +50,7 @@ class Answer:
 
     def failed(self, error: RowError, row: ScoredRow) -> Answer:
         """This answer with a fault. An image's error is shared by its rows, so each gets its own copy."""
-        return replace(self, reply=None, error=RowError(error.cause, error.detail, error.remedy, row.origin))
+        return replace(self, reply=None, error=error.at(row.origin))
 
 
 @dataclass
@@ -85,7 +86,7 @@ def expected(row: ScoredRow, template: MediaTemplate | None) -> Answer:
 def _for_counting(record: dict[str, object]) -> Reference | None:
     """A row whose image is missing still has a number of boxes, all of which count as missed."""
     try:
-        with MediaTemplate.naming(record):
-            return Reference.of(record, Notation([THOUSANDTHS] * len(as_list(record.get("images")))), reply_first=True)
+        check_form(record)
+        return Reference.of(record, Notation([THOUSANDTHS] * len(as_list(record.get("images")))), reply_first=True)
     except RowError:
         return None

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import copy
 
-from swift.utils import get_env_args
-
 from swift_ext import media
 from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.data import rules
 from swift_ext.data.entries import Entry, as_list
+from swift_ext.data.form import check_form
 from swift_ext.data.planning import MediaPlanner
 from swift_ext.data.records import Record, folder_of
 from swift_ext.metrics.objects import Notation
 from swift_ext.metrics.reference import Reference
+from swift_ext.settings import Settings
 
 
 def find_media(template: MediaTemplate | None, row: Record, value: object) -> media.Source:
     """The file that `value`, one of the row's images, videos or frames, names. It is found as in training."""
-    root = template.root_image_dir if template else get_env_args("ROOT_IMAGE_DIR", str, None)
+    root = template.root_image_dir if template else Settings.current().media_root
     return media.resolve(Entry.of(value).file, root, beside=folder_of(row))
 
 
@@ -41,6 +41,7 @@ def notation_of(template: MediaTemplate | None, row: Record) -> Notation:
 def reference_of(template: MediaTemplate | None, row: Record, *, reply_first: bool = False) -> Reference:
     """What the row says is right. Its images are opened only if their sizes bear on that."""
     with MediaTemplate.naming(row):
+        check_form(row)
         if row.get("objects"):
             notation, objects = notation_of(template, row), copy.deepcopy(row["objects"])
             rules.check_objects(objects, row.get("messages") or [], notation.sizes)

@@ -97,6 +97,13 @@ def test_a_broken_row_keeps_its_place_and_counts_as_wrong(score):
     assert "rows.jsonl:2: [bad_json]" in found.out and "3 of 5 rows failed" in found.out
 
 
+def test_objects_of_the_wrong_form_fail_their_row_alone(score):
+    box = {"bbox": [[0, 0, 9, 9]]}
+    rows = [chat("?", "<bbox>", objects={**box, **fault}) for fault in ({"ref": 7}, {"image_id": ["a"]})]
+    found = score([*rows, chat("?", "[1, 2, 3, 4]")], predictions=write_replies("p", "abc"))
+    assert [each["cause"] for each in found.runs["p"]["failed"]] == ["bad_objects"] * 2
+
+
 def test_runs_are_ranked_and_compared_with_noise_told_from_a_lead(score):
     files = {
         name: write_replies(name, "a" * right + "b" * (40 - right))

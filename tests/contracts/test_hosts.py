@@ -58,7 +58,9 @@ RELIED_ON = (
     "swift.infer_engine:TransformersEngine._fetch_infer_requests",
     "swift.infer_engine:TransformersEngine._infer_full",
     "swift.infer_engine:TransformersEngine._infer_stream",
-    "swift.pipelines.infer.deploy:SwiftDeploy.create_chat_completion",
+    "swift.pipelines.infer.deploy:SwiftDeploy._get_model_list",
+    "swift.pipelines.infer.deploy:SwiftDeploy._post_process",
+    "swift.pipelines.infer.deploy:SwiftDeploy._set_request_config",
     "swift.pipelines.utils:prepare_model_template",
     "swift.trainers:Seq2SeqTrainer._fix_gradient_checkpointing",
     "swift.trainers:Seq2SeqTrainer._prepare_gradient_checkpointing",
@@ -72,8 +74,7 @@ RELIED_ON = (
     "swift.utils.url_utils:SafeUrlFetcher._check_ip",
     "swift.utils.url_utils:SafeUrlFetcher._get_allowed_hosts",
     "swift.utils.url_utils:SafeUrlFetcher._max_download_size",
-    "swift.infer_engine.protocol:MultiModalRequestMixin.to_base64",
-    "swift.infer_engine.protocol:ChatCompletionRequest.convert_to_base64",
+    "swift.utils:SafeMediaPath.check",
     "swift.template.template_inputs:normalize_openai_tool_calls",
     "swift.template.template_inputs:TemplateInputs.from_dict",
     "swift.template:Template._replace_start_image_tags",
@@ -124,7 +125,7 @@ RELIED_ON = (
     ),
 )
 NEEDS_VLLM = "swift_ext.bridge.serving.vllm_engine"
-VLLM_ENGINE = ("_prepare_engine", "_get_hf_config_overrides", "_add_adapter")
+VLLM_ENGINE = ("_prepare_engine", "_get_hf_config_overrides", "_add_adapter", "_prepare_generation_config")
 """ms-swift's vLLM engine cannot be imported without vLLM either, so these methods are read from its file."""
 GUARDS = ("_get_grad_norm", "_run_epoch", "_load_from_checkpoint", "_maybe_log_save_evaluate", "_save_checkpoint")
 

@@ -30,24 +30,27 @@ class Epochs:
     loader and its count of steps.
     """
 
-    def __init__(self, rows: Dataset, args: TrainingArguments) -> None:
-        self.rows, self.args = rows, args
-        self.deals_rows = False
+    def __init__(self, args: TrainingArguments) -> None:
+        self.args = args
+        self._rows: Rows | None = None
         self.resumed: Progress | None = None
         self._sampler: EpochSampler | None = None
         self._work: list[float] = []
         self._resumed_step = self._epoch = self._rounds_taken = self._failing = self._idle_epochs = 0
 
-    def take_over(self, model: VisionLanguageModel, job: Job, checkpoint: str | None) -> None:
+    @property
+    def deals_rows(self) -> bool:
+        return self._rows is not None
+
+    def take_over(self, rows: Dataset, model: VisionLanguageModel, job: Job, checkpoint: str | None) -> None:
         """Deal the rows in transformers' place if they are planned, and go on where `checkpoint` has stopped."""
-        rows = self.rows
         if not isinstance(rows, Rows):
             return
         if checkpoint and not self.args.ignore_data_skip:
             self.resumed = self._read_progress(checkpoint, rows)
             if self.resumed is None:
                 return
-        self.deals_rows = True
+        self._rows = rows
         # An embedder's batch is its negatives, and stays random.
         if job.ranks > 1 and rows.is_measured and not job.embeds:
             sizes = ModelSizes.of(model, rows.template.preparer.patches_per_token)
@@ -55,10 +58,11 @@ class Epochs:
 
     def sampler(self, batch_size: int) -> EpochSampler:
         """This rank's batches. `--auto_find_batch_size` asks again, with a lower size."""
+        assert self._rows is not None
         args = self.args
         dealing = Dealing(batch_size, args.world_size, args.dataloader_drop_last)
         if self._sampler is None or self._sampler.dealing != dealing:
-            self._sampler = EpochSampler(self.rows, dealing, args.process_index, args, self._work)
+            self._sampler = EpochSampler(self._rows, dealing, args.process_index, args, self._work)
         return self._sampler
 
     def length_of_run(self, epochs: int, epoch_steps: int, max_steps: int) -> tuple[int, int]:

@@ -12,7 +12,6 @@ from swift_ext.bridge.patches import TrainerMixin
 from swift_ext.bridge.templates.chat import ChatTemplate
 from swift_ext.job import Job
 from swift_ext.modeling.model import GenerativeModel
-from swift_ext.swapping import swapped  # noqa: F401
 
 logger = logging.getLogger("swift_ext")
 

@@ -94,6 +94,8 @@ class Trainer(TrainerMixin):
         self, *arguments: object, args: TrainingArguments, template: MediaTemplate, **keywords: object
     ) -> None:
         speedups = Speedups(self, self.job, args, self.job.settings.vision_buckets(template.preparer.auto_buckets))
+        # GRPO's trainer asks for a loader as it is built.
+        self.epochs = Epochs(args)
         super().__init__(*arguments, args=args, template=template, **keywords)
         if args.fsdp and not self.is_fsdp_enabled:
             raise SetupError("--fsdp needs GPUs and a launcher, such as NPROC_PER_NODE=2. Run the job without it.")
@@ -103,7 +105,6 @@ class Trainer(TrainerMixin):
         self.base_model.freeze_unused()
         self.batch_info = BatchInfo()
         """Of the batch that is being computed."""
-        self.epochs = Epochs(self.train_dataset, args)
         skipped_rows = SkippedRows(args.output_dir, quiet=args.process_index != 0)
         self.guard = StepGuard(skipped_rows, args.device, speaks=args.local_process_index == 0)
         self.throughput = Throughput(self.base_model.vision_stage)
@@ -127,7 +128,7 @@ class Trainer(TrainerMixin):
 
     def train(self, resume_from_checkpoint: str | None = None, *arguments: object, **keywords: object) -> TrainOutput:
         if isinstance(self, DataLoaderMixin) or self.args.train_sampling_strategy == "random":
-            self.epochs.take_over(self.base_model, self.job, resume_from_checkpoint)
+            self.epochs.take_over(self.train_dataset, self.base_model, self.job, resume_from_checkpoint)
         if resume_from_checkpoint and not (self.epochs.deals_rows or self.args.ignore_data_skip):
             require_same_steps(self.job.args, resume_from_checkpoint)
         return super().train(resume_from_checkpoint, *arguments, **keywords)

@@ -11,7 +11,6 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
-from datasets import Dataset
 from swift.template import MaxLengthError, StdTemplateInputs, TemplateInputs
 
 from swift_ext.bridge.templates.encoded import Encoded, as_encoded, row_plan
@@ -179,14 +178,6 @@ class SequenceTemplate(TextTemplate):
             else:
                 pieces += [(piece, len(sequence)) for piece in fitted]
         return pieces
-
-    def may_split(self, rows: Dataset) -> bool:
-        """Whether any of `rows` may become several sequences, from their text alone."""
-        if self.truncation_strategy == "split":
-            return True
-        if self.mode != "train" or not self.turn_writer({}).rewrites_turns:
-            return False
-        return any(len(turns.turns_of(row["messages"])) > 1 for row in rows.select_columns("messages"))
 
     def _sequences(self, inputs: PlannedInputs) -> Iterator[RowPlan]:
         """The conversation's tokens: one sequence, or several where its turns read otherwise as history."""

@@ -28,11 +28,22 @@ TOWER_FILE = "vit.safetensors"
 
 def refuse_tuner(args: BaseArguments) -> None:
     """Stop at a `--tuner_type` that cannot train our models. A plugin's own tuner is left to it."""
-    if args.tuner_type in REFUSED_TUNERS:
+    trains = isinstance(args, SftArguments)
+    if args.tuner_type in REFUSED_TUNERS and (trains or args.adapters):
         raise SetupError(
             f"--tuner_type {args.tuner_type} is not supported for {args.model_type}. "
             f"Use one of {', '.join(WORKING_TUNERS)}."
         )
+    if not trains:
+        return
+    if args.tuner_type == "adalora" and args.resume_from_checkpoint:
+        raise SetupError(
+            "--tuner_type adalora cannot be resumed, since peft saves its adapter without the ranks that it has "
+            "pruned. Merge the checkpoint with `swift-ext export --merge_lora true`, and train on the result."
+        )
+    is_new = not (args.adapters or args.resume_from_checkpoint)
+    if args.tuner_type == "vera" and is_new and (args.target_regex or "all-linear" in args.target_modules):
+        raise SetupError("--tuner_type vera takes its layers only by name. Add --target_modules q_proj v_proj.")
 
 
 def follow_freeze_flags(
@@ -105,7 +116,8 @@ def load_whole_adapter(
         raise SetupError(
             f"The adapter {model_id} does not fit: {str(error).splitlines()[1].strip()} {remedy}"
         ) from None
-    if unplaced := result.unexpected_keys:
+    # peft draws VeRA's two shared matrices again from their seed.
+    if unplaced := [name for name in result.unexpected_keys if not name.startswith("base_model.vera_")]:
         detail = f"{len(unplaced)} of its tensors match no module, such as {unplaced[0]}."
         raise SetupError(f"The adapter {model_id} does not fit: {detail} {remedy}")
     if missing := result.missing_keys:

@@ -148,7 +148,9 @@ class Objects:
 
     def _box(self, given: Sequence[float], image: int) -> Box:
         if not self._extent and image not in range(len(self._notation.sizes)):
-            detail = f"The box {list(given)} is in pixels of the image with image_id {image!r}, whose size is not known."
+            detail = (
+                f"The box {list(given)} is in pixels of the image with image_id {image!r}, whose size is not known."
+            )
             raise RowError("bad_objects", detail, 'Add the image to the row, or give 0 to 1 with "bbox_type": "norm1".')
         xs, ys = sorted(given[::2]), sorted(given[1::2])
         ordered = [value for point in zip(xs, ys, strict=True) for value in point]

@@ -1,10 +1,13 @@
 """Rewards and validation metrics in real jobs: the columns that they get, the self-test, and tool calls."""
 
+import json
 import shutil
 
 import pytest
 
-from tests.support import ROOT, WIDE, chat, checkpoint
+from tests import jobs
+from tests.scoring import score  # noqa: F401
+from tests.support import ROOT, WIDE, chat, checkpoint, opt_in
 from tests.training import FULL, train, write_rows
 
 CASES = ROOT / "tests" / "cases" / "scores"
@@ -75,3 +78,17 @@ def test_a_row_that_cannot_be_scored_stops_the_job_before_the_weights_are_read(t
     validation = {"val_dataset": rows} if "eval_metric" in options else {}
     run = train(tmp_path, "keye_vl", rows, model=model, check=False, **options, **validation)
     assert not run.result.ok and words in run.log
+
+
+def test_infers_results_are_scored_by_their_rows_on_their_models_scale(score, tmp_path):  # noqa: F811
+    boxed = chat(
+        "<image>Where is <ref-object>?", "<bbox>", images=[WIDE], objects={"ref": ["it"], "bbox": [[3, 5, 40, 30]]}
+    )
+    rows, results = write_rows(tmp_path / "rows.jsonl", [boxed, clicking(1)]), tmp_path / "results.jsonl"
+    options = {"model": checkpoint("qwen2_5_vl_ext"), **opt_in("qwen2_5_vl_ext"), "max_new_tokens": 2}
+    jobs.job("infer", folder=tmp_path, val_dataset=rows, result_path=results, **options)
+    lines = list(map(json.loads, results.read_text().splitlines()))
+    perfect = write_rows(tmp_path / "perfect.jsonl", [{**line, "response": line["labels"]} for line in lines[::-1]])
+    for dataset in (rows, perfect):
+        scores = score(dataset, predictions=perfect, metric="iou,call").runs["perfect.jsonl"]["scores"]
+        assert (scores["iou"]["value"], scores["call"]["value"]) == (1, 1)

@@ -18,15 +18,15 @@ import random
 import re
 import string
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from PIL import Image
 
 from swift_ext import media
+from swift_ext.bridge.checking import load_training_data, read_training_job
 from swift_ext.bridge.datasets import planned
-from swift_ext.bridge.datasets.job import open_job
-from swift_ext.bridge.job import job_of
 from swift_ext.bridge.templates.encoded import Encoded, as_encoded
 from swift_ext.data.records import Record
 from swift_ext.families.spec import Preparer
@@ -70,20 +70,21 @@ def memory(name: str) -> int:
 def measure(count: int, rows_per_image: int, quick: bool) -> None:
     with tempfile.TemporaryDirectory() as folder:
         dataset = write_dataset(Path(folder), count, rows_per_image)
-        job = open_job(
+        job = read_training_job(
             ["--model", str(MINIATURE), "--dataset", str(dataset), "--packing", "true", "--max_length", "4096"]
         )
-        job.args.output_dir, rows = folder, job.splits["training"]
+        data = load_training_data(job)
+        job, rows = replace(job, output_dir=folder), data.splits["training"]
         if quick:
-            job.template.plan = partial(quick_plan, job.template.preparer)
+            data.template.plan = partial(quick_plan, data.template.preparer)
         options = Options(packing=True, capacity=4096, share=8)
         planned.prepare(
-            job.template,
+            data.template,
             rows.select(range(WARM_UP_ROWS)),
-            job_of(job.args),
+            job,
             options,
             "training",
-            MediaLoader(job.template.preparer),
+            MediaLoader(data.template.preparer),
         )
         # The dataset is a mapped file, whose pages are not planning's. Touch them all before the peak is reset.
         for _ in rows.iter(1000):
@@ -91,9 +92,7 @@ def measure(count: int, rows_per_image: int, quick: bool) -> None:
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
         before = memory("VmRSS")
-        packs = planned.prepare(
-            job.template, rows, job_of(job.args), options, "training", MediaLoader(job.template.preparer)
-        )
+        packs = planned.prepare(data.template, rows, job, options, "training", MediaLoader(data.template.preparer))
         added = memory("VmHWM") - before
         tokens = sum(sum(entry.lengths) for entry in packs.entries) / count
         print(f"{count:,} rows of {tokens:,.0f} tokens: {added / 1e6:.1f} MB more, {added / count:,.0f} bytes a row")

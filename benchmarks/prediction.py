@@ -11,7 +11,7 @@ from benchmarks import models
 from benchmarks.qwen import LIMIT, OURS, QwenRace
 from benchmarks.training import DEVICE, SHARED_ROWS, Race, Variant
 from benchmarks.workloads import Maker
-from swift_ext.bridge.datasets.job import open_job
+from swift_ext.bridge.checking import load_training_data, read_training_job
 from swift_ext.check.estimate import Estimate
 from swift_ext.check.measure import measure_all, training_sizes
 from tests import jobs
@@ -23,9 +23,10 @@ def predicted(race: Race, variant: Variant) -> float:
     """What the checker gives for a race's job, on this machine's kind of device."""
     options = {**race.options(variant), "callbacks": None, "external_plugins": None}
     with mock.patch.dict(os.environ, {name: str(value) for name, value in variant.env.items()}):
-        job = open_job(jobs.flags(options))
-        rows, signatures = measure_all(job, decode=False, workers=1)
-        return replace(Estimate.of(job, training_sizes(rows), signatures), on_cpu=DEVICE == "cpu").memory.total
+        job = read_training_job(jobs.flags(options))
+        data = load_training_data(job)
+        rows, signatures = measure_all(data, decode=False, workers=1)
+        return replace(Estimate.of(data, training_sizes(rows), signatures), on_cpu=DEVICE == "cpu").memory.total
 
 
 def compare(race: Race, options: dict[str, object], **env: object) -> dict[str, float]:

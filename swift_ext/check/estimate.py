@@ -7,8 +7,9 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 
-from swift_ext.bridge.datasets.job import Job
+from swift_ext.bridge.checking import TrainingData
 from swift_ext.bridge.training import costs
 from swift_ext.bridge.training.costs import Arguments
 from swift_ext.geometry.load import Load, RowSize, batch_load, largest_batch
@@ -23,13 +24,15 @@ from swift_ext.runner.schedule import schedule
 
 RESERVED_SHARE, RESERVED_BYTES = 0.05, 1e9
 """What a card needs beyond the tensors, for the allocator's gaps and for CUDA's and NCCL's own buffers."""
+EXTRA_FORWARD_PASSES = {"dpo": 1, "kto": 3}
+"""The reference model's. KTO also runs both models on mismatched replies."""
 
 
 @dataclass(frozen=True)
 class Estimate:
     """The costs of the checked job, or of the same rows with some `flags` changed or on other `ranks`."""
 
-    job: Job
+    data: TrainingData
     sizes: Sequence[RowSize]
     starts: Sequence[Tokens]
     ranks: int
@@ -41,31 +44,33 @@ class Estimate:
     """Changed copies share these two, which are slow to compute."""
 
     @classmethod
-    def of(cls, job: Job, sizes: Sequence[RowSize], starts: Sequence[Tokens]) -> Estimate:
-        return cls(job, sizes, starts, job.options.ranks, (), job.template.settings.activation_bytes)
+    def of(cls, data: TrainingData, sizes: Sequence[RowSize], starts: Sequence[Tokens]) -> Estimate:
+        return cls(data, sizes, starts, data.options.ranks, (), data.job.settings.activation_bytes)
 
     def changed(self, **flags: object) -> Estimate:
         return replace(self, flags=tuple({**dict(self.flags), **flags}.items()))
 
     @cached_property
     def args(self) -> Arguments:
-        return costs.with_flags(self.job.args, dict(self.flags))
+        return costs.with_flags(self.data.job.args, dict(self.flags))
 
     @property
     def capacity(self) -> int:
-        return self.args.packing_length or self.job.options.capacity
+        return self.args.packing_length or self.data.options.capacity
 
     @property
     def packs(self) -> list[Pack]:
-        if (key := (self.capacity, self.ranks if self.args.packing else 1)) not in self._packs:
-            options = replace(self.job.options, capacity=self.capacity, ranks=self.ranks)
+        key = (self.capacity, self.ranks if self.args.packing else 1)
+        if key not in self._packs:
+            options = replace(self.data.options, capacity=self.capacity, ranks=self.ranks)
             self._packs[key] = schedule([sum(size.lengths) for size in self.sizes], self.starts, options).packs
         return self._packs[key]
 
     @property
     def model_sizes(self) -> ModelSizes:
-        if (key := (self.args.tuner_type, self.args.freeze_vit)) not in self._model_sizes:
-            self._model_sizes[key] = costs.meta_model_sizes(self.args, self.job.template.preparer.patches_per_token)
+        key = (self.args.tuner_type, self.args.freeze_vit)
+        if key not in self._model_sizes:
+            self._model_sizes[key] = costs.meta_model_sizes(self.args, self.data.template.preparer.patches_per_token)
         return self._model_sizes[key]
 
     @property
@@ -85,30 +90,35 @@ class Estimate:
 
     @property
     def steps(self) -> int:
-        args = self.args
-        return args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * self.epoch_steps)
+        if self.args.max_steps > 0:
+            return self.args.max_steps
+        return math.ceil(self.args.num_train_epochs * self.epoch_steps)
 
     @cached_property
     def batches(self) -> list[Load]:
         """One epoch's, in one random order."""
-        size, order = self.args.per_device_train_batch_size, random.Random(0).sample(self.packs, len(self.packs))
-        groups = ([group for pack in order[at : at + size] for group in pack] for at in range(0, len(order), size))
-        return [batch_load(each, self.sizes, self.padded, self.model_sizes.patches_per_token) for each in groups]
+        batch_size = self.args.per_device_train_batch_size
+        order = random.Random(0).sample(self.packs, len(self.packs))
+        loads = []
+        for start in range(0, len(order), batch_size):
+            groups = list(chain.from_iterable(order[start : start + batch_size]))
+            loads.append(batch_load(groups, self.sizes, self.padded, self.model_sizes.patches_per_token))
+        return loads
 
     @cached_property
     def flops(self) -> float:
         """Of the whole run, without validation or recomputation."""
-        model, method = self.model_sizes, getattr(self.args, "rlhf_type", None)
-        epoch = sum(map(model.flops, self.batches))
-        # The reference model's pass. KTO also runs both models on mismatched replies.
-        epoch += {"dpo": 1, "kto": 3}.get(method or "", 0) * sum(map(model.forward_flops, self.batches))
+        epoch = sum(map(self.model_sizes.flops, self.batches))
+        if passes := EXTRA_FORWARD_PASSES.get(self.data.job.method or ""):
+            epoch += passes * sum(map(self.model_sizes.forward_flops, self.batches))
         return epoch * self.steps / self.epoch_steps
 
     @cached_property
     def memory_model(self) -> MemoryModel:
-        settings, layers = self.job.template.settings, self.model_sizes.layers
-        epoch = sum(sum(size.lengths) for size in self.sizes) - sum(each.saved for pack in self.packs for each in pack)
-        tokens = epoch * self.steps / self.epoch_steps / self.ranks
+        settings, layers = self.data.job.settings, self.model_sizes.layers
+        row_tokens = sum(sum(size.lengths) for size in self.sizes)
+        shared_tokens = sum(group.saved for pack in self.packs for group in pack)
+        tokens = (row_tokens - shared_tokens) * self.steps / self.epoch_steps / self.ranks
         pays = fused_layers.pays(tokens, len(layers), layers[0].inner, "cpu" if self.on_cpu else "cuda")
         wanted = pays if settings.fused_layers is None else settings.fused_layers
         is_fused = wanted and costs.has_known_layers(self.args)

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
 
-from swift_ext.bridge.datasets.job import Job
 from swift_ext.check import samples, terminal
-from swift_ext.check.findings import Findings
-from swift_ext.check.measure import MeasuredRow
+from swift_ext.check.run import CheckResult
 from swift_ext.report import render_page
 
 MOST_BARS = 40
@@ -16,20 +13,32 @@ MOST_PROBLEMS = 500
 """Of each cause."""
 
 
-def render(job: Job, rows: Sequence[MeasuredRow], found: Findings) -> str:
+def render(result: CheckResult) -> str:
     """The page, as HTML."""
-    lengths = [max(row.lengths) for row in rows if row.lengths]
+    data, found = result.data, result.findings
+    lengths = [max(row.lengths) for row in result.rows if row.lengths]
     longest = max(lengths, default=0)
-    steps = (digit * 10**power for power in range(10) for digit in (1, 2, 5))
-    step = next(step for step in steps if longest // step < MOST_BARS)
-    counts = Counter(length // step for length in lengths)
+    bar_width = _bar_width(longest)
+    counts = Counter(length // bar_width for length in lengths)
+    with data.job.settings.in_force():
+        shown = [samples.show(data, row, warnings) for row, warnings in samples.choose(result.rows, found.problems)]
     return render_page(
         "check.html",
         found=found,
-        facts=terminal.facts(found),
+        facts=list(terminal.facts(found)),
         lengths=lengths,
-        step=step,
-        bins=[counts[index] for index in range(longest // step + 1)],
+        step=bar_width,
+        bins=[counts[index] for index in range(longest // bar_width + 1)],
         most_problems=MOST_PROBLEMS,
-        samples=[samples.describe(job, row, warnings) for row, warnings in samples.choose(rows, found.problems)],
+        samples=shown,
     )
+
+
+def _bar_width(longest: int) -> int:
+    """The first of 1, 2, 5, 10, 20 and so on that gives the histogram few enough bars."""
+    power = 1
+    while True:
+        for width in (power, 2 * power, 5 * power):
+            if longest // width < MOST_BARS:
+                return width
+        power *= 10

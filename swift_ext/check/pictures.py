@@ -17,7 +17,10 @@ MOST_FRAMES = 24
 def figure(preparer: Preparer, plan: MediaPlan, outlines: Sequence[Outline]) -> Figure:
     """The resized image with its grid or tiles, or the sampled frames."""
     parts = (Image.fromarray(frame.permute(1, 2, 0).contiguous().numpy()) for frame in preparer.frames(plan))
-    picture, frames, layout = _image(list(parts), plan, outlines) if plan.kind == "image" else _video(parts, plan)
+    if plan.kind == "image":
+        picture, frames, layout = _image(list(parts), plan, outlines)
+    else:
+        picture, frames, layout = _video(parts, plan)
     sizes = " and ".join(f"{width} × {height}" for width, height in dict.fromkeys(plan.sizes))
     caption = f"{plan.original[0]} × {plan.original[1]} → {sizes}, {layout}, {plan.tokens:,} tokens"
     return Figure(plan.sources[0].name.rpartition("/")[2], caption, picture, frames)
@@ -31,7 +34,9 @@ def _image(
     for index, part in enumerate(parts[: columns * rows]):
         whole.paste(part, (index % columns * tile.width, index // columns * tile.height))
     thumbnails = [Frame(Picture.of(each, FRAME_PIXELS), "thumbnail") for each in parts[columns * rows :]]
-    layout = f"{columns} × {rows} tiles and a thumbnail" if thumbnails else f"{columns} × {rows} tiles"
+    layout = f"{columns} × {rows} tiles"
+    if thumbnails:
+        layout += " and a thumbnail"
     if len(parts) == 1:
         columns, rows = plan.grids[0].columns // plan.merge, plan.grids[0].rows // plan.merge
         layout = f"a grid of {columns} × {rows}"
@@ -43,7 +48,9 @@ def _video(pictures: Iterable[Image.Image], plan: MediaPlan) -> tuple[Picture | 
     shown = set(evenly(count, min(count, MOST_FRAMES))[0])
     for index, picture in enumerate(pictures):
         if index in shown:
-            kind = ("fast" if plan.fast[index] else "slow") if plan.fast else ""
+            kind = ""
+            if plan.fast:
+                kind = "fast" if plan.fast[index] else "slow"
             when = f"{plan.times[index]:.1f} s" if plan.times else f"frame {plan.frames[index]}"
             frames.append(Frame(Picture.of(picture, FRAME_PIXELS), f"{when} {kind}".strip(), kind))
     layout = f"{count} frames"

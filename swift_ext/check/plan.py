@@ -8,15 +8,15 @@ from itertools import combinations, product
 
 import numpy as np
 
-from swift_ext.bridge.datasets.job import Job
 from swift_ext.bridge.training.costs import accumulation, describe_step
 from swift_ext.check.estimate import Estimate
+from swift_ext.job import Job
 
 RATES = (450e12, 60e12)
 """Assumed FLOPs a second on one GPU: an H100 that recomputes nothing, and a 24 GB card that recomputes everything."""
 GIGABYTE = 2**30
 """As cards are sold: one of 80 GB holds about 85 billion bytes."""
-MOST_GPUS = 64
+GPU_COUNTS = (2, 4, 8, 16, 32, 64)
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class _Change:
-    """Other values for some flags, another number of GPUs, or no kept activations."""
+    """Other values for some flags, another number of GPUs, or no saved activations."""
 
     flags: dict[str, object]
     gpus: int | None = None
@@ -47,42 +47,61 @@ class _Change:
 
     def __str__(self) -> str:
         words = [f"--{name} {str(value).lower()}" for name, value in self.flags.items()]
-        words += ["SWIFT_EXT_ACTIVATION_GB=auto"] * self.recompute
-        return " ".join(words) + (f" on {self.gpus} GPUs" if self.gpus else "")
+        if self.recompute:
+            words.append("SWIFT_EXT_ACTIVATION_GB=auto")
+        if self.gpus:
+            words.append(f"on {self.gpus} GPUs")
+        return " ".join(words)
 
 
 def obstacle_to_plan(job: Job) -> str:
     """Why a job has no plan, or "" if it has."""
-    tuner = job.args.tuner_type
-    if getattr(job.args, "rlhf_type", None) == "grpo":
+    if job.method == "grpo":
         return "the costs of GRPO depend on what the model will write"
-    return "" if tuner in ("lora", "full") else f"the costs of --tuner_type {tuner} are not known"
+    if job.tuner not in ("lora", "full"):
+        return f"the costs of --tuner_type {job.tuner} are not known"
+    return ""
 
 
 def plan(estimate: Estimate, card_gb: float | None) -> Plan:
     """`card_gb` is each GPU's memory, if the user gave it."""
-    args, ranks, memory = estimate.args, estimate.ranks, estimate.memory
-    batch = args.per_device_train_batch_size * accumulation(args, ranks) * ranks
-    fast, slow = (estimate.flops / rate / ranks / 3600 for rate in RATES)
-    parts = ", ".join(f"{name} {each / GIGABYTE:.1f}" for name, each in asdict(memory).items())
-    more = " Training fills spare memory to recompute less." if estimate.activation_bytes is None else ""
+    ranks = estimate.ranks
     gpus = "1 GPU" if ranks == 1 else f"{ranks} GPUs"
+    fastest, slowest = (estimate.flops / rate / ranks / 3600 for rate in RATES)
     lines = {
-        "Steps": f"{estimate.steps:,} of the optimiser, each of up to {describe_step(batch, args.packing)}, on {gpus}.",
-        "Memory": f"Computed, not measured: {memory.total / GIGABYTE:.1f} GB on each GPU at the largest batch, of "
-        f"{estimate.largest.tokens:,} tokens ({parts}).{more if args.gradient_checkpointing else ''}",
-        "Time": f"Computed, not measured: {estimate.flops:.2g} FLOPs, or {_hours(fast)} to {_hours(slow)} hours at "
-        f"{RATES[0] / 1e12:.0f} to {RATES[1] / 1e12:.0f} TFLOP/s for each GPU.",
+        "Steps": f"{_steps(estimate)}, on {gpus}.",
+        "Memory": _memory(estimate),
+        "Time": f"Computed, not measured: {estimate.flops:.2g} FLOPs, or {_hours(fastest)} to {_hours(slowest)} hours "
+        f"at {RATES[0] / 1e12:.0f} to {RATES[1] / 1e12:.0f} TFLOP/s for each GPU.",
     }
     fits = change = None
     if card_gb:
         fits = estimate.card_bytes <= card_gb * GIGABYTE
-        lines["Fit"] = f"It {'fits' if fits else 'does not fit'} {gpus} of {card_gb:g} GB: it needs {_needs(estimate)}."
+        verb = "fits" if fits else "does not fit"
+        lines["Fit"] = f"It {verb} {gpus} of {card_gb:g} GB: it needs {_needs(estimate)}."
         if not fits:
             change, advice = _advice(estimate, card_gb * GIGABYTE)
             lines["Fit"] += f" {advice}"
-    counts = {name: round(each) for name, each in {**asdict(memory), "total": memory.total}.items()}
-    return Plan(ranks, estimate.steps, counts, estimate.flops, (fast, slow), fits, change, lines)
+    memory_bytes = {name: round(size) for name, size in asdict(estimate.memory).items()}
+    memory_bytes["total"] = round(estimate.memory.total)
+    return Plan(ranks, estimate.steps, memory_bytes, estimate.flops, (fastest, slowest), fits, change, lines)
+
+
+def _steps(estimate: Estimate) -> str:
+    args, ranks = estimate.args, estimate.ranks
+    step_size = args.per_device_train_batch_size * accumulation(args, ranks) * ranks
+    return f"{estimate.steps:,} of the optimiser, each of up to {describe_step(step_size, args.packing)}"
+
+
+def _memory(estimate: Estimate) -> str:
+    parts = ", ".join(f"{name} {size / GIGABYTE:.1f}" for name, size in asdict(estimate.memory).items())
+    sentence = (
+        f"Computed, not measured: {estimate.memory.total / GIGABYTE:.1f} GB on each GPU at the largest batch, "
+        f"of {estimate.largest.tokens:,} tokens ({parts})."
+    )
+    if estimate.args.gradient_checkpointing and estimate.activation_bytes is None:
+        sentence += " Training fills spare memory to recompute less."
+    return sentence
 
 
 def _hours(hours: float) -> str:
@@ -95,20 +114,28 @@ def _needs(estimate: Estimate) -> str:
 
 def _advice(estimate: Estimate, card_bytes: float) -> tuple[str | None, str]:
     """The mildest changes that fit, and a sentence about them. Of sets as mild, it takes the smallest."""
-    kinds = [kind for kind in _kinds_of_change(estimate) if kind]
-    for last in range(len(kinds)):
+    milder_kinds: list[list[_Change]] = []
+    for kind in filter(None, _kinds_of_change(estimate)):
         # The strongest of each kind tells at once whether any set up to this kind fits.
-        if _changed(estimate, [kind[-1] for kind in kinds[: last + 1]]).card_bytes > card_bytes:
-            continue
-        for milder in (each for count in range(last + 1) for each in combinations(kinds[:last], count)):
-            for changes in product(kinds[last], *milder):
-                if (found := _changed(estimate, list(changes))).card_bytes <= card_bytes:
-                    words = " ".join(map(str, (*changes[1:], changes[0])))
-                    return words, f"The smallest change that fits is {words}, which needs {_needs(found)}."
+        strongest = [each[-1] for each in (*milder_kinds, kind)]
+        if _changed(estimate, strongest).card_bytes <= card_bytes:
+            for change, *milder in _sets_of_changes(kind, milder_kinds):
+                changed = _changed(estimate, [change, *milder])
+                if changed.card_bytes <= card_bytes:
+                    words = " ".join(map(str, (*milder, change)))
+                    return words, f"The smallest change that fits is {words}, which needs {_needs(changed)}."
+        milder_kinds.append(kind)
     return None, (
         "No change of batch, sharding or tuner fits. Shorten the longest rows, with lower media limits or a lower "
         "--max_length, or take a smaller model."
     )
+
+
+def _sets_of_changes(kind: list[_Change], milder_kinds: list[list[_Change]]) -> Iterator[tuple[_Change, ...]]:
+    """One change of `kind` with at most one of each milder kind. The smallest sets come first."""
+    for count in range(len(milder_kinds) + 1):
+        for chosen_kinds in combinations(milder_kinds, count):
+            yield from product(kind, *chosen_kinds)
 
 
 def _changed(estimate: Estimate, changes: list[_Change]) -> Estimate:
@@ -119,25 +146,47 @@ def _changed(estimate: Estimate, changes: list[_Change]) -> Estimate:
 
 def _kinds_of_change(estimate: Estimate) -> Iterator[list[_Change]]:
     """First what costs only time, then what changes the training, then more hardware. Each kind is mildest first."""
-    args, ranks, setup = estimate.args, estimate.ranks, estimate.memory_model.settings
-    yield [_Change({}, recompute=True)] if estimate.activation_bytes else []
-    yield [] if setup.checkpointing else [_Change({"gradient_checkpointing": True})]
-    yield [_Change({"attn_impl": "sdpa"})] if setup.eager else []
-    size = args.per_device_train_batch_size
-    rows = size * accumulation(args, ranks)
-    smaller = (each for each in range(size - 1, 0, -1) if rows % each == 0)
-    yield [_Change({"per_device_train_batch_size": n, "gradient_accumulation_steps": rows // n}) for n in smaller]
-    longest = max(sum(each.lengths) for each in estimate.sizes)
-    halves = (estimate.capacity >> times for times in range(1, 6)) if args.packing else ()
-    yield [_Change({"packing_length": each}) for each in halves if each >= longest]
-    can_shard = not setup.quantised_bits and not args.fsdp
-    stages = [stage for stage in (2, 3) if stage > (setup.zero_stage or 0) and ranks > 1 and can_shard]
-    yield [_Change({"deepspeed": f"zero{stage}"}) for stage in stages]
-    yield [] if args.freeze_vit else [_Change({"freeze_vit": True})]
-    lora: dict[str, object] = {"tuner_type": "lora"} if args.tuner_type == "full" else {}
-    lora |= {"torch_dtype": "bfloat16"} if setup.weight_bytes > 2 else {}
-    yield [_Change(lora)] if lora else []
-    quantised = _Change({"quant_method": "bnb", "quant_bits": 4})
-    yield [quantised] if setup.quantised_bits != 4 and setup.zero_stage != 3 else []
-    counts = (count for count in (2, 4, 8, 16, 32, MOST_GPUS) if ranks < count <= len(estimate.sizes) and can_shard)
-    yield [_Change({"deepspeed": "zero3"}, gpus=count) for count in counts]
+    args, settings = estimate.args, estimate.memory_model.settings
+    can_shard = not settings.quantised_bits and not args.fsdp
+    if estimate.activation_bytes:
+        yield [_Change({}, recompute=True)]
+    if not settings.checkpointing:
+        yield [_Change({"gradient_checkpointing": True})]
+    if settings.eager:
+        yield [_Change({"attn_impl": "sdpa"})]
+    yield list(_smaller_batches(estimate))
+    if args.packing:
+        yield list(_shorter_packs(estimate))
+    if can_shard and estimate.ranks > 1:
+        yield [_Change({"deepspeed": f"zero{stage}"}) for stage in (2, 3) if stage > (settings.zero_stage or 0)]
+    if not args.freeze_vit:
+        yield [_Change({"freeze_vit": True})]
+    lighter: dict[str, object] = {}
+    if args.tuner_type == "full":
+        lighter["tuner_type"] = "lora"
+    if settings.weight_bytes > 2:
+        lighter["torch_dtype"] = "bfloat16"
+    if lighter:
+        yield [_Change(lighter)]
+    if settings.quantised_bits != 4 and settings.zero_stage != 3:
+        yield [_Change({"quant_method": "bnb", "quant_bits": 4})]
+    if can_shard:
+        counts = [count for count in GPU_COUNTS if estimate.ranks < count <= len(estimate.sizes)]
+        yield [_Change({"deepspeed": "zero3"}, gpus=count) for count in counts]
+
+
+def _smaller_batches(estimate: Estimate) -> Iterator[_Change]:
+    """Those that leave an optimiser step with the same rows."""
+    batch_size = estimate.args.per_device_train_batch_size
+    rows = batch_size * accumulation(estimate.args, estimate.ranks)
+    for size in range(batch_size - 1, 0, -1):
+        if rows % size == 0:
+            yield _Change({"per_device_train_batch_size": size, "gradient_accumulation_steps": rows // size})
+
+
+def _shorter_packs(estimate: Estimate) -> Iterator[_Change]:
+    """Halves of the packs' length that still hold the longest row."""
+    longest = max(sum(size.lengths) for size in estimate.sizes)
+    for divisor in (2, 4, 8, 16, 32):
+        if (length := estimate.capacity // divisor) >= longest:
+            yield _Change({"packing_length": length})

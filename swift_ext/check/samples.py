@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import cycle, groupby
 from random import Random
 
 from transformers import PreTrainedTokenizerBase
 
-from swift_ext.bridge.datasets.job import Job
+from swift_ext.bridge.checking import TrainingData
 from swift_ext.bridge.templates.encoded import row_plan, sequences
 from swift_ext.check.measure import MeasuredRow
 from swift_ext.check.pictures import figure
@@ -28,7 +28,7 @@ MOST_CHARACTERS = 4000
 
 
 @dataclass(frozen=True)
-class Piece:
+class TextRun:
     """Text with one loss weight. Without a weight it is a remark, such as where an image stands."""
 
     text: str
@@ -36,7 +36,12 @@ class Piece:
 
     @property
     def kind(self) -> str:
-        return "none" if not self.weight else "light" if self.weight < 1 else "heavy" if self.weight > 1 else "full"
+        """Its class in the page's style sheet."""
+        if not self.weight:
+            return "none"
+        if self.weight == 1:
+            return "full"
+        return "light" if self.weight < 1 else "heavy"
 
 
 @dataclass(frozen=True)
@@ -45,11 +50,11 @@ class ShownSequence:
     figures: list[Figure]
     not_shown: int
     """How many more images and clips it has."""
-    pieces: list[Piece]
+    pieces: list[TextRun]
 
 
 @dataclass(frozen=True)
-class Sample:
+class ShownRow:
     row: MeasuredRow
     warnings: list[Problem]
     sequences: list[ShownSequence]
@@ -83,41 +88,54 @@ def _typical(rows: Sequence[MeasuredRow], random: Random) -> list[MeasuredRow]:
     return sorted(chosen, key=lambda row: (row.split, row.origin.file, row.origin.line))
 
 
-def describe(job: Job, row: MeasuredRow, warnings: list[Problem]) -> Sample:
-    """Decode the row. A fault that its headers did not show is part of the sample."""
-    given = job.splits[row.split][row.index]
+def show(data: TrainingData, row: MeasuredRow, warnings: list[Problem]) -> ShownRow:
+    """Decode the row. A fault that its headers did not show is shown too."""
+    given = data.splits[row.split][row.index]
     try:
-        parts = sequences(job.template.plan(given, return_length=True))
-        return Sample(row, warnings, [_sequence(job, name, row_plan(sequence), given) for name, sequence in parts])
+        parts = sequences(data.template.plan(given, return_length=True))
+        return ShownRow(row, warnings, [_sequence(data, name, row_plan(sequence), given) for name, sequence in parts])
     except RowError as error:
-        return Sample(row, warnings, [], error)
+        return ShownRow(row, warnings, [], error)
 
 
-def _sequence(job: Job, name: str, plan: RowPlan, given: Record) -> ShownSequence:
+def _sequence(data: TrainingData, name: str, plan: RowPlan, given: Record) -> ShownSequence:
     images = [span for span in plan.spans if span.media.kind == "image"]
-    own = name == "rejected" and given.get("rejected_messages")
-    objects = given.get("rejected_objects" if own else "objects") if name not in ("positive", "negative") else None
+    objects = _objects_of(name, given)
     figures = []
     for span in plan.spans[:MOST_FIGURES]:
-        outlines = _boxes(objects, images.index(span), span.media) if objects and span in images else []
-        figures.append(figure(job.template.preparer, span.media, outlines))
-    return ShownSequence(name, figures, len(plan.spans) - len(figures), list(_pieces(job.template.tokenizer, plan)))
+        outlines = []
+        if objects and span in images:
+            outlines = _boxes(objects, images.index(span), span.media)
+        figures.append(figure(data.template.preparer, span.media, outlines))
+    return ShownSequence(name, figures, len(plan.spans) - len(figures), list(_pieces(data.template.tokenizer, plan)))
+
+
+def _objects_of(sequence: str, given: Record) -> Record | None:
+    """The boxes that belong to one of a row's sequences."""
+    if sequence in ("positive", "negative"):
+        return None
+    if sequence == "rejected" and given.get("rejected_messages"):
+        return given.get("rejected_objects")
+    return given.get("objects")
 
 
 def _boxes(objects: Record, image: int, plan: MediaPlan) -> list[Outline]:
-    boxes, names, image_ids = (objects.get(key) or [] for key in ("bbox", "ref", "image_id"))
+    """The boxes on one of the row's images, with corners from 0 to 1."""
+    boxes = objects.get("bbox") or []
+    names = objects.get("ref") or []
+    image_ids = objects.get("image_id") or []
     extent = (1, 1) if objects.get("bbox_type") == "norm1" else plan.original
-    return [
-        Outline(
-            tuple(value / extent[index % 2] for index, value in enumerate(box)),
-            str(names[number]) if len(names) == len(boxes) else f"box {number + 1}",
-        )
-        for number, box in enumerate(boxes)
-        if (image_ids[number] if number < len(image_ids) else 0) == image
-    ]
+    outlines = []
+    for number, box in enumerate(boxes):
+        its_image = image_ids[number] if number < len(image_ids) else 0
+        if its_image == image:
+            corners = tuple(value / side for value, side in zip(box, cycle(extent)))
+            label = str(names[number]) if len(names) == len(boxes) else f"box {number + 1}"
+            outlines.append(Outline(corners, label))
+    return outlines
 
 
-def _pieces(tokenizer: PreTrainedTokenizerBase, plan: RowPlan) -> Iterator[Piece]:
+def _pieces(tokenizer: PreTrainedTokenizerBase, plan: RowPlan) -> Iterator[TextRun]:
     def weight(index: int) -> float:
         if not plan.labels or not index or plan.labels[index] == IGNORE:
             return 0.0
@@ -127,9 +145,9 @@ def _pieces(tokenizer: PreTrainedTokenizerBase, plan: RowPlan) -> Iterator[Piece
     for span in [*plan.spans, None]:
         for value, indices in groupby(range(done, span.start if span else len(plan)), weight):
             text = tokenizer.decode([plan.ids[index] for index in indices], clean_up_tokenization_spaces=False)
-            yield Piece(text[:MOST_CHARACTERS], value)
+            yield TextRun(text[:MOST_CHARACTERS], value)
             if len(text) > MOST_CHARACTERS:
-                yield Piece(f"{len(text) - MOST_CHARACTERS:,} more characters")
+                yield TextRun(f"{len(text) - MOST_CHARACTERS:,} more characters")
         if span:
-            yield Piece(f"{span.media.kind}, {span.length:,} tokens")
+            yield TextRun(f"{span.media.kind}, {span.length:,} tokens")
             done = span.end

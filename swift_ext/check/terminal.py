@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from swift_ext.check.findings import Findings
 from swift_ext.data.shares import describe_shares
 
@@ -9,38 +11,50 @@ SHOWN = {"error": 20, "warning": 5}
 
 
 def render(found: Findings) -> str:
-    lines = []
-    for severity, cause, problems in found.causes():
-        shown = problems[: SHOWN[severity]]
-        lines += [f"{each.file}:{each.line}: {severity}: [{cause}] {each.message}" for each in shown]
-        if more := len(problems) - len(shown):
-            lines.append(f"... and {more:,} more [{cause}] {severity}s, which --json lists.")
+    lines = list(_problem_lines(found))
     if lines:
         lines.append("")
-    lines += [f"{name:<9}{text}" for name, text in facts(found)]
+    for heading, sentence in facts(found):
+        lines.append(f"{heading:<9}{sentence}")
     if found.problems:
-        lines.append("Problems " + ", ".join(f"{cause}: {len(each):,}" for _, cause, each in found.causes()))
-    return "\n".join(map(_printable, [*lines, "", found.verdict]))
+        counts = [f"{cause}: {len(problems):,}" for _, cause, problems in found.causes()]
+        lines.append(f"Problems {', '.join(counts)}")
+    lines += ["", found.verdict]
+    return "\n".join(map(_printable, lines))
 
 
-def facts(found: Findings) -> list[tuple[str, str]]:
+def _problem_lines(found: Findings) -> Iterator[str]:
+    for severity, cause, problems in found.causes():
+        shown = problems[: SHOWN[severity]]
+        for problem in shown:
+            yield f"{problem.file}:{problem.line}: {severity}: [{cause}] {problem.message}"
+        if more := len(problems) - len(shown):
+            yield f"... and {more:,} more [{cause}] {severity}s, which --json lists."
+
+
+def facts(found: Findings) -> Iterator[tuple[str, str]]:
     """The summary, as a heading and a sentence each."""
-    counts = {name: f"{count:,}" for name, count in {**found.tokens, **found.lengths}.items()}
     depth = "Everything was decoded." if found.decoded else "Only headers were read; see --decode."
-    listed = [("Model", f"{found.model_type}, max_length {found.max_length}. {depth}")]
+    yield "Model", f"{found.model_type}, max_length {found.max_length}. {depth}"
     if found.lengths:
-        tokens = "{total} in all: {text} text, {image} image, {video} video."
-        listed.append(("Tokens", tokens + " {supervised} take a loss." if found.tokens["supervised"] else tokens))
-        listed.append(("Lengths", "From {min} to {max}; median {median}, 95th percentile {p95}."))
-        listed[1:] = [(name, text.format(**counts)) for name, text in listed[1:]]
+        tokens = "{total:,} in all: {text:,} text, {image:,} image, {video:,} video."
+        if found.tokens["supervised"]:
+            tokens += " {supervised:,} take a loss."
+        yield "Tokens", tokens.format(**found.tokens)
+        yield "Lengths", "From {min:,} to {max:,}; median {median:,}, 95th percentile {p95:,}.".format(**found.lengths)
     for split, shares in found.files.items():
         if shares:
-            listed.append(("Files", f"For {split}, {describe_shares(shares)}."))
-    listed += [
-        (name, each["summary"]) for name, each in (("Packing", found.packing), ("Sharing", found.sharing)) if each
-    ]
-    listed += found.plan.lines.items() if found.plan else ()
-    return listed + [("Serving", text) for text in found.serving] + [("Errors", text) for text in found.summaries]
+            yield "Files", f"For {split}, {describe_shares(shares)}."
+    if found.packing:
+        yield "Packing", found.packing["summary"]
+    if found.sharing:
+        yield "Sharing", found.sharing["summary"]
+    if found.plan:
+        yield from found.plan.lines.items()
+    for sentence in found.serving:
+        yield "Serving", sentence
+    for sentence in found.summaries:
+        yield "Errors", sentence
 
 
 def _printable(line: str) -> str:

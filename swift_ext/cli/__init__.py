@@ -17,7 +17,7 @@ from swift_ext.logs import tolerate_lost_output
 
 SWIFT_COMMANDS = tuple(usage.PAGES)
 OWN_COMMANDS = {
-    "check": "swift_ext.check.command:main",
+    "check": "swift_ext.cli.check:main",
     "score": "swift_ext.cli.score:main",
     "convert": "swift_ext.convert.command:main",
     "split": "swift_ext.cli.split:main",

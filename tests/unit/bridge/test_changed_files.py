@@ -7,9 +7,8 @@ import pytest
 import torch
 from PIL import Image
 
+from swift_ext.bridge.checking import load_training_data, read_training_job
 from swift_ext.bridge.datasets import planned
-from swift_ext.bridge.datasets.job import open_job
-from swift_ext.bridge.job import job_of
 from swift_ext.errors import RowError
 from swift_ext.runner import rows
 from swift_ext.runner.media import MediaLoader
@@ -25,15 +24,16 @@ def packs(tmp_path, monkeypatch):
     for number in range(3):
         Image.new("RGB", (112, 112), "red").save(f"{number}.png")
     write_rows(Path("rows.jsonl"), [chat(f"<image>{n}?", "Red.", images=[f"{n}.png"]) for n in range(3)])
-    job = open_job(["--model", checkpoint("keye_vl"), "--dataset", "rows.jsonl", "--packing", "true"])
+    job = read_training_job(["--model", checkpoint("keye_vl"), "--dataset", "rows.jsonl", "--packing", "true"])
+    data = load_training_data(job)
     options = Options(packing=True, capacity=500, share=4)
     packs = planned.prepare(
-        job.template,
-        job.splits["training"],
-        replace(job_of(job.args), output_dir=tmp_path, strict=False),
+        data.template,
+        data.splits["training"],
+        replace(job, output_dir=tmp_path, strict=False),
         options,
         "training",
-        MediaLoader(job.template.preparer),
+        MediaLoader(data.template.preparer),
     )
     assert [row["shared"] > 0 for row in packs[0]] == [False, True, True]
     return packs

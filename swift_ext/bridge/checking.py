@@ -2,36 +2,41 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from datasets import Dataset
 from swift.arguments import BaseArguments, RLHFArguments, SftArguments
-from swift.cli.main import parse_yaml_args
 from swift.dataset import DatasetLoader
 from swift.dataset.dataset_syntax import DatasetSyntax
 from swift.pipelines.utils import get_cached_dataset
-from swift.utils import parse_args, safe_snapshot_download
-from yaml import YAMLError
+from swift.utils import safe_snapshot_download
 
 from swift_ext import register
 from swift_ext.bridge.datasets.skipping import reading
-from swift_ext.bridge.job import job_of
+from swift_ext.bridge.job import lent_variables, parse_flags, read_job
+from swift_ext.bridge.models import open_model
 from swift_ext.bridge.patches import family_of
 from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.bridge.training.costs import zero_config
 from swift_ext.bridge.training.prompts import PromptTemplate
+from swift_ext.config import Config, flags_in
 from swift_ext.data import records
 from swift_ext.data.records import FileError
 from swift_ext.errors import RowError, SetupError
 from swift_ext.families.registry import FAMILIES
+from swift_ext.job import Job
 from swift_ext.runner.schedule import Options
+from swift_ext.settings import positive_integer
 
 
 @dataclass(frozen=True)
-class Job:
-    args: SftArguments
+class TrainingData:
+    """What a training job would read."""
+
+    job: Job
     template: MediaTemplate
     splits: dict[str, Dataset]
     """The rows for "training" and for "validation", where there are any."""
@@ -47,7 +52,6 @@ class _DataOnly:
     def __post_init__(self: SftArguments) -> None:
         deepspeed, quant_method = self.deepspeed, self.quant_method
         self.deepspeed = self.quant_method = None
-        self.strict = False
         BaseArguments.__post_init__(self)
         self._init_eval_strategy()
         self.deepspeed, self.quant_method = deepspeed and zero_config(deepspeed), quant_method
@@ -71,36 +75,61 @@ class _PreferenceArguments(_DataOnly, RLHFArguments):
         super().__post_init__()
 
 
-def open_job(words: Sequence[str], ranks: int | None = None) -> Job:
-    """`words` are what would follow `swift sft`, or `swift rlhf` if they name an `rlhf_type`.
+def read_training_job(words: Sequence[str], ranks: int | None = None) -> Job:
+    """The job that `swift sft WORDS` would run, or `swift rlhf WORDS` if they name an `rlhf_type`.
 
     Without `ranks`, there are as many as the launcher's variables would start.
     """
     register()
+    config = Config.of(words)
     try:
-        args = _parse(list(words))
-        template = args.get_template()
-    except (AssertionError, AttributeError, OSError, ValueError, YAMLError) as error:
+        return read_job(lambda: _parse(config.words), words, config.environment, ranks or _launched_ranks(config))
+    except (AssertionError, AttributeError, OSError, ValueError) as error:
         raise SetupError(str(error)) from error
-    method = getattr(args, "rlhf_type", None)
-    template.set_mode("train" if method is None else "kto" if method == "kto" else "rlhf")
-    if method == "grpo":
-        template = PromptTemplate.of(template, args.reward_funcs)
-    ranks = ranks or int(os.environ.get("NPROC_PER_NODE") or 1) * int(os.environ.get("NNODES") or 1)
-    options = replace(Options.of(job_of(args), template.max_length), ranks=ranks)
-    if args.streaming:
+
+
+def load_training_data(job: Job) -> TrainingData:
+    """Build the job's template and load its rows. A broken row is listed, and stops nothing."""
+    try:
+        template = open_model(job).template
+    except (AssertionError, ValueError) as error:
+        raise SetupError(str(error)) from error
+    args = copy.copy(job.args)
+    args.strict = False
+    if job.streaming:
         # Workers need rows by number. Unshuffled, `file#N` takes the first N as a stream does.
         args.streaming = args.dataset_shuffle = args.val_dataset_shuffle = False
     dropped: list[RowError] = []
-    parts = _load(args, dropped)
+    with lent_variables(job.variables):
+        parts = _load(args, dropped)
     splits = {name: rows for name, rows in zip(("training", "validation"), parts, strict=True) if rows is not None}
-    return Job(args, template, splits, dropped, options)
+    template = _as_in_training(template, job, splits.get("training"))
+    return TrainingData(job, template, splits, dropped, Options.of(job, template.max_length))
+
+
+def _launched_ranks(config: Config) -> int:
+    variables = config.job_environment()
+    each_node = positive_integer("NPROC_PER_NODE", variables.get("NPROC_PER_NODE", 1))
+    return each_node * positive_integer("NNODES", variables.get("NNODES", 1))
+
+
+def _as_in_training(template: MediaTemplate, job: Job, rows: Dataset | None) -> MediaTemplate:
+    """The template as the job's trainer would use it on these training rows."""
+    if rows is not None:
+        args = job.args
+        template = template.for_rows(rows, resumes=bool(args.resume_from_checkpoint) and not args.resume_only_model)
+    if job.method == "grpo":
+        return PromptTemplate.of(template, job.args.reward_funcs)
+    if job.method == "kto":
+        template.set_mode("kto")
+    else:
+        template.set_mode("rlhf" if job.is_rlhf else "train")
+    return template
 
 
 def _parse(words: list[str]) -> SftArguments:
-    parse_yaml_args(words)
-    preference = any(word.partition("=")[0] in ("--rlhf_type", "--rlhf-type") for word in words)
-    args, unknown = parse_args(_PreferenceArguments if preference else _SupervisedArguments, words)
+    is_rlhf = "rlhf_type" in flags_in(words)
+    args, unknown = parse_flags(_PreferenceArguments if is_rlhf else _SupervisedArguments, words)
     if unknown and not args.ignore_args_error:
         raise SetupError(f"Training does not take {' '.join(unknown)}.")
     if not family_of(args):

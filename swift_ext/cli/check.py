@@ -1,4 +1,4 @@
-"""The command line. Nothing heavy is imported until the flags are known to be in order."""
+"""`swift-ext check`. Nothing heavy is imported until the flags are known to be in order."""
 
 from __future__ import annotations
 
@@ -65,18 +65,17 @@ def main(argv: Sequence[str]) -> int:
     files = ReportFiles.claim(options, list(named_files(words)))
     quieten()
 
-    from swift_ext.bridge.datasets.job import open_job
-    from swift_ext.check import findings, measure, page, plan, terminal
+    from swift_ext.bridge.checking import read_training_job
+    from swift_ext.check import page, terminal
+    from swift_ext.check.run import check
 
-    job = open_job(words, options.gpus)
-    files.spare(files_of_rows(chain(*job.splits.values()), job.template.root_image_dir))
-    if options.gpu_memory and (obstacle := plan.obstacle_to_plan(job)):
-        raise SetupError(f"Whether this job fits cannot be computed: {obstacle}. Leave out --gpu_memory.")
-    rows, starts = measure.measure_all(job, options.decode == "true", options.workers)
-    found = findings.gather(job, rows, starts, options.decode == "true", options.gpu_memory)
+    job = read_training_job(words, options.gpus)
+    result = check(job, decode=options.decode == "true", gpu_memory=options.gpu_memory, workers=options.workers)
+    found, data = result.findings, result.data
+    files.spare(files_of_rows(chain(*data.splits.values()), data.template.root_image_dir))
     if files.json:
         files.json.write_json_report(found.as_json())
     if files.page:
-        files.page.write(page.render(job, rows, found))
+        files.page.write(page.render(result))
     print(terminal.render(found))
     return int(found.count("error") > 0 or found.too_large)

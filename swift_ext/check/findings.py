@@ -79,7 +79,7 @@ class Findings:
         return self.plan is not None and self.plan.fits is False
 
     def as_json(self) -> dict[str, object]:
-        problems = [asdict(problem) for problem in self.problems]
+        problems = [problem.as_json() for problem in self.problems]
         files = []
         for split, shares in self.files.items():
             files += [{**asdict(share), "split": split} for share in shares]

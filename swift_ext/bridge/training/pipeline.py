@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from datasets import Dataset, IterableDataset
 from swift.arguments import SftArguments
+from swift.pipelines.train.kto import KTOPreprocessor
 from swift.pipelines.train.sft import SwiftSft
 from swift.utils import is_local_master, is_master
 from transformers import Trainer
@@ -86,6 +87,9 @@ class TrainingPipeline(SwiftSft):
         args = self.args
         if not args.streaming and not len(rows):
             return rows
+        if self.job.method == "kto" and args.loss_type != "apo_zero_unpaired":
+            # ms-swift has mismatched the replies within each training step's worth of rows, which differs by run.
+            rows = KTOPreprocessor()(rows, load_from_cache_file=False)
         if args.predict_with_generate:
             return questions.for_generation(self.template, rows, args)
         if args.streaming:

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Final, TypedDict
 
 from swift_ext.bridge.checking import TrainingData
+from swift_ext.bridge.datasets.rewards import SelfTest
 from swift_ext.bridge.datasets.splitting import leaks_between
 from swift_ext.check.batching import Packing, Sharing, packing_and_sharing
 from swift_ext.check.estimate import Estimate
@@ -128,6 +129,9 @@ def gather(
 def _problems(data: TrainingData, rows: Sequence[MeasuredRow], decoded: bool) -> list[Problem]:
     """Each once, by file and line."""
     problems = set(_between_rows(data, [row for row in rows if row.lengths], decoded))
+    if training := data.splits.get("training"):
+        doubts = SelfTest.of(data.job).try_plugins(data.job, data.template, training)
+        problems.update(Problem.of(doubt, "warning") for doubt in doubts)
     for error in data.dropped:
         problems.add(Problem.of(error, "warning" if error.cause == FILTERED else "error"))
     for row in rows:

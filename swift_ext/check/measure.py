@@ -11,6 +11,7 @@ from functools import cache, partial
 
 from swift_ext import media
 from swift_ext.bridge.checking import TrainingData
+from swift_ext.bridge.datasets.rewards import SelfTest
 from swift_ext.bridge.templates.encoded import row_plan, sequences
 from swift_ext.check.labels import Label
 from swift_ext.check.problems import Problem, resizing
@@ -122,6 +123,9 @@ def _measure(data: TrainingData, split: str, decode: bool, given: Record) -> _Re
         if decode:
             _decode(data.template.preparer, distinct_media)
         warnings = [*_text_warnings(data.job, examples), *_media_warnings(data.template.preparer, distinct_media)]
+        if split == "validation" and data.job.method == "supervised":
+            # GRPO's template has already tested its row with the rewards.
+            warnings += SelfTest.of(data.job).check(data.template, given)[1]
 
         quick_digest = cache(_quick_digest)
         if data.job.teaches_replies and split == "training":

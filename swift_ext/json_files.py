@@ -10,8 +10,10 @@ from typing import Any
 from swift_ext.errors import SetupError
 from swift_ext.outputs import whole_file
 
+JsonObject = dict[str, Any]
 
-def read_json(path: Path) -> dict[str, Any]:
+
+def read_json(path: Path) -> JsonObject:
     """The object that `path` holds, or a `SetupError` that names the file."""
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
@@ -22,7 +24,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def optional_json(path: Path) -> dict[str, Any]:
+def optional_json(path: Path) -> JsonObject:
     """Like `read_json`, but empty where there is no such file."""
     return read_json(path) if path.is_file() else {}
 

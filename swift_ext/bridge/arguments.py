@@ -64,7 +64,7 @@ def _match_template(args: BaseArguments) -> None:
     """Let `--model_type` alone switch between an opt-in family and ms-swift's own, whatever args.json recorded."""
     model_type = getattr(getattr(args, "model_meta", None), "model_type", None)
     for family in FAMILIES.values():
-        pair = family.name, family.beside
+        pair = family.name, family.builtin_type
         if (
             family.opt_in
             and model_type in pair

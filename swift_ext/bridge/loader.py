@@ -14,8 +14,8 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTr
 from swift_ext.bridge.saving import export_notes
 from swift_ext.errors import SetupError
 from swift_ext.families.registry import FAMILIES
-from swift_ext.families.spec import Family, Keys
-from swift_ext.json_files import optional_json
+from swift_ext.families.spec import Family
+from swift_ext.json_files import JsonObject, optional_json
 
 _family_folders: set[str] = set()
 """The checkpoints that have been recognised as a family's."""
@@ -41,7 +41,11 @@ class FamilyLoader(ModelLoader):
         if given := self.rope_scaling:
             axes = {key: each for key, each in config.get_text_config().rope_parameters.items() if "mrope" in key}
             kind = given.get("rope_type", given.get("type", "default"))
-            self.rope_scaling: Keys | None = {**axes, **given, "rope_type": "default" if kind == "mrope" else kind}
+            self.rope_scaling: JsonObject | None = {
+                **axes,
+                **given,
+                "rope_type": "default" if kind == "mrope" else kind,
+            }
         return super()._postprocess_config(config)
 
     def get_processor(self, model_dir: str, config: PreTrainedConfig) -> PreTrainedTokenizerBase:
@@ -53,7 +57,7 @@ class FamilyLoader(ModelLoader):
         return tokenizer
 
     def get_model(
-        self, model_dir: str, config: PreTrainedConfig, processor: PreTrainedTokenizerBase, model_kwargs: Keys
+        self, model_dir: str, config: PreTrainedConfig, processor: PreTrainedTokenizerBase, model_kwargs: JsonObject
     ) -> PreTrainedModel:
         family = self.family
         if self.model_info.task_type != family.task:
@@ -93,7 +97,7 @@ def recognise_first(
             f"{path} has model_type {config.get('model_type')!r}, but {family.name} is for "
             f"{family.model.config_class.model_type!r}. Leave out --model_type, or check --model."
         )
-    if family and family.beside:
+    if family and family.builtin_type:
         _refuse_quantised(model_dir, config, family)
     if family:
         _family_folders.add(os.path.abspath(model_dir))
@@ -109,17 +113,17 @@ def read_config_without_code(
     return original(kind, *arguments, **keywords)
 
 
-def _refuse_quantised(model_dir: str, config: Keys, family: Family) -> None:
+def _refuse_quantised(model_dir: str, config: JsonObject, family: Family) -> None:
     """AWQ, GPTQ and FP8 layers need the repairs that ms-swift's own loader makes."""
     method = (config.get("quantization_config") or {}).get("quant_method", "bitsandbytes")
     if method != "bitsandbytes":
         raise SetupError(
             f"{model_dir} is quantised with {method}, which {family.name} does not load. Use the unquantised "
-            f"checkpoint, with --quant_method bnb --quant_bits 4 to save memory, or --model_type {family.beside}."
+            f"checkpoint, with --quant_method bnb --quant_bits 4 to save memory, or --model_type {family.builtin_type}."
         )
 
 
-def _recognised(model_dir: str, config: Keys, asked: str | None) -> str | None:
+def _recognised(model_dir: str, config: JsonObject, asked: str | None) -> str | None:
     """The model type that was asked for, or else that of a family which knows this configuration as its own."""
     known = [name for name, family in FAMILIES.items() if family.recognises and family.recognises(config)]
     if asked in FAMILIES and FAMILIES[asked].recognises and asked not in known:
@@ -138,5 +142,5 @@ def _refuse_look_alike(model_dir: str, architecture: str | None, config_type: st
             raise SetupError(
                 f"{model_dir} is {other} ({architecture}), a different model from {family.hub_id}. "
                 "swift_ext does not support it."
-                + (" Leave out --model_type to use ms-swift's own." if family.beside else "")
+                + (" Leave out --model_type to use ms-swift's own." if family.builtin_type else "")
             )

@@ -14,8 +14,8 @@ from swift_ext.bridge.patches import family_of
 from swift_ext.data.chat_templates import set_default_thinking
 from swift_ext.data.reply_style import ReplyStyle
 from swift_ext.errors import SetupError
-from swift_ext.families.spec import ChatFormat, Keys, Preparer
-from swift_ext.json_files import optional_json, read_json, write_json
+from swift_ext.families.spec import ChatFormat, Preparer
+from swift_ext.json_files import JsonObject, optional_json, read_json, write_json
 from swift_ext.limits import ROOT_KEY, SAVED_FILE, write_saved
 from swift_ext.modeling import checkpoint
 from swift_ext.outputs import OutputFolder
@@ -75,7 +75,7 @@ def complete(folder: str, processor: PreTrainedTokenizerBase) -> None:
             write_json(target / name, {**stored, **limits})
 
 
-def _with_added_tokens(config: Keys, tokenizer: PreTrainedTokenizerBase) -> Keys:
+def _with_added_tokens(config: JsonObject, tokenizer: PreTrainedTokenizerBase) -> JsonObject:
     """A tokenizer's configuration with the tokens that it has now, as both transformers 4 and 5 read them."""
     named = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
     config = {**config, **named}

@@ -15,7 +15,7 @@ from swift_ext.runner.schedule import Options, schedule
 SUGGESTED_SHARING = 8
 
 
-class Packing(TypedDict):
+class PackingSummary(TypedDict):
     enabled: bool
     batch_size: int
     padding: int
@@ -23,7 +23,7 @@ class Packing(TypedDict):
     summary: str
 
 
-class Sharing(TypedDict):
+class SharingSummary(TypedDict):
     enabled: bool
     rows: int
     saved: int
@@ -33,7 +33,7 @@ class Sharing(TypedDict):
 
 def packing_and_sharing(
     options: Options, batch_size: int, sizes: Sequence[RowSize], starts: Sequence[Tokens]
-) -> tuple[Packing, Sharing | None]:
+) -> tuple[PackingSummary, SharingSummary | None]:
     """`sizes` and `starts` are the training examples'. Without `starts`, the job is of a kind that shares nothing."""
     lengths = [sum(size.lengths) for size in sizes]
     packed = options if options.packing else replace(options, packing=True, share=1)
@@ -44,7 +44,7 @@ def packing_and_sharing(
     return packing, _sharing(options, lengths, starts, planned.saved)
 
 
-def _packing(options: Options, batch_size: int, sizes: Sequence[RowSize], packs: int) -> Packing:
+def _packing(options: Options, batch_size: int, sizes: Sequence[RowSize], packs: int) -> PackingSummary:
     padding = _padding(sizes, batch_size, options.seed)
     share = padding / (padding + sum(sum(size.lengths) for size in sizes))
     leaves, puts = ("leaves", "puts") if options.packing else ("would leave", "put")
@@ -57,7 +57,9 @@ def _packing(options: Options, batch_size: int, sizes: Sequence[RowSize], packs:
     )
     if options.ranks > 1:
         summary += f", for {options.ranks} ranks"
-    return Packing(enabled=options.packing, batch_size=batch_size, padding=padding, packs=packs, summary=f"{summary}.")
+    return PackingSummary(
+        enabled=options.packing, batch_size=batch_size, padding=padding, packs=packs, summary=f"{summary}."
+    )
 
 
 def _padding(sizes: Sequence[RowSize], batch_size: int, seed: int) -> int:
@@ -70,7 +72,7 @@ def _padding(sizes: Sequence[RowSize], batch_size: int, seed: int) -> int:
     return padding
 
 
-def _sharing(options: Options, lengths: Sequence[int], starts: Sequence[Tokens], saved: int) -> Sharing:
+def _sharing(options: Options, lengths: Sequence[int], starts: Sequence[Tokens], saved: int) -> SharingSummary:
     """What sharing has `saved` in training, or else what it would save and why it is off."""
     enabled = options.sharing > 1
     most_rows = options.share if options.share > 1 else SUGGESTED_SHARING
@@ -83,4 +85,4 @@ def _sharing(options: Options, lengths: Sequence[int], starts: Sequence[Tokens],
     elif not enabled:
         summary += f" It is off: it needs SWIFT_EXT_SHARE_PREFIX={most_rows} and --packing true."
     more = trees.saved_by_media_first(starts, most_rows)
-    return Sharing(enabled=enabled, rows=most_rows, saved=saved, more_with_media_first=more, summary=summary)
+    return SharingSummary(enabled=enabled, rows=most_rows, saved=saved, more_with_media_first=more, summary=summary)

@@ -9,7 +9,7 @@ from typing import Final, TypedDict
 from swift_ext.bridge.checking import TrainingData
 from swift_ext.bridge.datasets.rewards import SelfTest
 from swift_ext.bridge.datasets.splitting import leaks_between
-from swift_ext.check.batching import Packing, Sharing, packing_and_sharing
+from swift_ext.check.batching import PackingSummary, SharingSummary, packing_and_sharing
 from swift_ext.check.estimate import Estimate
 from swift_ext.check.labels import LabelledRow, label_warnings
 from swift_ext.check.measure import MeasuredRow, training_sizes
@@ -50,8 +50,8 @@ class Findings:
     decoded: bool
     tokens: dict[str, int]
     lengths: dict[str, int]
-    packing: Packing | None
-    sharing: Sharing | None
+    packing: PackingSummary | None
+    sharing: SharingSummary | None
     plan: Plan | None
     serving: list[str]
     row_tokens: list[RowTokens]

@@ -116,7 +116,7 @@ def _measure(data: TrainingData, split: str, decode: bool, given: Record) -> _Re
     """Raises a `RowError` if the row cannot be trained on."""
     row = MeasuredRow(split, Origin.of(given) or NO_ORIGIN)
     starts = []
-    with data.job.settings.in_force(), media.collect_warnings() as media_warnings, data.template.naming(given):
+    with data.job.settings.in_force(), media.collect_warnings() as media_warnings, data.template.adding_origin(given):
         examples = data.template.examples(given)
         plans = [plan for example in examples for plan in example.sequences]
         distinct_media = list(dict.fromkeys(span.media for plan in plans for span in plan.spans))

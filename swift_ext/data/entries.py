@@ -53,13 +53,13 @@ _LABELS = ("type", "index", "bytes", "media_type", "mime_type", "format", "cache
 
 
 @dataclass(frozen=True)
-class Entry:
+class MediaEntry:
     file: object
     """What `media.resolve` takes, or a list of frames. None for a part that only marks a place."""
     options: Record = field(default_factory=dict)
 
     @classmethod
-    def of(cls, value: object) -> Entry:
+    def of(cls, value: object) -> MediaEntry:
         """Read an entry in any tool's spelling. Objects may be nested, as in `{"image_url": {"url": ...}}`."""
         if not isinstance(value, Mapping):
             return cls(value)

@@ -161,7 +161,7 @@ def _named(value: object, is_media: bool) -> Iterator[tuple[object, bool]]:
         for each in value:
             yield from _named(each, is_media)
     elif isinstance(value, Mapping) and (is_media or value.get("bytes") or value.get("type") in MEDIA_KEYS):
-        file = entries.Entry.of(value).file
+        file = entries.MediaEntry.of(value).file
         yield from _named((file.get("bytes") or file.get("path")) if isinstance(file, Mapping) else file, True)
     elif isinstance(value, Mapping):
         for key, each in value.items():

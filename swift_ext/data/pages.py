@@ -6,7 +6,7 @@ import json
 import re
 from contextlib import suppress
 
-from swift_ext.data.entries import Entry, as_list
+from swift_ext.data.entries import MediaEntry, as_list
 from swift_ext.data.records import Record
 from swift_ext.errors import RowError
 from swift_ext.media.formats import HEAD_BYTES, sniff
@@ -24,7 +24,7 @@ def take_page_column(row: Record) -> None:
             if _is_document(row[name]):
                 row["images"] = row.pop(name)
     pages = _listed(row.get(columns.get("page", "")))
-    entries = [Entry.of(each) for each in as_list(row.get("images"))]
+    entries = [MediaEntry.of(each) for each in as_list(row.get("images"))]
     waiting = [number for number, entry in enumerate(entries) if _lacks_a_page(entry)]
     if not pages or not waiting:
         return
@@ -35,7 +35,7 @@ def take_page_column(row: Record) -> None:
         raise RowError("bad_page", detail, 'Give each its own: {"path": "a.pdf", "page": 2}.')
     images = [entry.stored() for entry in entries]
     for number, page in zip(waiting, pages, strict=True):
-        images[number] = Entry.of({"path": images[number], "page": page}).stored()
+        images[number] = MediaEntry.of({"path": images[number], "page": page}).stored()
     row["images"] = images
 
 
@@ -47,7 +47,7 @@ def _listed(cell: object) -> list[object]:
     return as_list(cell.strip() if isinstance(cell, str) else cell)
 
 
-def _lacks_a_page(entry: Entry) -> bool:
+def _lacks_a_page(entry: MediaEntry) -> bool:
     if isinstance(entry.file, dict):
         return "page" not in entry.file and _is_document(entry.file.get("bytes"))
     return _is_document(entry.file)

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from swift_ext.data.entries import KINDS, Entry, as_list, names_media
+from swift_ext.data.entries import KINDS, MediaEntry, as_list, names_media
 from swift_ext.data.messages import standard_messages
 from swift_ext.data.records import Message, Record, describe
 from swift_ext.errors import ORIGIN_KEY, RowError
@@ -36,7 +36,7 @@ _PARTS_REMEDY = (
 @dataclass(frozen=True)
 class _Slot:
     kind: str
-    entry: Entry
+    entry: MediaEntry
     is_part: bool = True
     index: object = None
     """Which entry of the column a part asks for, if it says."""
@@ -137,7 +137,7 @@ def _read(messages: list[Message], inline: bool, from_dataset: bool) -> tuple[li
                     slots.append(piece)
                     pieces.append(f"<{piece.kind}>")
                 else:
-                    slots += [_Slot(kind, Entry(None), is_part=False) for kind in _TAG.findall(piece)]
+                    slots += [_Slot(kind, MediaEntry(None), is_part=False) for kind in _TAG.findall(piece)]
                     pieces.append(piece)
         if pieces or not calls:
             flat.append({**message, "content": "".join(pieces)})
@@ -186,7 +186,7 @@ def _text(part: str | Record) -> object:
 def _pieces(part: Any, role: str, inline: bool, from_dataset: bool) -> Iterator[str | _Slot]:
     kind = _kind(part)
     if kind in KINDS:
-        yield _Slot(kind, Entry.of(part), index=part.get("index"))
+        yield _Slot(kind, MediaEntry.of(part), index=part.get("index"))
         return
     text = _text(part) if kind else None
     if not isinstance(text, str):
@@ -203,7 +203,7 @@ def _pieces(part: Any, role: str, inline: bool, from_dataset: bool) -> Iterator[
         # A request must not learn which files exist.
         if names_media(found[1]) or (from_dataset and os.path.isfile(found[1])):
             yield text[done : found.start()]
-            yield _Slot("image", Entry(found[1]))
+            yield _Slot("image", MediaEntry(found[1]))
             done = found.end()
     yield text[done:]
 
@@ -217,7 +217,7 @@ def _fill(kind: str, slots: list[_Slot], column: list[object]) -> list[object]:
     parts = [slot for slot in slots if slot.is_part]
     if not parts:
         return column
-    entries = [Entry.of(each) for each in column]
+    entries = [MediaEntry.of(each) for each in column]
     named = [slot for slot in parts if slot.entry.file is not None]
     if [slot.entry.name for slot in parts] == [entry.name for entry in entries]:
         return [_joined(slot, entry) for slot, entry in zip(parts, entries, strict=True)]
@@ -233,8 +233,8 @@ def _fill(kind: str, slots: list[_Slot], column: list[object]) -> list[object]:
     return [_joined(slot, next(waiting) if slot.entry.file is None else slot.entry) for slot in slots]
 
 
-def _joined(slot: _Slot, entry: Entry) -> object:
-    return Entry(entry.file, {**entry.options, **slot.entry.options}).stored()
+def _joined(slot: _Slot, entry: MediaEntry) -> object:
+    return MediaEntry(entry.file, {**entry.options, **slot.entry.options}).stored()
 
 
 def _miscounted(kind: str, named: int, empty: int, listed: int) -> RowError:

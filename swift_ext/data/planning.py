@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from swift_ext import media
-from swift_ext.data.entries import Entry
+from swift_ext.data.entries import MediaEntry
 from swift_ext.data.options import CLIP_OPTIONS, OTHER_OPTIONS, REMARKS, SIZE_OPTIONS, MediaOptions, for_clip
 from swift_ext.data.records import Record
 from swift_ext.errors import Facts, RowError
@@ -58,7 +58,7 @@ class MediaPlanner:
             _refuse_unused("chat_template_kwargs", {**limited.unused, **_only(given, OTHER_OPTIONS)})
 
     def _image(self, value: object) -> MediaPlan:
-        entry = Entry.of(value)
+        entry = MediaEntry.of(value)
         source = self._find(value if entry.file is None else entry.file)
         options = MediaOptions({**_only(self._row_options, _ROW_SIZES), **entry.options}, self.preparer.limits)
         if "image" in self.preparer.resizable:
@@ -69,7 +69,7 @@ class MediaPlanner:
             return self._under(options).plan_image(source)
 
     def _video(self, value: object) -> MediaPlan:
-        entry = Entry.of(value)
+        entry = MediaEntry.of(value)
         resizable = "video" in self.preparer.resizable
         # A row's size that a clip cannot follow is refused only where no image follows it either.
         sizes = _ROW_SIZES if resizable or not self._has_images else ()
@@ -112,7 +112,7 @@ class MediaPlanner:
             detail = f"A video is a list of {len(frames)} frames."
             remedy = f"Give 1 to {media.MAX_LISTED_FRAMES} frames."
             raise RowError("too_large" if frames else "bad_media_value", detail, remedy)
-        entries = list(map(Entry.of, frames))
+        entries = list(map(MediaEntry.of, frames))
         _refuse_unused("A frame", {name: each for entry in entries for name, each in entry.options.items()})
         return tuple(self._find(entry.file) for entry in entries)
 

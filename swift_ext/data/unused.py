@@ -17,7 +17,7 @@ from PIL import Image
 
 from swift_ext.data import entries
 from swift_ext.data.answers import listed_in_cell
-from swift_ext.data.entries import Entry, as_list
+from swift_ext.data.entries import MediaEntry, as_list
 from swift_ext.data.options import CLIP_OPTIONS, OTHER_OPTIONS, SIZE_OPTIONS, SPAN_COLUMNS
 from swift_ext.data.parts import IMG
 from swift_ext.data.records import KEPT_SOLUTION, Record, folder_of, notes_of, own_columns
@@ -189,7 +189,7 @@ def _is_same_file(pointer: str, path: str) -> bool:
 def _names(column: object) -> Iterator[object]:
     """Each file in a media column: its path, or else its content."""
     for each in as_list(column):
-        name = Entry.of(each).name
+        name = MediaEntry.of(each).name
         if isinstance(name, list):
             yield from _names(name)
         else:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from swift_ext.families.spec import Prompt
+from swift_ext.families.spec import PromptFormat
 
 SYSTEM = "You are a helpful assistant."
 IMAGE_TEXT = "<|vision_start|><|image_pad|><|vision_end|>"
 
-CHATML = Prompt(
+CHATML = PromptFormat(
     prefix=[],
     prompt=["<|im_start|>user\n{{QUERY}}<|im_end|>\n<|im_start|>assistant\n"],
     chat_sep=["<|im_end|>\n"],

@@ -16,10 +16,11 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from swift_ext import media
 from swift_ext.families.frames import bicubic, channels_first, evenly, read
-from swift_ext.families.spec import Keys, Preparer, token_id
+from swift_ext.families.spec import Preparer, token_id
 from swift_ext.geometry import sizes
 from swift_ext.geometry.plan import Grid, MediaPlan, RowPlan, Size
 from swift_ext.geometry.positions import spatial_positions
+from swift_ext.json_files import JsonObject
 from swift_ext.limits import Limits
 
 
@@ -64,7 +65,7 @@ class NativePreparer(Preparer):
         )
 
     @abstractmethod
-    def image_settings(self, folder: Path) -> Keys:
+    def image_settings(self, folder: Path) -> JsonObject:
         """The settings of the checkpoint's image processor."""
 
     def plan_image(self, source: media.Source) -> MediaPlan:
@@ -120,7 +121,7 @@ class NativePreparer(Preparer):
             "image", (media.resolve(Image.new("RGB", size)),), size, (size,), (self.grid(size),), self.merge
         )
 
-    def server_settings(self) -> dict[str, Keys]:
+    def server_settings(self) -> dict[str, JsonObject]:
         least, most = self.limits.min_pixels, self.limits.max_pixels
         size = {"size": {"shortest_edge": least, "longest_edge": most}} if self._stores_edges else {}
         return {"preprocessor_config.json": {"min_pixels": least, "max_pixels": most, **size}}

@@ -19,12 +19,11 @@ from swift_ext import media
 from swift_ext.errors import SetupError
 from swift_ext.geometry.plan import MediaPlan, RowPlan
 from swift_ext.geometry.positions import flat_positions
+from swift_ext.json_files import JsonObject
 from swift_ext.limits import Limits, chosen_limits
 from swift_ext.modeling.model import VisionLanguageModel
 from swift_ext.settings import Settings
 
-Keys = dict[str, Any]
-"""The content of a JSON file."""
 VideoInput = media.Source | tuple[media.Source, ...]
 """A video file, or a list of frames."""
 Pieces = list[str]
@@ -32,7 +31,7 @@ Pieces = list[str]
 
 
 @dataclass(frozen=True)
-class Prompt:
+class PromptFormat:
     """A chat format, in ms-swift's notation."""
 
     prefix: Pieces
@@ -149,7 +148,7 @@ class Preparer(ABC):
         """The smallest image that the tower and projector accept."""
 
     @abstractmethod
-    def server_settings(self) -> dict[str, Keys]:
+    def server_settings(self) -> dict[str, JsonObject]:
         """For each file from which servers read media limits, the limits in force under that file's keys."""
 
     def for_server(self, plan: MediaPlan) -> ServerMedia:
@@ -192,8 +191,8 @@ class Family:
     hub_id: str
     model: type[VisionLanguageModel]
     preparer: type[Preparer]
-    prompt: Prompt
-    miniature: Callable[[Tokenizer, Keys, Keys], dict[str, Keys]]
+    prompt: PromptFormat
+    miniature: Callable[[Tokenizer, JsonObject, JsonObject], dict[str, JsonObject]]
     """Adds the special tokens to a tokenizer, and gives the JSON files of a checkpoint with these decoder and tower
     sizes."""
     task: Literal["causal_lm", "embedding"] = "causal_lm"
@@ -211,11 +210,11 @@ class Family:
     """The default of `--norm_bbox`: boxes count thousandths of the image, or pixels of the resized image."""
     box_formats: Mapping[str, BoxFormat] = field(default_factory=lambda: {"plain": BoxFormat()})
     """By the value of `QWENVL_BBOX_FORMAT` that chooses each. The first is the default."""
-    beside: str | None = None
+    builtin_type: str | None = None
     """ms-swift's own model type for these checkpoints. That stays the default, and this family needs `--model_type`."""
     claims_architecture: bool = True
     """Whether every checkpoint with the model's class name is this family's. If not, `recognises` decides."""
-    recognises: Callable[[Keys], bool] | None = None
+    recognises: Callable[[JsonObject], bool] | None = None
     """Tells from a config.json that a checkpoint is this family's, where the class name cannot."""
     look_alikes: Mapping[str, str] = field(default_factory=dict)
     """Other models that users take for this one, by architecture. They are refused by name."""
@@ -227,7 +226,7 @@ class Family:
     @property
     def opt_in(self) -> bool:
         """Whether it is used only when `--model_type` names it."""
-        return self.beside is not None
+        return self.builtin_type is not None
 
 
 def media_key(plan: MediaPlan, digest: Callable[[media.Source], str] = media.digest) -> str:

@@ -18,7 +18,7 @@ from swift_ext.metrics.objects import Notation, Objects
 from swift_ext.metrics.places import Box, Corners, Places
 from swift_ext.metrics.replies import unboxed, without_reasoning
 
-Row = Mapping[str, Any]
+Columns = Mapping[str, Any]
 Message = dict[str, Any]
 
 REPLY_COLUMNS = ("response", "output", "completion")
@@ -33,7 +33,7 @@ class Reference:
 
     answers: tuple[str, ...]
     boxes: tuple[Box, ...] = ()
-    row: Row = field(default_factory=dict)
+    row: Columns = field(default_factory=dict)
     """All the row's columns, for a metric of your own."""
     names_follow: bool = False
     """Whether the answer names each box after it, and not before."""
@@ -65,7 +65,7 @@ class Reference:
     @classmethod
     def of(
         cls,
-        given: Reference | str | Sequence[object] | Row,
+        given: Reference | str | Sequence[object] | Columns,
         notation: Notation | None = None,
         *,
         reply_first: bool = False,
@@ -119,13 +119,13 @@ def reply_text(reply: Sequence[Message]) -> str:
     return "\n".join(filter(None, pieces))
 
 
-def named_columns(row: Row) -> dict[str, Any]:
+def named_columns(row: Columns) -> dict[str, Any]:
     """Return the row's columns by their names in lower case, also those that became its messages."""
     columns = {**(row.get(SOURCE_KEY) or {}), **row}
     return {name.lower(): value for name, value in columns.items() if value is not None}
 
 
-def truth_column(row: Row) -> str | None:
+def truth_column(row: Columns) -> str | None:
     """Return the column that holds the right answer in a row whose last reply is a model's. None for other rows."""
     columns = named_columns(row)
     if not columns.keys() & REPLY_COLUMNS:
@@ -138,14 +138,14 @@ def truth_column(row: Row) -> str | None:
     return next((name for name in (*TRUTH_COLUMNS, *listed) if name in columns), None)
 
 
-def _as_row(given: str | Sequence[object]) -> Row:
+def _as_row(given: str | Sequence[object]) -> Columns:
     if isinstance(given, list | tuple) and _are_numbers(given) and len(given) != 4:
         # Two numbers are a point, or two answers.
         return {"solution": given if len(given) == 2 else None, "answers": given}
     return {"solution": given}
 
 
-def _of_row(row: Row, notation: Notation, reply_first: bool) -> Reference:
+def _of_row(row: Columns, notation: Notation, reply_first: bool) -> Reference:
     prompt, reply = split_reply(row.get("messages") or ())
     objects = Objects(row, "".join(_text(message.get("content")) for message in prompt), notation)
     columns = named_columns(row)
@@ -170,7 +170,7 @@ def _of_row(row: Row, notation: Notation, reply_first: bool) -> Reference:
     return replace(first, answers=answers, votes=voted, others=tuple(others), notation=notation)
 
 
-def _of_answer(given: str, row: Row, objects: Objects) -> Reference:
+def _of_answer(given: str, row: Columns, objects: Objects) -> Reference:
     written = without_reasoning(objects.fill(given))
     text = unboxed(written)
     places, names_follow = objects.places_in(given)

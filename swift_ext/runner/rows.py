@@ -61,7 +61,7 @@ class _Measured:
 def _measure(template: Template, with_tokens: bool, decode: bool, row: Record) -> list[_Measured]:
     measured = []
     for example in template.examples(row):
-        with template.naming(row):
+        with template.adding_origin(row):
             shareable = Tokens.of(example.sequences[0]).shareable() if with_tokens else None
             if decode:
                 template.loaded(example, MediaLoader(template.preparer))
@@ -194,7 +194,7 @@ class Rows(Dataset[object]):
             entry = self.entries[index]
             row = self.rows[entry.index]
             try:
-                with self.template.naming(row):
+                with self.template.adding_origin(row):
                     example = self._piece(entry, examples_of(entry.index))
                     tokens = Tokens.of(example.sequences[0]).shareable() if group.shared else None
                     shared = 0 if before is None or tokens is None else common_length(before.first(planned), tokens)

@@ -48,7 +48,7 @@ class Template(Protocol):
     def filler(self) -> Item:
         """The shortest item that a generative model can take a loss on."""
 
-    def naming(self, row: Record) -> AbstractContextManager[None]:
+    def adding_origin(self, row: Record) -> AbstractContextManager[None]:
         """Adds the row's origin to a `RowError` that leaves the block."""
 
     def get_base_model(self, model: nn.Module) -> GenerativeModel:

@@ -12,7 +12,7 @@ from rapidfuzz.distance import Indel
 from swift_ext import media
 from swift_ext.bridge.serving.scored_rows import ScoredRow
 from swift_ext.bridge.templates.references import find_media
-from swift_ext.data.entries import Entry, as_list
+from swift_ext.data.entries import MediaEntry, as_list
 from swift_ext.errors import RowError
 from swift_ext.families.frames import evenly
 from swift_ext.metrics import Box
@@ -159,7 +159,7 @@ def _figures(run: Run, row: ScoredRow, outlines: Sequence[tuple[int, Outline]]) 
 
 
 def _clip(run: Run, row: ScoredRow, value: object) -> Figure:
-    entry = Entry.of(value)
+    entry = MediaEntry.of(value)
     if isinstance(entry.file, list):
         sources = [find_media(run.template, row.record, each) for each in entry.file]
         first, count = sources[0], len(sources)

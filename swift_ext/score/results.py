@@ -11,7 +11,7 @@ from functools import cached_property
 from swift_ext import media, metrics
 from swift_ext.bridge.serving.scored_rows import ScoredRow
 from swift_ext.bridge.templates.references import find_media, notation_of
-from swift_ext.data.entries import Entry, as_list
+from swift_ext.data.entries import MediaEntry, as_list
 from swift_ext.errors import SOURCE_KEY, RowError, SetupError
 from swift_ext.metrics import Score
 from swift_ext.metrics.fields import WHOLE
@@ -47,7 +47,7 @@ def split_rows(rows: Sequence[ScoredRow], column: str) -> Split:
 
 def _identity(run: Run, row: ScoredRow, value: object) -> Hashable:
     """A file's content, so that copies and other spellings of its path are one. A URL is not fetched for this."""
-    file = Entry.of(value).file
+    file = MediaEntry.of(value).file
     if isinstance(file, list):
         return tuple(_identity(run, row, each) for each in file)
     if isinstance(file, str) and file.lower().startswith(("http://", "https://")):

@@ -58,7 +58,7 @@ class Searches:
                 self.expected[index] = Answer().failed(error, row)
 
     def _plan(self, row: ScoredRow) -> _Search:
-        with self.template.naming(row.record):
+        with self.template.adding_origin(row.record):
             positives, negatives = passages(row, "positive"), passages(row, "negative")
             unrelated = float(row.record.get("label", 1)) <= 0
         if not positives:

@@ -17,7 +17,7 @@ from swift_ext.metrics.reference import named_columns, reply_text, split_reply, 
 
 ID_COLUMNS = ("question_id", "questionid", "id")
 
-Entry = Record | RowError
+StoredLine = Record | RowError
 """A record of the file, with its columns' names in lower case."""
 
 
@@ -42,14 +42,14 @@ def stored_replies(path: str, rows: Sequence[ScoredRow]) -> list[StoredReply]:
     return list(map(_reply, matched))
 
 
-def _read(path: str) -> list[Entry]:
+def _read(path: str) -> list[StoredLine]:
     if not os.path.isfile(path):
         raise SetupError(f"There is no file of predictions {os.path.abspath(path)}.")
     try:
         records = list(readers.read(path))
     except FileError as error:
         raise SetupError(str(error)) from error
-    entries: list[Entry] = []
+    entries: list[StoredLine] = []
     for record in records:
         if isinstance(record, dict):
             record = {name.strip().lower(): value for name, value in record.items()} | record
@@ -59,7 +59,7 @@ def _read(path: str) -> list[Entry]:
     return entries
 
 
-def _refuse_own_references(path: str, rows: Sequence[ScoredRow], entries: Sequence[Entry]) -> None:
+def _refuse_own_references(path: str, rows: Sequence[ScoredRow], entries: Sequence[StoredLine]) -> None:
     """A file that is its own dataset needs the right answers beside its replies."""
     replies = {Origin.of(each): _reply(each).text for each in entries if isinstance(each, dict)}
     alike = []
@@ -80,7 +80,7 @@ def _named_origin(columns: Record) -> Origin | None:
     return Origin(file, int(line)) if file and isinstance(file, str) and line.isdecimal() else None
 
 
-def _by_origin(path: str, rows: Sequence[ScoredRow], entries: Sequence[Entry]) -> list[Entry] | None:
+def _by_origin(path: str, rows: Sequence[ScoredRow], entries: Sequence[StoredLine]) -> list[StoredLine] | None:
     named: dict[Origin, Record] = {}
     for entry in entries:
         origin = _named_origin(entry) if isinstance(entry, dict) else None
@@ -102,7 +102,9 @@ def _by_origin(path: str, rows: Sequence[ScoredRow], entries: Sequence[Entry]) -
         files = dict(zip(ours, theirs, strict=True))
     matched = [named.get(Origin(files[origin.file] or "", origin.line)) if origin else None for origin in origins]
     lacking = [row for row, entry in zip(rows, matched, strict=True) if entry is None and not row.error]
-    filled: list[Entry] = [entry or RowError("no_response", f"No line of {path} names this row.") for entry in matched]
+    filled: list[StoredLine] = [
+        entry or RowError("no_response", f"No line of {path} names this row.") for entry in matched
+    ]
     if renamed and (lacking or _first_misfit(rows, filled)):
         return None
     if len(lacking) > sum(isinstance(each, RowError) for each in entries):
@@ -122,7 +124,7 @@ def _same_file(file: str, others: set[str]) -> str | None:
     return nearest[0] if most and len(nearest) == 1 else None
 
 
-def _by_id(rows: Sequence[ScoredRow], entries: Sequence[Entry]) -> list[Entry] | None:
+def _by_id(rows: Sequence[ScoredRow], entries: Sequence[StoredLine]) -> list[StoredLine] | None:
     """Match by a column whose values tell the replies apart, and that every row has a reply under."""
     for column in ID_COLUMNS:
         named = {str(each[column]): each for each in entries if isinstance(each, dict) and column in each}
@@ -133,7 +135,7 @@ def _by_id(rows: Sequence[ScoredRow], entries: Sequence[Entry]) -> list[Entry] |
     return None
 
 
-def _by_order(path: str, rows: Sequence[ScoredRow], entries: list[Entry]) -> list[Entry]:
+def _by_order(path: str, rows: Sequence[ScoredRow], entries: list[StoredLine]) -> list[StoredLine]:
     if len(entries) != len(rows):
         raise SetupError(
             f"{path} has {len(entries):,} replies, and the dataset has {len(rows):,} rows. Give one line with a "
@@ -142,7 +144,7 @@ def _by_order(path: str, rows: Sequence[ScoredRow], entries: list[Entry]) -> lis
     return entries
 
 
-def _first_misfit(rows: Sequence[ScoredRow], entries: Sequence[Entry]) -> ScoredRow | None:
+def _first_misfit(rows: Sequence[ScoredRow], entries: Sequence[StoredLine]) -> ScoredRow | None:
     """Return the first row whose question is not the one that is stored with its reply."""
     for row, entry in zip(rows, entries, strict=True):
         asked, answered = _question(row.record), _question(entry) if isinstance(entry, dict) else None
@@ -160,7 +162,7 @@ def _question(record: Record) -> str | None:
     return None
 
 
-def _reply(entry: Entry) -> StoredReply:
+def _reply(entry: StoredLine) -> StoredReply:
     if isinstance(entry, RowError):
         return StoredReply(error=entry)
     reply, labels = entry.get("response"), entry.get("labels")

@@ -10,7 +10,7 @@ from swift.infer_engine import RequestConfig, TransformersEngine
 
 from swift_ext.bridge.datasets.rewards import REFERENCE, metric_reward
 from swift_ext.bridge.templates.encoded import row_plan
-from swift_ext.bridge.training.completions import CompletionTemplate, Sample
+from swift_ext.bridge.training.completions import CompletionTemplate, PlannedSample
 from swift_ext.bridge.training.grpo_arguments import check_grpo
 from swift_ext.bridge.training.preference import PairCollator
 from swift_ext.bridge.training.prompts import PromptTemplate
@@ -57,7 +57,9 @@ def test_rollouts_and_their_scores_are_those_of_separate_rows(family):
     # A media pad token in the middle of a completion, and a completion that is only an end token.
     completions[2].insert(1, template.preparer.pad_ids[0])
     completions[3] = [template.tokenizer.pad_token_id]
-    samples = [Sample([], planned=p, response_token_ids=ids) for p, ids in zip(repeated, completions, strict=True)]
+    samples = [
+        PlannedSample([], planned=p, response_token_ids=ids) for p, ids in zip(repeated, completions, strict=True)
+    ]
     batches = []
     for shares in (True, False):
         batcher = CompletionTemplate.of(

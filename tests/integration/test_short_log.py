@@ -90,7 +90,7 @@ def test_another_model_is_narrated_and_told_that_swift_ext_is_not_active(tmp_pat
 
 def test_a_model_that_could_opt_in_is_given_the_flag():
     for family in (each for each in FAMILIES.values() if each.opt_in):
-        warning = inactive_warning(SimpleNamespace(model_type=family.beside, model_dir=checkpoint(family.name)))
+        warning = inactive_warning(SimpleNamespace(model_type=family.builtin_type, model_dir=checkpoint(family.name)))
         assert warning.endswith(f"Add --model_type {family.name} to turn it on.")
 
 

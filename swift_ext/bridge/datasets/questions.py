@@ -61,7 +61,7 @@ def _answerable(template: MediaTemplate, self_test: SelfTest, row: Record) -> ob
 
     Our own metrics have a `self_test`, and read the whole row. ms-swift's compare with the taught reply.
     """
-    with template.naming(row):
+    with template.adding_origin(row):
         if self_test.names:
             self_test.check(template, row)
         elif last_reply(row) is None:

@@ -47,7 +47,7 @@ class _Encoder:
 
     def encode(self, row: Record, return_length: bool = True) -> list[Encoded]:
         try:
-            with self.template.naming(row):
+            with self.template.adding_origin(row):
                 pieces = [self.template.loaded(example, self.media) for example in self.template.examples(row)]
         except RowError as error:
             return [{"input_ids": [], FAULT: error}]

@@ -149,7 +149,7 @@ class Engine(TransformersEngine):
         """New media is decoded here, where a bad file fails only its own request."""
         encoded = self.template.plan(request, return_template_inputs=True)
         prompt = Prompt(row_plan(encoded))
-        with self.template.naming(request):
+        with self.template.adding_origin(request):
             for span, key in zip(prompt.plan.spans, prompt.media_keys, strict=True):
                 if self.prefix_cache is None or not self.prefix_cache.knows(key):
                     media.load(span.media, key)

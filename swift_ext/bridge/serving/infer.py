@@ -135,7 +135,7 @@ class InferPipeline(SwiftInfer):
             outcome.labels = row.get("label")
             return outcome
         try:
-            with self.template.naming(row):
+            with self.template.adding_origin(row):
                 outcome.labels = taught_reply(self.template, row)
         except RowError as error:
             outcome.error = error

@@ -21,7 +21,7 @@ from swift_ext.bridge.serving.admission import ServerGuard
 from swift_ext.bridge.serving.engine import Engine
 from swift_ext.bridge.serving.restored import flags_alone
 from swift_ext.bridge.templates.encoded import Encoded
-from swift_ext.bridge.templates.rows import MediaTemplate, Row
+from swift_ext.bridge.templates.rows import MediaTemplate, RowInput
 from swift_ext.job import Job
 from swift_ext.server.sampling import Penalties
 
@@ -46,7 +46,7 @@ class Sampling(RequestConfig):
 class ServedTemplate(MediaTemplate):
     """Plans each request under a guard. Every backend encodes with the template, and planning finds all media."""
 
-    def plan(self, row: Row, **options: bool) -> Any:
+    def plan(self, row: RowInput, **options: bool) -> Any:
         if isinstance(row, ServedRequest) and row.plan is not None:
             return row.plan
         with ServerGuard.of(self.settings).enforced():

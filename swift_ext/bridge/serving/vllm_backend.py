@@ -12,8 +12,8 @@ from swift.template import Template
 
 from swift_ext.bridge.patches import extend, family_of
 from swift_ext.errors import SetupError
-from swift_ext.families.spec import Family, Keys
-from swift_ext.json_files import read_json
+from swift_ext.families.spec import Family
+from swift_ext.json_files import JsonObject, read_json
 from swift_ext.vllm.support import MERGE_FIRST, vllm_applies
 
 
@@ -26,7 +26,7 @@ def extend_engine(original: Callable[[InferEngine, Template], None], engine: Inf
         extend(engine, FamilyVllmEngine)
 
 
-def check_adapters(original: Callable[[InferArguments], Keys], args: InferArguments) -> Keys:
+def check_adapters(original: Callable[[InferArguments], JsonObject], args: InferArguments) -> JsonObject:
     """Refuse a command's adapters before the engine starts. vLLM reads each only when a request first names it."""
     keywords = original(args)
     if family := family_of(args):

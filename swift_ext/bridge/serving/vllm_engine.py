@@ -15,7 +15,7 @@ from swift_ext.bridge.patches import Patch, extend
 from swift_ext.bridge.serving.vllm_backend import check_adapter
 from swift_ext.bridge.templates.base import FamilyTemplate
 from swift_ext.errors import SetupError
-from swift_ext.families.spec import Keys
+from swift_ext.json_files import JsonObject
 from swift_ext.vllm import CONFIG_FORMAT, TESTED_VERSION, untested_version
 from swift_ext.vllm.support import YARN, decoder_architecture, has_other_rope
 
@@ -28,7 +28,9 @@ def _keep_frame_rates_exact() -> None:
     """vLLM rounds all of a processor's numbers to the model's dtype, and a Qwen2.5-VL clip's positions follow one."""
     from vllm.multimodal.processing.context import InputProcessingContext
 
-    def keep_rate(original: Callable[..., Keys], context: InputProcessingContext, output: Keys) -> Keys:
+    def keep_rate(
+        original: Callable[..., JsonObject], context: InputProcessingContext, output: JsonObject
+    ) -> JsonObject:
         rounded = original(context, output)
         if "second_per_grid_ts" in output:
             rounded["second_per_grid_ts"] = output["second_per_grid_ts"]
@@ -51,7 +53,7 @@ class FamilyVllmEngine(VllmEngine):
 
     template: FamilyTemplate
 
-    def _get_hf_config_overrides(self) -> Keys:
+    def _get_hf_config_overrides(self) -> JsonObject:
         """What flags have changed in the decoder's configuration.
 
         ms-swift would put it at the top level, where a nested decoder never sees it, and drop the rotary sections.

@@ -27,7 +27,7 @@ class Question(Prompt):
         asked = {
             name: value for name, value in row.items() if not name.startswith(("rejected_", "positive_", "negative_"))
         }
-        with template.naming(row):
+        with template.adding_origin(row):
             if template.family.task == "causal_lm":
                 asked["messages"], _ = split_reply(asked["messages"])
             given = TemplateInputs.from_dict(asked) if passage else asked

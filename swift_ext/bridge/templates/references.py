@@ -7,7 +7,7 @@ import copy
 from swift_ext import media
 from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.data import rules
-from swift_ext.data.entries import Entry, as_list
+from swift_ext.data.entries import MediaEntry, as_list
 from swift_ext.data.form import check_form
 from swift_ext.data.planning import MediaPlanner
 from swift_ext.data.records import Record, folder_of
@@ -19,7 +19,7 @@ from swift_ext.settings import Settings
 def find_media(template: MediaTemplate | None, row: Record, value: object) -> media.Source:
     """The file that `value`, one of the row's images, videos or frames, names. It is found as in training."""
     root = template.root_image_dir if template else Settings.current().media_root
-    return media.resolve(Entry.of(value).file, root, beside=folder_of(row))
+    return media.resolve(MediaEntry.of(value).file, root, beside=folder_of(row))
 
 
 def notation_of(template: MediaTemplate | None, row: Record) -> Notation:
@@ -40,7 +40,7 @@ def notation_of(template: MediaTemplate | None, row: Record) -> Notation:
 
 def reference_of(template: MediaTemplate | None, row: Record, *, reply_first: bool = False) -> Reference:
     """What the row says is right. Its images are opened only if their sizes bear on that."""
-    with MediaTemplate.naming(row):
+    with MediaTemplate.adding_origin(row):
         check_form(row)
         if row.get("objects"):
             notation, objects = notation_of(template, row), copy.deepcopy(row["objects"])

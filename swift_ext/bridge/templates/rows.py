@@ -28,7 +28,7 @@ from swift_ext.nesting import check_nesting, too_deep
 from swift_ext.runner.media import Loaded, MediaLoader
 from swift_ext.runner.template import Example
 
-Row: TypeAlias = Record | InferRequest | TemplateInputs
+RowInput: TypeAlias = Record | InferRequest | TemplateInputs
 
 _encode_once = inspect.unwrap(Template.encode)
 """ms-swift tries a failing row three times, which would triple a decoding deadline."""
@@ -53,11 +53,11 @@ class MediaTemplate(SequenceTemplate):
                 "Remove the flag for training, or give --loss_scale all if that is meant."
             )
 
-    def plan(self, row: Row, **options: bool) -> Any:
+    def plan(self, row: RowInput, **options: bool) -> Any:
         """`encode` without the pixels. Only a clip whose length depends on its content is decoded, once."""
         if isinstance(row, InferRequest):
             row = vars(row)
-        with self.naming(row):
+        with self.adding_origin(row):
             inputs = row if isinstance(row, TemplateInputs) else self._inputs(records.without_nulls(row))
             return _encode_once(self, inputs, **options)
 
@@ -85,9 +85,9 @@ class MediaTemplate(SequenceTemplate):
         inputs.chosen.warnings = [note for note in records.notes_of(row) if note.cause != unused.NO_REPLY]
         return inputs
 
-    def encode(self, inputs: Row, return_template_inputs: bool = False, return_length: bool = False) -> Any:
+    def encode(self, inputs: RowInput, return_template_inputs: bool = False, return_length: bool = False) -> Any:
         planned = self.plan(inputs, return_template_inputs=return_template_inputs, return_length=return_length)
-        with self.naming(inputs):
+        with self.adding_origin(inputs):
             for encoded in planned if isinstance(planned, list) else [planned]:
                 self.load(encoded)
         return planned
@@ -126,7 +126,7 @@ class MediaTemplate(SequenceTemplate):
 
     @staticmethod
     @contextmanager
-    def naming(row: object) -> Iterator[None]:
+    def adding_origin(row: object) -> Iterator[None]:
         """Whatever is wrong with `row` leaves as a `RowError` that says where the row is. A bug leaves as it is."""
         given = row if isinstance(row, dict) else {}
         try:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from transformers import PreTrainedConfig
 
 from swift_ext.bridge.templates.encoded import Encoded
-from swift_ext.families.spec import Keys, Preparer, ServerMedia
+from swift_ext.families.spec import Preparer, ServerMedia
 from swift_ext.geometry.plan import MediaPlan, RowPlan
+from swift_ext.json_files import JsonObject
 from swift_ext.vllm.prepared import Prepared, placeholders
 from swift_ext.vllm.support import decoder_architecture, refuse_other_backend
 
@@ -18,7 +19,7 @@ def for_server(row: RowPlan, preparer: Preparer, engine: str, config: PreTrained
     refuse_other_backend(engine)
     to_plugin = decoder_architecture(config)
     encoded: Encoded = {"input_ids": []}
-    options: Keys = {}
+    options: JsonObject = {}
     done = 0
     for span in row.spans:
         served = _for_plugin(span.media, preparer) if to_plugin else preparer.for_server(span.media)

@@ -236,7 +236,7 @@ def _sample_text(
 
 
 def _other_format(family: Family, difference: str) -> str:
-    others = f", or leave out --model_type to use ms-swift's own {family.beside}" if family.beside else ""
+    others = f", or leave out --model_type to use ms-swift's own {family.builtin_type}" if family.builtin_type else ""
     return (
         f"This checkpoint has a chat format that {family.name} does not write, so it would be trained on other text "
         f"than it is served with. {difference} Replace that template with the one of {family.hub_id}{others}. "

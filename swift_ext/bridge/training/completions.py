@@ -26,13 +26,13 @@ SAMPLE = "swift_ext_sample"
 
 
 @dataclass(kw_only=True)
-class Sample(GRPOSample):
+class PlannedSample(GRPOSample):
     """A row on its way through rollout, reward and loss, with its planned prompt."""
 
     planned: GroupPrompt
 
     @classmethod
-    def from_row(cls, row: Row) -> Sample:
+    def from_row(cls, row: Row) -> PlannedSample:
         """ms-swift would drop a last reply, but leave its tool calls in the prompt."""
         return super().from_row({**row, "messages": split_reply(row["messages"])[0]})
 

@@ -30,7 +30,7 @@ from swift_ext.bridge.datasets.skipping import skipped_on_all_ranks
 from swift_ext.bridge.patches import family_of
 from swift_ext.bridge.serving.vllm_backend import refuse_dropped
 from swift_ext.bridge.templates.chat import ChatTemplate
-from swift_ext.bridge.training.completions import CompletionTemplate, Sample
+from swift_ext.bridge.training.completions import CompletionTemplate, PlannedSample
 from swift_ext.bridge.training.prompts import INDEX, GroupPrompt, Prompts, PromptTemplate, Row
 from swift_ext.bridge.training.rollouts import roll_out
 from swift_ext.bridge.training.sharing import Sharing
@@ -149,7 +149,7 @@ class Grpo(Sharing):
         """Rows are planned already. ms-swift would put a different row in for each copy of one, and so mix groups."""
         return inputs
 
-    def to_samples(self, rows: list[Row]) -> list[Sample]:
+    def to_samples(self, rows: list[Row]) -> list[PlannedSample]:
         """Plan and decode each row once. Where that fails, the next row stands in for its whole group, on all ranks."""
         dataset = self.train_dataset if self.model.training else self.eval_dataset
         prompts: dict[int, GroupPrompt | RowError] = {}
@@ -166,20 +166,20 @@ class Grpo(Sharing):
             rows = [dataset[(row[INDEX] + 1) % len(dataset)] if row[INDEX] in failed else row for row in rows]
         raise SetupError(f"Too many rows in a row cannot be trained on. {self._skipped.path} says why.")
 
-    def _sample(self, row: Row, prompt: GroupPrompt | RowError) -> Sample:
+    def _sample(self, row: Row, prompt: GroupPrompt | RowError) -> PlannedSample:
         """vLLM and schedulers get the row without its origin, so its paths must lead to its media by themselves."""
-        return Sample.from_row({**self.template.anchored(_without_index(row)), "planned": prompt})
+        return PlannedSample.from_row({**self.template.anchored(_without_index(row)), "planned": prompt})
 
     def _open(self, row: Row) -> GroupPrompt | RowError:
         try:
             prompt = self._prompter.prompt(_without_index(row), row[INDEX])
-            with self._prompter.naming(row):
+            with self._prompter.adding_origin(row):
                 self._batcher.media.load_row(prompt.plan)
         except RowError as error:
             return error
         return prompt
 
-    def _colocate_rollout(self, samples: list[Sample], request_config: RequestConfig) -> list[RolloutOutput]:
+    def _colocate_rollout(self, samples: list[PlannedSample], request_config: RequestConfig) -> list[RolloutOutput]:
         """Rollouts in this process: from transformers, or from vLLM."""
         if self.use_fast_infer:
             if self.shares and not self._multi_turn and self.vllm_tensor_parallel_size == 1:
@@ -199,7 +199,7 @@ class Grpo(Sharing):
         with self.accelerator.autocast():
             return roll_out(self.engine, base, prompts, request_config, self._batcher.media, self.shares)
 
-    def _roll_out_on_vllm(self, samples: list[Sample], request_config: RequestConfig) -> list[RolloutOutput]:
+    def _roll_out_on_vllm(self, samples: list[PlannedSample], request_config: RequestConfig) -> list[RolloutOutput]:
         """One request for each group. A call has one `n`, and the parts of groups on a rank can differ in size."""
         groups = [list(members) for _, members in groupby(samples, key=lambda sample: sample.planned)]
         by_size = defaultdict(list)
@@ -215,7 +215,7 @@ class Grpo(Sharing):
             RolloutOutput(response=replace(each, choices=[choice])) for each in responses for choice in each.choices
         ]
 
-    def _prepare_batch_inputs(self, samples: list[Sample]) -> list[Batch]:
+    def _prepare_batch_inputs(self, samples: list[PlannedSample]) -> list[Batch]:
         """The old policy's pass is skipped where it would equal the policy's own, which the loss then takes."""
         reads_old = (self.old_policy() and self.model.training) or (self.kl_in_reward and self.beta)
         with (

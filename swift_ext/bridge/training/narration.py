@@ -55,7 +55,7 @@ def inactive_warning(args: BaseArguments) -> str:
     if "auto_map" in optional_json(Path(getattr(args, "model_dir", None) or "", "config.json")):
         warning += " That runs the Python code in the checkpoint."
     for family in FAMILIES.values():
-        if family.opt_in and family.beside == args.model_type:
+        if family.opt_in and family.builtin_type == args.model_type:
             return f"{warning} Add --model_type {family.name} to turn it on."
     return f"{warning} swift_ext's model types are {', '.join(FAMILIES)}."
 

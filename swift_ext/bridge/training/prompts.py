@@ -54,7 +54,7 @@ class PromptTemplate(ChatTemplate):
         return own
 
     def plan(self, row: Row, **options: bool) -> Encoded:
-        with self.naming(row):
+        with self.adding_origin(row):
             messages, _ = split_reply(row.get("messages") or [])
             if all(message["role"] == "system" for message in messages):
                 raise RowError("malformed_row", "The row has no prompt.", 'Add a user message to "messages".')

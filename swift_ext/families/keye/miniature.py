@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tokenizers import Tokenizer
 
-from swift_ext.families.spec import Keys
+from swift_ext.json_files import JsonObject
 
 TOKENS = (
     "endoftext im_start im_end vision_start vision_end image_pad video_pad frame fast_start fast_end "
@@ -12,7 +12,7 @@ TOKENS = (
 )
 
 
-def files(tokenizer: Tokenizer, text: Keys, vision: Keys) -> dict[str, Keys]:
+def files(tokenizer: Tokenizer, text: JsonObject, vision: JsonObject) -> dict[str, JsonObject]:
     """See `Family.miniature`."""
     tokenizer.add_special_tokens([f"<|{name}|>" for name in TOKENS.split()])
     ids = {name: tokenizer.token_to_id(f"<|{name}|>") for name in TOKENS.split()}

@@ -11,17 +11,17 @@ from torch import Tensor
 from swift_ext import media
 from swift_ext.families.frames import LISTED_FPS, evenly, first_header
 from swift_ext.families.native import NativePreparer
-from swift_ext.families.spec import Keys, VideoInput
+from swift_ext.families.spec import VideoInput
 from swift_ext.geometry import sizes
 from swift_ext.geometry.plan import MediaPlan, Size
-from swift_ext.json_files import optional_json
+from swift_ext.json_files import JsonObject, optional_json
 
 
 class KeyePreparer(NativePreparer):
     joined_frames = True
     rate_options: ClassVar[tuple[str, ...]] = ("sample_fps", "raw_fps")
 
-    def image_settings(self, folder: Path) -> Keys:
+    def image_settings(self, folder: Path) -> JsonObject:
         return optional_json(folder / "preprocessor_config.json")
 
     def plan_video(self, clip: VideoInput) -> MediaPlan:

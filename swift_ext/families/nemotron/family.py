@@ -5,7 +5,7 @@ from __future__ import annotations
 from swift_ext.families.nemotron import miniature
 from swift_ext.families.nemotron.model import Llama_Nemotron_Nano_VL, LlamaNemotronVLModel
 from swift_ext.families.nemotron.prepare import EmbedPreparer, NanoPreparer
-from swift_ext.families.spec import ChatFormat, Family, Prompt
+from swift_ext.families.spec import ChatFormat, Family, PromptFormat
 
 PAD = "<|finetune_right_pad_id|>"
 
@@ -19,7 +19,7 @@ NEMOTRON_NANO_VL = Family(
     hub_id="nvidia/Llama-3.1-Nemotron-Nano-VL-8B-V1",
     model=Llama_Nemotron_Nano_VL,
     preparer=NanoPreparer,
-    prompt=Prompt(
+    prompt=PromptFormat(
         prefix=["<|begin_of_text|>"],
         prompt=[_header("user") + "{{QUERY}}<|eot_id|>" + _header("assistant")],
         chat_sep=["<|eot_id|>"],
@@ -43,7 +43,7 @@ NEMOTRON_EMBED_VL = Family(
     hub_id="nvidia/llama-nemotron-embed-vl-1b-v2",
     model=LlamaNemotronVLModel,
     preparer=EmbedPreparer,
-    prompt=Prompt(prefix=["<|begin_of_text|>"], prompt=["{{QUERY}}"], chat_sep=None, suffix=[]),
+    prompt=PromptFormat(prefix=["<|begin_of_text|>"], prompt=["{{QUERY}}"], chat_sep=None, suffix=[]),
     miniature=miniature.embedder_files,
     task="embedding",
     pad_token=PAD,

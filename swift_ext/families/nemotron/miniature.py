@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from tokenizers import Tokenizer, processors
 
-from swift_ext.families.spec import Keys
+from swift_ext.json_files import JsonObject
 
 
-def embedder_files(tokenizer: Tokenizer, text: Keys, vision: Keys) -> dict[str, Keys]:
+def embedder_files(tokenizer: Tokenizer, text: JsonObject, vision: JsonObject) -> dict[str, JsonObject]:
     roles = {"bos_token": "<|begin_of_text|>", "eos_token": "<|end_of_text|>", "pad_token": "<|finetune_right_pad_id|>"}
     tokenizer.add_special_tokens([*roles.values(), "<img>", "</img>", "<IMG_CONTEXT>"])
     ids = {f"{role}_id": tokenizer.token_to_id(token) for role, token in roles.items()}
@@ -31,7 +31,7 @@ def embedder_files(tokenizer: Tokenizer, text: Keys, vision: Keys) -> dict[str, 
     }
 
 
-def nano_files(tokenizer: Tokenizer, text: Keys, vision: Keys) -> dict[str, Keys]:
+def nano_files(tokenizer: Tokenizer, text: JsonObject, vision: JsonObject) -> dict[str, JsonObject]:
     roles = {"bos_token": "<|begin_of_text|>", "eos_token": "<|eot_id|>", "pad_token": "<|finetune_right_pad_id|>"}
     markers = ["<|start_header_id|>", "<|end_header_id|>", "<img>", "</img>", "<image>"]
     tokenizer.add_special_tokens([*roles.values(), *markers])

@@ -14,10 +14,10 @@ from swift_ext import media
 from swift_ext.errors import RowError
 from swift_ext.families.frames import bicubic, channels_first, evenly, first_header, read
 from swift_ext.families.nemotron.tiling import tile_grid
-from swift_ext.families.spec import Keys, Preparer, VideoInput, token_id
+from swift_ext.families.spec import Preparer, VideoInput, token_id
 from swift_ext.geometry import sizes
 from swift_ext.geometry.plan import Grid, MediaPlan
-from swift_ext.json_files import optional_json
+from swift_ext.json_files import JsonObject, optional_json
 from swift_ext.limits import Limits
 
 
@@ -96,7 +96,7 @@ class NanoPreparer(TilePreparer):
         tiles, grids = ((self.tile, self.tile),) * len(frames), (self.grid,) * len(frames)
         return MediaPlan("video", sources, (header.width, header.height), tiles, grids, self.merge, frames, listed)
 
-    def server_settings(self) -> dict[str, Keys]:
+    def server_settings(self) -> dict[str, JsonObject]:
         return {"preprocessor_config.json": {"max_num_tiles": self.limits.max_num}}
 
 
@@ -112,5 +112,5 @@ class EmbedPreparer(TilePreparer):
     def plan_video(self, clip: VideoInput) -> MediaPlan:
         raise RowError("unsupported_media", "Nemotron Embed VL takes no video.", "Give a frame of it as an image.")
 
-    def server_settings(self) -> dict[str, Keys]:
+    def server_settings(self) -> dict[str, JsonObject]:
         return {"processor_config.json": {"max_input_tiles": self.limits.max_num}}

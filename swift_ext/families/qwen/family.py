@@ -17,7 +17,7 @@ BOX_FORMATS = {
 QWEN2_5_VL = Family(
     name="qwen2_5_vl_ext",
     hub_id="Qwen/Qwen2.5-VL-7B-Instruct",
-    beside="qwen2_5_vl",
+    builtin_type="qwen2_5_vl",
     model=model.Qwen2_5_VLForConditionalGeneration,
     preparer=QwenPreparer,
     prompt=replace(CHATML, default_system=SYSTEM),
@@ -31,7 +31,7 @@ QWEN2_5_VL = Family(
 QWEN3_VL = Family(
     name="qwen3_vl_ext",
     hub_id="Qwen/Qwen3-VL-8B-Instruct",
-    beside="qwen3_vl",
+    builtin_type="qwen3_vl",
     model=model.Qwen3VLForConditionalGeneration,
     preparer=TimestampPreparer,
     prompt=CHATML,
@@ -46,7 +46,7 @@ QWEN3_VL = Family(
 QWEN3_5 = Family(
     name="qwen3_5_ext",
     hub_id="Qwen/Qwen3.5-9B",
-    beside="qwen3_5",
+    builtin_type="qwen3_5",
     model=model.Qwen3_5ForConditionalGeneration,
     preparer=TimestampPreparer,
     prompt=replace(CHATML, agent_template="qwen3_5"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tokenizers import Tokenizer
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
-from swift_ext.families.spec import Keys
+from swift_ext.json_files import JsonObject
 
 TOKENS = (
     "endoftext im_start im_end object_ref_start object_ref_end box_start box_end vision_start vision_end "
@@ -14,7 +14,7 @@ TOKENS = (
 WORDS = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>")
 
 
-def qwen2_5_vl(tokenizer: Tokenizer, text: Keys, vision: Keys) -> dict[str, Keys]:
+def qwen2_5_vl(tokenizer: Tokenizer, text: JsonObject, vision: JsonObject) -> dict[str, JsonObject]:
     """See `Family.miniature`."""
     frequencies = text["head_dim"] // 2
     spatial = frequencies * 3 // 8
@@ -31,13 +31,13 @@ def qwen2_5_vl(tokenizer: Tokenizer, text: Keys, vision: Keys) -> dict[str, Keys
     return _files(tokenizer, {"rope_scaling": rope, **text}, tower, processor)
 
 
-def qwen3_vl(tokenizer: Tokenizer, text: Keys, vision: Keys) -> dict[str, Keys]:
+def qwen3_vl(tokenizer: Tokenizer, text: JsonObject, vision: JsonObject) -> dict[str, JsonObject]:
     """See `Family.miniature`. The tower's first layers feed the decoder's first through DeepStack."""
     tapped = range(min(3, vision["num_hidden_layers"] - 1, text["num_hidden_layers"] - 1))
     return _qwen3(tokenizer, text, {"deepstack_visual_indexes": list(tapped), **vision}, rotary_share=1.0)
 
 
-def qwen3_5(tokenizer: Tokenizer, text: Keys, vision: Keys) -> dict[str, Keys]:
+def qwen3_5(tokenizer: Tokenizer, text: JsonObject, vision: JsonObject) -> dict[str, JsonObject]:
     """See `Family.miniature`. Every fourth layer has full attention, and so has the last."""
     layers = text["num_hidden_layers"]
     linear = {
@@ -54,7 +54,7 @@ def qwen3_5(tokenizer: Tokenizer, text: Keys, vision: Keys) -> dict[str, Keys]:
     return _qwen3(tokenizer, {**linear, **text}, vision, rotary_share=0.5)
 
 
-def _qwen3(tokenizer: Tokenizer, text: Keys, vision: Keys, rotary_share: float) -> dict[str, Keys]:
+def _qwen3(tokenizer: Tokenizer, text: JsonObject, vision: JsonObject, rotary_share: float) -> dict[str, JsonObject]:
     decoder = dict(text)
     frequencies = int(text["head_dim"] * rotary_share) // 2
     spatial = frequencies // 3
@@ -77,13 +77,15 @@ def _qwen3(tokenizer: Tokenizer, text: Keys, vision: Keys, rotary_share: float) 
     return files
 
 
-def _tower(text: Keys, vision: Keys, patch: int) -> Keys:
+def _tower(text: JsonObject, vision: JsonObject, patch: int) -> JsonObject:
     names = {"num_hidden_layers": "depth", "num_attention_heads": "num_heads"}
     sizes = {names.get(name, name): value for name, value in vision.items()}
     return {"patch_size": patch, "spatial_merge_size": 2, "out_hidden_size": text["hidden_size"], **sizes}
 
 
-def _files(tokenizer: Tokenizer, text: Keys, tower: Keys, processor: Keys, nested: bool = False) -> dict[str, Keys]:
+def _files(
+    tokenizer: Tokenizer, text: JsonObject, tower: JsonObject, processor: JsonObject, nested: bool = False
+) -> dict[str, JsonObject]:
     """`nested` puts the decoder's keys under `text_config`, and not at the top."""
     tokenizer.add_special_tokens([f"<|{name}|>" for name in TOKENS.split()])
     tokenizer.add_tokens(list(WORDS))

@@ -20,9 +20,10 @@ from swift_ext.errors import RowError, SetupError
 from swift_ext.families.frames import bicubic, evenly, first_header, read
 from swift_ext.families.native import NativePreparer, in_pairs, resize_frame
 from swift_ext.families.qwen import processor_files
-from swift_ext.families.spec import Keys, ServerMedia, VideoInput, token_id
+from swift_ext.families.spec import ServerMedia, VideoInput, token_id
 from swift_ext.geometry.plan import MediaPlan
 from swift_ext.geometry.positions import time_positions
+from swift_ext.json_files import JsonObject
 from swift_ext.limits import chosen_limits
 from swift_ext.settings import Settings, positive_integer
 
@@ -52,7 +53,7 @@ class QwenPreparer(NativePreparer):
         super().__init__(folder, config, tokenizer)
         self._nested = processor_files.nested_settings(folder)
 
-    def image_settings(self, folder: Path) -> Keys:
+    def image_settings(self, folder: Path) -> JsonObject:
         return processor_files.image_settings(folder)
 
     def chosen_limits(self, settings: Settings, max_pixels: int | None) -> dict[str, float]:
@@ -127,7 +128,7 @@ class QwenPreparer(NativePreparer):
         """The ids that vLLM expands into the media's span."""
         return [self.start, self.pads[plan.kind], self.end]
 
-    def video_for_server(self, plan: MediaPlan, frames: Tensor) -> tuple[object, Keys]:
+    def video_for_server(self, plan: MediaPlan, frames: Tensor) -> tuple[object, JsonObject]:
         """The resized `frames` with whatever tells a server their times, and the processor's options."""
         count = len(frames)
         rate = 2 / self._seconds_for_server(plan)
@@ -150,7 +151,7 @@ class QwenPreparer(NativePreparer):
             "Use --infer_backend transformers, or a slightly shorter span of the clip.",
         )
 
-    def server_settings(self) -> dict[str, Keys]:
+    def server_settings(self) -> dict[str, JsonObject]:
         settings = super().server_settings()
         if self._nested:
             nested = {**self._nested, **settings["preprocessor_config.json"]}
@@ -198,7 +199,7 @@ class TimestampPreparer(QwenPreparer):
         """vLLM writes the markers of each pair, and would keep those around the placeholder too."""
         return [self.pads["video"]] if plan.kind == "video" else super().placeholder(plan)
 
-    def video_for_server(self, plan: MediaPlan, frames: Tensor) -> tuple[object, Keys]:
+    def video_for_server(self, plan: MediaPlan, frames: Tensor) -> tuple[object, JsonObject]:
         """Servers work timestamps out from frame numbers, so the frames are numbered in tenths of a second."""
         tenths = [round(float(stamp) * 10) for stamp in _timestamps(plan) for _ in range(2)]
         metadata = {"fps": 10.0, "frames_indices": tenths, "total_num_frames": tenths[-1] + 1}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tokenizers import Tokenizer
 
-from swift_ext.families.spec import Keys
+from swift_ext.json_files import JsonObject
 
 ROLES = {"bos_token": "<|im_start|>", "eos_token": "<end_of_utterance>", "pad_token": "<|im_end|>"}
 CHAT_TEMPLATE = (
@@ -16,7 +16,7 @@ CHAT_TEMPLATE = (
 )
 
 
-def files(tokenizer: Tokenizer, text: Keys, vision: Keys) -> dict[str, Keys]:
+def files(tokenizer: Tokenizer, text: JsonObject, vision: JsonObject) -> dict[str, JsonObject]:
     """See `Family.miniature`. A tile is 64 pixels and 4 tokens, and an image has up to 2 x 2 of them."""
     places = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
     tokenizer.add_special_tokens([*ROLES.values(), "<global-img>", *places, "<fake_token_around_image>", "<image>"])

@@ -23,9 +23,9 @@ from swift_ext import media
 from swift_ext.errors import RowError, SetupError
 from swift_ext.families.frames import channels_first, read
 from swift_ext.families.smolvlm.model import MEAN, STD
-from swift_ext.families.spec import Keys, Preparer, VideoInput, token_id
+from swift_ext.families.spec import Preparer, VideoInput, token_id
 from swift_ext.geometry.plan import Grid, MediaPlan, Size
-from swift_ext.json_files import optional_json
+from swift_ext.json_files import JsonObject, optional_json
 from swift_ext.limits import Limits
 
 ASSUMED = {"do_resize": True, "do_normalize": True, "image_mean": list(MEAN), "image_std": list(STD)}
@@ -134,13 +134,13 @@ class SmolVLMPreparer(Preparer):
         size = self.tile, self.tile
         return MediaPlan("image", (media.resolve(Image.new("RGB", (1, 1))),), (1, 1), (size,), (self.grid,), self.merge)
 
-    def server_settings(self) -> dict[str, Keys]:
+    def server_settings(self) -> dict[str, JsonObject]:
         keys = self._processor_keys()
         if self._nested:
             return {"processor_config.json": {"image_processor": {**self._nested, **keys}}}
         return {"preprocessor_config.json": keys}
 
-    def _processor_keys(self) -> Keys:
+    def _processor_keys(self) -> JsonObject:
         return {"do_image_splitting": self.splits, "size": {"longest_edge": self.longest_edge}}
 
 

@@ -27,14 +27,14 @@ _MIN_FRAMES_SKIPPED = 4
 _MOST_SECONDS_REPEATED = 1
 
 # The index of a frame and its pixels. The index is less than the one asked for where the video ended early.
-Sample = tuple[int, np.ndarray]
+SampledFrame = tuple[int, np.ndarray]
 
 
 class _Lost(Exception):
     """A seek did not lead to the expected frames."""
 
 
-def sample(source: Source, scanned: ScannedVideo, indices: Sequence[int], max_pixels: int) -> Iterator[Sample]:
+def sample(source: Source, scanned: ScannedVideo, indices: Sequence[int], max_pixels: int) -> Iterator[SampledFrame]:
     """One sample for each of `indices`, which rise strictly."""
     wanted = deque(indices)
     try:
@@ -45,7 +45,7 @@ def sample(source: Source, scanned: ScannedVideo, indices: Sequence[int], max_pi
 
 def _pass(
     source: Source, scanned: ScannedVideo, wanted: deque[int], max_pixels: int, may_seek: bool
-) -> Iterator[Sample]:
+) -> Iterator[SampledFrame]:
     """Takes each index off `wanted` as it is served."""
     reformatter = VideoReformatter()
     with open_video(source, scanned.demuxer, max_pixels) as (container, stream):

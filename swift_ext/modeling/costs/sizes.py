@@ -77,7 +77,7 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Tower:
+class TowerSizes:
     weights: Weights
     """Of its layers."""
     layers: int
@@ -90,7 +90,7 @@ class Tower:
     """The values in one patch."""
 
     @classmethod
-    def of(cls, tower: nn.Module) -> Tower:
+    def of(cls, tower: nn.Module) -> TowerSizes:
         layers = [each for each in tower.modules() if isinstance(each, GradientCheckpointingLayer)]
         linears = _linears(layers[0])
         first = next(each for each in tower.modules() if isinstance(each, nn.Linear | nn.Conv2d | nn.Conv3d))
@@ -116,7 +116,7 @@ class ModelSizes:
     vocabulary: int
     """0 for a model with no head."""
     head: Weights
-    tower: Tower
+    tower: TowerSizes
     projectors: Weights
     patches_per_token: int
 
@@ -130,7 +130,7 @@ class ModelSizes:
             decoder=Weights.of(decoder.layers.parameters()),
             vocabulary=decoder.config.vocab_size if head else 0,
             head=Weights.of(head.parameters() if head else ()),
-            tower=Tower.of(model.tower),
+            tower=TowerSizes.of(model.tower),
             projectors=Weights.of(parameter for each in model.projectors for parameter in each.parameters()),
             patches_per_token=patches_per_token,
         )

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image, TiffImagePlugin
 
 from swift_ext import RowError, media
-from swift_ext.data.entries import Entry
+from swift_ext.data.entries import MediaEntry
 from swift_ext.data.pages import take_page_column
 from swift_ext.media import limits
 from tests.documents import filled, pdf, written
@@ -132,4 +132,4 @@ def test_the_page_column(row, images):
 
 
 def test_a_part_names_its_page():
-    assert Entry.of({"type": "image", "image": "a.pdf", "page": 2}) == Entry(page("a.pdf", 2))
+    assert MediaEntry.of({"type": "image", "image": "a.pdf", "page": 2}) == MediaEntry(page("a.pdf", 2))

@@ -11,10 +11,10 @@ from swift_ext.geometry.load import Load
 from swift_ext.geometry.segments import separate
 from swift_ext.modeling import devices
 from swift_ext.modeling.costs.memory import MemoryModel, MemorySettings
-from swift_ext.modeling.costs.sizes import Layer, ModelSizes, Tower, Weights
+from swift_ext.modeling.costs.sizes import Layer, ModelSizes, TowerSizes, Weights
 
 LAYER = Layer(193 * 10**6, 12 * 10**5, 12288, 32, 4096, 1024, 5120, 0, 34816, 36864, 0)
-TOWER = Tower(Weights(411 * 10**6, 0), 27, 27, 1152, 4304, 16, 588)
+TOWER = TowerSizes(Weights(411 * 10**6, 0), 27, 27, 1152, 4304, 16, 588)
 LORA, HEAD = 44 * 10**6, Weights(622 * 10**6, 0)
 SHAPE = ModelSizes(
     Weights(87 * 10**8, LORA), 4096, (LAYER,) * 36, Weights(7 * 10**9, LORA), 151936, HEAD, TOWER, HEAD, 4

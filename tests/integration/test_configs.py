@@ -111,7 +111,7 @@ def test_a_users_own_dataset_drops_a_long_row_and_stops_at_a_broken_one(tmp_path
     assert SkippedRows(run.output).counts() == {"too_long": 1}
 
     write_rows(tmp_path / "broken.jsonl", [*rows, chat("<image>Where?", "Gone.", images=["gone.png"])])
-    run = run_recipe("keye_vl_lora_image", tmp_path, cwd=tmp_path, dataset="broken.jsonl", check=False)
+    run = run_recipe("keye_vl_lora_image", tmp_path / "broken", cwd=tmp_path, dataset="broken.jsonl", check=False)
     assert not run.result.ok and "gone.png" in run.log
 
 

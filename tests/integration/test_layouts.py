@@ -8,6 +8,7 @@ from tests.training import PLAIN, Run, assert_same_weights, train
 from tests.unit.data.test_reports import REPORTS
 
 RED = str(REPORTS / "img-tag" / "red.png")
+COLUMNS = {"file_name": "images"}
 LAYOUTS = [
     "img-tag/rows.jsonl",
     "prompt-completion/rows.jsonl",
@@ -20,7 +21,7 @@ LAYOUTS = [
 def test_layouts_train_and_are_answered_as_their_standard_rows(tmp_path):
     """The config's blank `system` must add no prompt."""
     caption = {"messages": [{"role": "assistant", "content": "<image>A red square."}], "images": [RED]}
-    standard = [*[chat("<image>Which colour?", "Red.", images=[RED])] * 3, chat("Which colour?", "Red."), caption]
+    standard = [*[chat("<image>Which colour?", "Red.", images=[RED])] * 4, caption]
     expected = train(tmp_path / "standard", "keye_vl", standard)
     options = json.loads((expected.output / "args.json").read_text())
     assert options["system"] is None
@@ -35,16 +36,16 @@ def test_layouts_train_and_are_answered_as_their_standard_rows(tmp_path):
         env=SMALL_VIDEO,
         model=checkpoint("keye_vl"),
         dataset=datasets,
+        columns=COLUMNS,
         output_dir=folder / "out",
         **PLAIN,
     )
     run = Run(folder / "out", result)
     assert_same_weights(run, expected, tolerance=0)
-    assert "metadata.jsonl:1: [unused_media] The column file_name" in run.log
 
     results = tmp_path / "results.jsonl"
     both = [*datasets, tmp_path / "standard" / "rows.jsonl"]
-    sampling = {"max_new_tokens": 4, "temperature": 0, "stream": False}
+    sampling = {"max_new_tokens": 4, "temperature": 0, "stream": False, "columns": COLUMNS}
     jobs.job("infer", folder=tmp_path, adapters=run.last, val_dataset=both, result_path=results, **sampling)
     answered = [json.loads(line) for line in results.read_text().splitlines()]
     assert [row["response"] for row in answered[:5]] == [row["response"] for row in answered[5:]]

@@ -96,6 +96,8 @@ def _default_output(source: Path) -> Path:
 def _rows_by_split(
     images: list[Labelled], options: argparse.Namespace, folder: Path, remarks: Remarks
 ) -> dict[str, list[Record]]:
+    if options.boxes and images and not any(image.shapes or image.incomplete for image in images):
+        raise SetupError("The labels have no boxes. Remove --boxes.")
     writer = RowWriter(images, options.per, options.prompt, options.empty, remarks)
     rows: dict[str, list[Record]] = {}
     for image in images:

@@ -16,6 +16,8 @@ UPRIGHT, STORED = "upright", "stored"
 """The two frames that boxes can be drawn in: before or after a photo's EXIF orientation is applied."""
 FLIPS = {2: (1, 0), 3: (1, 1), 4: (0, 1), 6: (1, 0), 7: (1, 1), 8: (0, 1)}
 """Whether an orientation mirrors x and y. From 5 on, it swaps the two first."""
+OVERHANG = 1.05
+"""A box drawn a little past the edge says nothing about the frame."""
 DECIMALS = 4
 
 
@@ -52,7 +54,7 @@ class _Measured:
 
     def _holds_the_boxes(self, frame: str) -> bool:
         width, height = self.drawn_size(frame)
-        return all(x2 <= width + 1 and y2 <= height + 1 for _, (_, _, x2, y2) in self.image.shapes)
+        return all(x2 <= width * OVERHANG and y2 <= height * OVERHANG for _, (_, _, x2, y2) in self.image.shapes)
 
 
 def place(images: list[Labelled], frame: str | None, remarks: Remarks) -> list[Labelled]:

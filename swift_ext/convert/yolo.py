@@ -168,7 +168,7 @@ def _locate(layout: _Layout, place: str) -> Path | None:
 
 
 def _images_below(folder: Path) -> Iterator[Path]:
-    return (path for path in files.walk(folder) if files.kind_of(path) == "image")
+    return (path for path in files.walk(folder) if files.kind_of(path) == "image" and path.suffix.lower() != ".pdf")
 
 
 def _label_file(layout: _Layout, image: Path) -> Path | None:

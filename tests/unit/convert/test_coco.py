@@ -100,6 +100,11 @@ def test_one_photo_shows_how_the_others_were_labelled(convert, telling, placed):
     assert convert("coco", coco(images, (0, 1, [10, 20, 30, 10]), (1, 1, telling))).boxes[0] == ("cat", placed)
 
 
+def test_a_box_just_past_the_upright_edge_is_cut_and_not_turned(convert):
+    photo("a.jpg", orientation=6)
+    assert convert("coco", coco([("a.jpg", 100, 200)], (0, 1, [80, 10, 23, 10]))).boxes == [("cat", [80, 10, 100, 20])]
+
+
 def test_images_that_do_not_match_their_labels_are_left_out_by_name(convert):
     Path("broken.png").write_bytes(b"<html>")
     photo("cropped.png"), photo("twin.png")

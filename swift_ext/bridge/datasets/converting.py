@@ -12,7 +12,9 @@ from typing import Any
 from swift.dataset import AlpacaPreprocessor, MessagesPreprocessor, ResponsePreprocessor, RowPreprocessor
 from swift.utils import get_logger
 
+from swift_ext.bridge.patches import is_refusal
 from swift_ext.data import layouts, parts, records, rules, unused
+from swift_ext.data.form import check_form
 from swift_ext.data.messages import before_swift
 from swift_ext.data.options import with_span_columns
 from swift_ext.data.records import Record
@@ -51,10 +53,12 @@ def _row_by_row(preprocessor: RowPreprocessor, auto_mapping: bool, batch: Batch,
         try:
             one = {name: [value] for name, value in row.items()}
             results = preprocessor.batched_to_rows(checking.batched_preprocess(one, **{**options, "strict": True}))
-        except SetupError:
-            raise
-        except Exception as error:
-            yield origin, error if isinstance(error, RowError) else _in_words(error, preprocessor, row)
+        except RowError as error:
+            yield origin, error
+        except (AssertionError, ValueError) as error:
+            if not is_refusal(error):
+                raise
+            yield origin, _in_words(error, preprocessor, row)
         else:
             filtered = RowError(FILTERED, f"{type(preprocessor).__name__} returned nothing for the row.")
             yield from ((origin, result) for result in results or [filtered])
@@ -82,7 +86,15 @@ def _convert(preprocessor: RowPreprocessor, aliases: dict[str, str], given: Reco
         if row.get("rejected_response") is None:
             row.pop("rejected_response", None)
     had_messages = bool(row.get("messages"))
-    results = preprocessor.preprocess(before_swift(row) if isinstance(preprocessor, MessagesPreprocessor) else row)
+    if isinstance(preprocessor, MessagesPreprocessor):
+        row = before_swift(row)
+    try:
+        results = preprocessor.preprocess(row)
+    except (RowError, SetupError):
+        raise
+    except Exception as error:
+        # None of this code is ours, and it meets the row before its form can be checked.
+        raise _in_words(error, preprocessor, given) from error
     results = [results] if isinstance(results, dict) else results or []
     lacks_messages = not results and not had_messages and isinstance(preprocessor, MessagesPreprocessor)
     if lacks_messages or any("messages" in result and not result["messages"] for result in results):
@@ -102,6 +114,7 @@ def _with_source(row: Record, given: Record, aliases: dict[str, str]) -> Record:
 
 
 def _finished(result: Record) -> Record:
+    check_form(result)
     row = with_span_columns(parts.flatten(result))
     records.add_fault(row, unused.faults(row, RowPreprocessor.standard_keys))
     records.add_notes(row, unused.missing_reply(row, RowPreprocessor.standard_keys))

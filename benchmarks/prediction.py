@@ -45,7 +45,8 @@ def over_jobs(folder: Path, scale: int, repeats: int) -> dict[str, object]:
     mix = QwenRace(maker.folder, maker.mix(1)[:8], SIZES)
     # Most CPUs are very slow in bfloat16.
     narrow = QwenRace(folder, Maker(folder).mix(1)[:4], models.Sizes(128, 4, 2, 1, 384, 512, 64, 3, 256))
-    full = {"tuner_type": "full", "freeze_vit": False, "freeze_aligner": False, "gradient_accumulation_steps": 2}
+    whole = {"tuner_type": "full", "lora_rank": None}
+    full = {**whole, "freeze_vit": False, "freeze_aligner": False, "gradient_accumulation_steps": 2}
     padded = {"model_type": OURS, "per_device_train_batch_size": 4}
     return {
         "Keye, LoRA, shared packs": compare(pages, {"packing": True}, SWIFT_EXT_SHARE_PREFIX=SHARED_ROWS),
@@ -60,7 +61,7 @@ def over_jobs(folder: Path, scale: int, repeats: int) -> dict[str, object]:
         "Qwen, the decoder in full, packed": compare(
             # Its largest pack comes first, and meets the optimiser's state only in the second epoch.
             mix,
-            {"model_type": OURS, "tuner_type": "full", "packing": True, "num_train_epochs": 2},
+            {"model_type": OURS, **whole, "packing": True, "num_train_epochs": 2},
         ),
         "Keye, LoRA, eager attention": compare(pages, {"attn_impl": "eager", "per_device_train_batch_size": 2}),
         "a narrower Qwen, LoRA on the tower too, bfloat16": compare(

@@ -248,7 +248,7 @@ class RunFolder:
         folder = Path(path)
         _refuse_inputs(folder, [folder], inputs)
         checkpoints = [each for each in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", each.name)]
-        held_a_job = bool(checkpoints) or (folder / LOCK_FILE).exists()
+        held_a_job = bool(checkpoints) or (folder / LOCK_FILE).exists() or _records_itself(folder)
         for name in files:
             OutputFile.claim(folder / name, filter(os.path.isfile, inputs), overwrite=overwrite or held_a_job)
         if resumed and _real(resumed) in map(_real, checkpoints):
@@ -274,6 +274,14 @@ class RunFolder:
                 checkpoint.unlink()
             else:
                 shutil.rmtree(checkpoint)
+
+
+def _records_itself(folder: Path) -> bool:
+    """Whether ms-swift has run a job in `folder`. A model's copy of args.json names another folder."""
+    try:
+        return folder.samefile(json.loads((folder / "args.json").read_bytes())["output_dir"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
 
 
 def _lock(lock_file: Path, output: Path) -> BinaryIO:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Final, TypedDict
@@ -181,7 +182,11 @@ def _serving(data: TrainingData, rows: Sequence[MeasuredRow]) -> Iterator[str]:
     served = template.family.server_system
     without_system = sum(not row.has_system for row in rows)
     if without_system and trained != served and not data.job.embeds:
-        remedy = "Send the trained one with each request." if trained else f"Train with --system {_quoted(served)}."
+        remedy = (
+            "Send the trained one with each request."
+            if trained
+            else f"Train with --system {shlex.quote(served or '')}."
+        )
         yield (
             f"Rows without a system prompt ({without_system:,}) train with {_quoted(trained)}, "
             f"and a server adds {_quoted(served)}. {remedy}"

@@ -131,6 +131,15 @@ def test_a_run_folder_spares_what_is_not_its_own():
         RunFolder.claim(".", files=["val_dataset.jsonl"])
 
 
+def test_a_jobs_own_arguments_are_replaced_and_a_models_are_not():
+    for name in ("run", "model"):
+        os.mkdir(name)
+        Path(name, "args.json").write_text(json.dumps({"output_dir": os.path.abspath("run")}))
+    assert RunFolder.claim("run", files=["args.json"]).path == Path("run")
+    with pytest.raises(SetupError, match="args.json exists"):
+        RunFolder.claim("model", files=["args.json"])
+
+
 def test_the_demo_replaces_only_its_own_results():
     Path("results.json").write_text("mine")
     with pytest.raises(SetupError, match="--overwrite"):

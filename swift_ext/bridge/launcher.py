@@ -38,7 +38,7 @@ def main() -> None:
     sys.argv[2:] = apply_config(sys.argv[2:])
     # Otherwise torchrun would import from the working directory, which may be a downloaded checkpoint.
     os.environ["PYTHONSAFEPATH"] = "1"
-    with redirect_stdout(_RedactedOutput()):  # type: ignore[type-var]
+    with redirect_stdout(_RedactedOutput()):
         cli_main()
 
 

@@ -19,7 +19,7 @@ class Penalties(LogitsProcessor):
     frequency: float
     bias: Mapping[int, float]
 
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         reply = input_ids[:, self.prompt_length :]
         counts = torch.zeros_like(scores).scatter_add_(1, reply, torch.ones_like(reply, dtype=scores.dtype))
         scores = scores - self.frequency * counts - self.presence * (counts > 0)

@@ -11,6 +11,7 @@ from contextlib import aclosing
 from dataclasses import asdict, fields, replace
 from functools import cached_property
 from http import HTTPStatus
+from typing import Any
 
 from fastapi import Request
 from starlette.exceptions import HTTPException
@@ -58,7 +59,7 @@ class DeployPipeline(SwiftDeploy):
     def get_infer_engine(self, args: DeployArguments, template: MediaTemplate, **keywords: object) -> InferEngine:
         """vLLM reserves memory by its template's media limits, so that one gets the largest of each."""
         every = [model.template.preparer.limits.in_force() for model in self.models.values()]
-        largest = {name: max(limits[name] for limits in every) for name in every[0]}
+        largest: dict[str, Any] = {name: max(limits[name] for limits in every) for name in every[0]}
         widest = copy.copy(template)
         widest.preparer = template.preparer.with_limits(replace(template.preparer.limits, **largest))
         return super().get_infer_engine(args, widest, **keywords)
@@ -99,7 +100,7 @@ class DeployPipeline(SwiftDeploy):
     async def _chat(self, body: bytes) -> Record | Response:
         request = parse(ChatRequest, body)
         model = self._model(request.model)
-        most_calls = 0
+        most_calls: int | None = 0
         if request.tools:
             most_calls = None if request.parallel_tool_calls else 1
         if request.stream:
@@ -191,8 +192,10 @@ class DeployPipeline(SwiftDeploy):
         settings, head, usage = self._sampling(asked), replies.envelope(kind, model.name), replies.total_usage([])
         for index in range(len(rows) * asked.n):
             number, repeat = divmod(index, asked.n)
-            seed = None if settings.seed is None else (settings.seed + repeat) % 2**63
-            request, sampling = _request(rows[number]), replace(settings, n=1, best_of=None, seed=seed)
+            request, sampling = _request(rows[number]), copy.copy(settings)
+            sampling.n, sampling.best_of = 1, None
+            if settings.seed is not None:
+                sampling.seed = (settings.seed + repeat) % 2**63
             record, reply = _record(model, request, sampling), replies.Reply(sampling.stop, most_calls)
             earlier, length = usage, 0
             async with aclosing(await model.answer(self.infer_engine, request, sampling)) as chunks:

@@ -47,7 +47,7 @@ def test_a_name_that_resolves_anew_after_its_check_gets_no_request(host, monkeyp
 
 
 def test_what_a_host_sends_in_place_of_http_stays_from_the_client(host, monkeypatch):
-    monkeypatch.setattr(download, "_RETRY", 0)
+    monkeypatch.setattr(download, "_MOST_RETRIES", 0)
     host.content = b"hunter2\r\n"
     with pytest.raises(ValueError, match="hunter2") as caught:
         media.resolve(f"{host.url}/not-http")

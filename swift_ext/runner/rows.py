@@ -178,9 +178,9 @@ class Rows(Dataset[object]):
         """The entries of an item."""
         return [Group((index,))]
 
-    def fetch(self, pack: Pack, action: str = "skipped") -> Item | list[Item]:
-        """The item with its pixels, or nothing if it fails. `action` is what the record then says became of it."""
-        return next(iter(self._load(pack[0], action)), {})
+    def fetch(self, pack: Pack) -> Item | list[Item]:
+        """The item with its pixels, or nothing if it fails."""
+        return next(iter(self._load(pack[0], "skipped")), {})
 
     def _load(self, group: Group, action: str) -> list[Item]:
         """The group's rows that load. Each shares what was planned with the one before, as far as it still can."""
@@ -251,5 +251,5 @@ class Packs(Rows):
     def pack(self, index: int) -> Pack:
         return self.packs[index]
 
-    def fetch(self, pack: Pack, action: str = "skipped") -> list[Item]:
+    def fetch(self, pack: Pack) -> list[Item]:
         return [item for group in pack for item in self._load(group, "left out of its pack")]

@@ -152,5 +152,5 @@ def _merge(parts: Sequence[Any], tokens: Sequence[int], device: torch.device) ->
         return tuple(_merge(entries, tokens, device) for entries in zip(*parts, strict=True))
     if first.dim() == 1:
         return torch.cat(list(parts)).to(device)
-    total = sum(part.mean().double().cpu() * count for part, count in zip(parts, tokens, strict=True))
-    return (total / max(sum(tokens), 1)).float().to(device)
+    total = sum(float(part.mean()) * count for part, count in zip(parts, tokens, strict=True))
+    return torch.tensor(total / max(sum(tokens), 1), device=device)

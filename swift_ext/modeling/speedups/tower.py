@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 import torch
+from transformers import PreTrainedModel
 
 from swift_ext.modeling.caches.features import FeatureCache, tower_fingerprint
 from swift_ext.modeling.model import VisionLanguageModel
@@ -74,7 +75,8 @@ class CachedFeatures(Speedup):
 
     def _apply(self) -> None:
         encoder = self.model.vision_encoder()
-        described = f"{type(encoder.tower).__name__} {encoder.tower.config.to_json_string(use_diff=False)}"
+        tower: PreTrainedModel = encoder.tower
+        described = f"{type(tower).__name__} {tower.config.to_json_string(use_diff=False)}"
         cache = FeatureCache(self.folder, tower_fingerprint(encoder.tower_tensors(), described), self.cap_bytes)
         self._undo.callback(cache.flush)
         self._set(self.model.vision_stage, "store", cache)

@@ -11,11 +11,11 @@ from swift.model import ModelInfo, ModelLoader
 from swift.model.model_meta import get_matched_model_types
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from swift_ext.bridge.saving import export_notes
 from swift_ext.errors import SetupError
 from swift_ext.families.registry import FAMILIES
 from swift_ext.families.spec import Family
 from swift_ext.json_files import JsonObject, optional_json
+from swift_ext.saving import export_notes
 
 _family_folders: set[str] = set()
 """The checkpoints that have been recognised as a family's."""

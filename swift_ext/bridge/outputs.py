@@ -16,7 +16,7 @@ from swift.pipelines.export import SwiftExport
 from swift.pipelines.infer.infer import SwiftInfer
 from swift.pipelines.train.sft import SwiftSft
 from swift.utils import JsonlWriter, append_to_jsonl, is_master, safe_ddp_context
-from transformers import Trainer
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer
 
 from swift_ext import settings
 from swift_ext.bridge.job import job_of
@@ -25,8 +25,11 @@ from swift_ext.config import FILE_VARIABLE
 from swift_ext.data.inputs import files_of_rows, paths_in
 from swift_ext.data.records import Record
 from swift_ext.limits import SAVED_FILE
+from swift_ext.logs import dispensable
 from swift_ext.modeling.checkpoint import MODEL_FILES
 from swift_ext.outputs import OutputFile, OutputFolder, RunFolder, whole_file
+from swift_ext.saving import complete, export_notes
+from swift_ext.vllm.command import how_to_serve
 
 logger = logging.getLogger("swift_ext")
 
@@ -34,6 +37,7 @@ INPUT_FLAGS = (
     *("model_dir", "adapters", "ref_model", "ref_adapters", "reward_model", "teacher_model", "external_plugins"),
     *("dataset", "val_dataset", "cached_dataset", "cached_val_dataset", "custom_dataset_info"),
 )
+JSONL_LOGS = ("logging.jsonl", "completions.jsonl")
 SPLIT_FILE = "val_dataset.jsonl"
 CACHED_DATASET_FILES = ("val", SPLIT_FILE, "skipped_rows.jsonl")
 
@@ -191,3 +195,27 @@ def _staged(args: BaseArguments, folder: OutputFolder, outdated: Sequence[str]) 
             args.output_dir = str(folder.path)
             for each in loggers:
                 each.removeFilter(name_final_folder)
+
+
+def complete_export(
+    original: Callable[..., None],
+    model: PreTrainedModel | None,
+    processor: PreTrainedTokenizerBase,
+    output_dir: str,
+    **keywords: object,
+) -> None:
+    """Complete what `swift export` has saved."""
+    original(model, processor, output_dir, **keywords)
+    if family := family_of(processor):
+        complete(output_dir, processor)
+        if preparer := export_notes(processor).preparer:
+            folder = Path(output_dir)
+            print(how_to_serve(folder, family, preparer, OutputFolder.destination(folder)))
+
+
+def write_log_if_possible(original: Callable[[JsonlWriter, str], None], writer: JsonlWriter, text: str) -> None:
+    """ms-swift's record of losses or completions is no reason to end a job. Its other files are."""
+    if Path(writer.fpath).name not in JSONL_LOGS:
+        return original(writer, text)
+    with dispensable(writer.fpath):
+        original(writer, text)

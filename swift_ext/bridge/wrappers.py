@@ -27,7 +27,7 @@ from swift.tuners import Swift
 from swift.utils import JsonlWriter
 from transformers import AutoConfig
 
-from swift_ext.bridge import arguments, loader, outputs, safety, saving, terminal, tuners
+from swift_ext.bridge import arguments, loader, outputs, safety, tuners
 from swift_ext.bridge.datasets import joining, loading, planned, preprocessing
 from swift_ext.bridge.datasets.rewards import check_before_loading
 from swift_ext.bridge.job import job_of
@@ -84,12 +84,12 @@ PATCHES = (
     Patch(RowPreprocessor, "__call__", preprocessing.run_preprocessor),
     Patch(RowPreprocessor, "remove_useless_columns", preprocessing.keep_origin),
     Patch(import_module("swift.model.model_meta"), "_get_model_info", loader.recognise_first),
-    Patch(import_module("swift.pipelines.export.merge_lora"), "save_checkpoint", saving.complete_export),
-    Patch(import_module("swift.pipelines.export.quant"), "save_checkpoint", saving.complete_export),
+    Patch(import_module("swift.pipelines.export.merge_lora"), "save_checkpoint", outputs.complete_export),
+    Patch(import_module("swift.pipelines.export.quant"), "save_checkpoint", outputs.complete_export),
     Patch(ExportArguments, "_init_output_dir", outputs.leave_folder_to_claim),
     Patch(import_module("swift.pipelines.export.export"), "merge_lora", outputs.merge_whole),
     Patch(import_module("swift.pipelines.infer.infer"), "merge_lora", outputs.merge_whole),
-    Patch(JsonlWriter, "_write_buffer", terminal.write_log_if_possible),
+    Patch(JsonlWriter, "_write_buffer", outputs.write_log_if_possible),
     Patch(import_module("swift.pipelines.train.tuner"), "get_target_modules", tuners.follow_freeze_flags),
     Patch(Swift, "from_pretrained", tuners.open_adapter),
     Patch(PeftModel, "load_adapter", tuners.load_whole_adapter),

@@ -8,8 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from swift_ext import SetupError
-from swift_ext.bridge import saving
+from swift_ext import SetupError, saving
 from tests.chat_formats import PUBLISHED, needs_templates, published, rendered, tokenizer_with, with_template
 from tests.qwen import NO_THINKING, QWEN3, QWEN3_5
 from tests.support import chat, load, pieces_of, template_for

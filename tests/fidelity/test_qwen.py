@@ -16,8 +16,7 @@ from swift.model import get_model_processor
 from swift.model.model_meta import get_matched_model_meta, get_matched_model_types
 from swift.template import get_template
 
-from swift_ext import SetupError
-from swift_ext.bridge import saving
+from swift_ext import SetupError, saving
 from swift_ext.families.registry import FAMILIES
 from swift_ext.geometry.segments import Segment
 from swift_ext.modeling.attention import CuSeqLens

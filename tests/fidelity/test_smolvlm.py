@@ -14,8 +14,7 @@ from PIL import Image
 from swift.infer_engine import RequestConfig, TransformersEngine
 from swift.model import get_model_info_meta
 
-from swift_ext import RowError, SetupError, media
-from swift_ext.bridge import saving
+from swift_ext import RowError, SetupError, media, saving
 from tests.smolvlm import ROWS, assert_as_transformers, their_inputs
 from tests.support import (
     CLIP,

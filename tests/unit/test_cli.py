@@ -18,11 +18,11 @@ from hypothesis import strategies as st
 
 import swift_ext
 from swift_ext import RowError, SetupError
-from swift_ext.bridge.terminal import explain
 from swift_ext.cli import OWN_COMMANDS, SWIFT_COMMANDS, main, recipes, usage
 from swift_ext.cli.relay import Relay
 from swift_ext.config import Config
 from swift_ext.launch import Event, swift_command
+from swift_ext.terminal import explain
 from tests.support import ROOT, load
 
 

@@ -15,8 +15,7 @@ from swift.template import Template, TemplateMeta
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from swift_ext import limits
-from swift_ext.bridge import saving
+from swift_ext import limits, saving
 from swift_ext.bridge.patches import family_of
 from swift_ext.bridge.templates.encoded import Encoded, loaded_row
 from swift_ext.errors import SetupError

@@ -12,7 +12,7 @@ from datasets import Dataset, IterableDataset
 from swift.template import StdTemplateInputs, TemplateMeta
 from transformers import PreTrainedTokenizerBase
 
-from swift_ext.bridge import saving
+from swift_ext import saving
 from swift_ext.bridge.templates.base import FamilyTemplate
 from swift_ext.data import chat_templates
 from swift_ext.data.records import Message, Record

@@ -19,13 +19,13 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 from swift_ext import settings
 from swift_ext.bridge.datasets.joining import file_shares
 from swift_ext.bridge.patches import extend, family_of
-from swift_ext.bridge.terminal import say
 from swift_ext.bridge.training.costs import describe_step
 from swift_ext.data.shares import FileShare, describe_shares
 from swift_ext.families.registry import FAMILIES
 from swift_ext.json_files import optional_json
 from swift_ext.launch import Event, Mode, as_argument, is_our_plugin
 from swift_ext.modeling.parts import describe_learning
+from swift_ext.terminal import say
 
 logger = logging.getLogger("swift_ext")
 

@@ -32,7 +32,7 @@ from torch.utils.data import DataLoader, Dataset
 from transformers import TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput, rotate_checkpoints
 
-from swift_ext.bridge import saving
+from swift_ext import saving
 from swift_ext.bridge.job import job_of
 from swift_ext.bridge.patches import TrainerMixin, family_of
 from swift_ext.bridge.templates.rows import MediaTemplate

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
-from swift_ext.bridge.patches import family_of
 from swift_ext.data.chat_templates import set_default_thinking
 from swift_ext.data.reply_style import ReplyStyle
 from swift_ext.errors import SetupError
@@ -18,10 +15,6 @@ from swift_ext.families.spec import ChatFormat, Preparer
 from swift_ext.json_files import JsonObject, optional_json, read_json, write_json
 from swift_ext.limits import ROOT_KEY, SAVED_FILE, write_saved
 from swift_ext.modeling import checkpoint
-from swift_ext.outputs import OutputFolder
-from swift_ext.vllm.command import how_to_serve
-
-logger = logging.getLogger("swift_ext")
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
 
@@ -86,19 +79,3 @@ def _with_added_tokens(config: JsonObject, tokenizer: PreTrainedTokenizerBase) -
     config["additional_special_tokens"] = [each for each in tokenizer.all_special_tokens if each not in named.values()]
     config["added_tokens_decoder"] = {id_: each.__getstate__() for id_, each in tokenizer.added_tokens_decoder.items()}
     return config
-
-
-def complete_export(
-    original: Callable[..., None],
-    model: PreTrainedModel | None,
-    processor: PreTrainedTokenizerBase,
-    output_dir: str,
-    **keywords: object,
-) -> None:
-    """Complete what `swift export` has saved."""
-    original(model, processor, output_dir, **keywords)
-    if family := family_of(processor):
-        complete(output_dir, processor)
-        if preparer := export_notes(processor).preparer:
-            folder = Path(output_dir)
-            print(how_to_serve(folder, family, preparer, OutputFolder.destination(folder)))

@@ -7,17 +7,14 @@ import logging
 import re
 import sys
 import traceback
-from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from types import TracebackType
 
-from swift.utils import JsonlWriter
-
 from swift_ext import settings
 from swift_ext.errors import RowError, SetupError
 from swift_ext.launch import CACHE_REMEDY, Event, Mode
-from swift_ext.logs import dispensable, tolerate_lost_output
+from swift_ext.logs import tolerate_lost_output
 from swift_ext.redaction import redact
 
 LONGEST_INFO = 400
@@ -26,7 +23,6 @@ NOISE = re.compile(
     r"trust_remote_code=True|tokenizer has new PAD/BOS/EOS|`torch_dtype` is deprecated|mtime may not be reliable"
 )
 """Warnings of the libraries that a sound job gets too, and that no user can act on."""
-JSONL_LOGS = ("logging.jsonl", "completions.jsonl")
 WORKER_TRACEBACK = re.compile(r"Caught \w+ in DataLoader worker.*\n[\w.]+Error: ", re.DOTALL)
 
 
@@ -50,14 +46,6 @@ def say(text: str) -> None:
     print(text, flush=True)
     if settings.launch_mode() == Mode.RELAYED:
         Event("say", text).send()
-
-
-def write_log_if_possible(original: Callable[[JsonlWriter, str], None], writer: JsonlWriter, text: str) -> None:
-    """ms-swift's record of losses or completions is no reason to end a job. Its other files are."""
-    if Path(writer.fpath).name not in JSONL_LOGS:
-        return original(writer, text)
-    with dispensable(writer.fpath):
-        original(writer, text)
 
 
 class _ToLauncher(logging.Handler):

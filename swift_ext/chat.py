@@ -69,7 +69,8 @@ class Chat:
         """Once, so that a URL is not fetched at every turn and a picture may be drawn on afterwards."""
         if isinstance(value, list | tuple):
             return [self._find(frame) for frame in value]
-        return media.resolve(value, self._session.template.root_image_dir)
+        with self._session.job.settings.in_force():
+            return media.resolve(value, self._session.template.root_image_dir)
 
 
 def _listed(value: object) -> list[object]:

@@ -28,6 +28,8 @@ class Job:
     tuner: str = "lora"
     checkpoints: tuple[str, ...] = ()
     """The checkpoint to resume, or else the adapters. The first that remembers its training decides the template."""
+    resumes: bool = False
+    """Whether it goes on with a run, and does not only start from that run's weights."""
     output_dir: str | None = None
     ranks: int = 1
     """How many processes each take their own share of the rows."""
@@ -53,6 +55,10 @@ class Job:
     """The command line, of a job that was read in this process."""
     variables: Mapping[str, str] = field(default_factory=dict, repr=False)
     """What such a job's config and flags add to the environment. ms-swift and plugins see it only while they load."""
+
+    @property
+    def trains(self) -> bool:
+        return self.method is not None
 
     @property
     def embeds(self) -> bool:

@@ -116,8 +116,7 @@ def _launched_ranks(config: Config) -> int:
 def _as_in_training(template: MediaTemplate, job: Job, rows: Dataset | None) -> MediaTemplate:
     """The template as the job's trainer would use it on these training rows."""
     if rows is not None:
-        args = job.args
-        template = template.for_rows(rows, resumes=bool(args.resume_from_checkpoint) and not args.resume_only_model)
+        template = template.for_rows(rows, resumes=job.resumes)
     if job.method == "grpo":
         return PromptTemplate.of(template, job.args.reward_funcs)
     if job.method == "kto":

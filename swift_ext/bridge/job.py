@@ -102,6 +102,7 @@ def _make(args: BaseArguments) -> Job:
         method=_method(args),
         tuner=flag("tuner_type") or "lora",
         checkpoints=tuple(folder for folder in folders if isinstance(folder, str)),
+        resumes=bool(flag("resume_from_checkpoint")) and not flag("resume_only_model"),
         output_dir=flag("output_dir"),
         ranks=flag("global_world_size") or 1,
         workers=flag("dataset_num_proc") or 1,

@@ -49,7 +49,8 @@ def open_model(job: Job, weights: str | None = None, *, with_adapters: bool = Tr
             _, tokenizer = job.args.get_model_processor(model=weights, load_model=False)
     except (OSError, ValueError) as error:
         raise SetupError(f"{weights} cannot be opened: {error}") from error
-    checkpoint = remembered_checkpoint(job.checkpoints) or job.args.model_dir
+    with job.settings.in_force():
+        checkpoint = remembered_checkpoint(job.checkpoints) or job.args.model_dir
     template = build_template(job, tokenizer, checkpoint)
     return OpenModel(job, template, weights, with_adapters)
 

@@ -123,7 +123,8 @@ class Estimate:
         wanted = pays if settings.fused_layers is None else settings.fused_layers
         is_fused = wanted and costs.has_known_layers(self.args)
         return MemoryModel(
-            self.model_sizes, costs.memory_settings(self.args, settings, self.ranks, fused=is_fused, on_cpu=self.on_cpu)
+            self.model_sizes,
+            costs.memory_settings(self.data.job, self.args, self.ranks, fused=is_fused, on_cpu=self.on_cpu),
         )
 
     @cached_property

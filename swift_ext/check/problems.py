@@ -43,20 +43,28 @@ class Problem:
 
 def resizing(plan: MediaPlan, limits: Limits) -> RowError | None:
     """A warning for an image that loses most of its detail, or for any media that gains tokens and no detail."""
-    (width, height), (new_width, new_height) = plan.original, max(plan.sizes, key=math.prod)
-    scale, tiled = math.sqrt(new_width * new_height / (width * height)), bool(limits.max_num)
-    if plan.kind == "video" and scale > ENLARGED_ABOVE:
-        detail = f"The frames of {plan.sources[0].name} go from {width} x {height} to {new_width} x {new_height}."
-        lower = f", or set VIDEO_MIN_PIXELS to {width * height} or less" if limits.video_min_pixels else ""
-        return RowError("frames_enlarged", detail, f"That adds tokens and no detail. Use a larger original{lower}.")
-    if plan.kind != "image" or SHRUNK_BELOW <= scale <= ENLARGED_ABOVE:
-        return None
-    if scale > ENLARGED_ABOVE and media.image_header(plan.sources[0]).detail > 1:
-        return None  # A PDF's page is drawn at its new size, and gains detail.
-    detail = f"{plan.sources[0].name} goes from {width} x {height} to {new_width} x {new_height}."
+    width, height = plan.original
+    new_width, new_height = max(plan.sizes, key=math.prod)
+    scale = math.sqrt(new_width * new_height / (width * height))
+    name, change = plan.sources[0].name, f"from {width} x {height} to {new_width} x {new_height}"
+    if plan.kind == "video":
+        if scale <= ENLARGED_ABOVE:
+            return None
+        remedy = "That adds tokens and no detail. Use a larger original"
+        if limits.video_min_pixels:
+            remedy += f", or set VIDEO_MIN_PIXELS to {width * height} or less"
+        return RowError("frames_enlarged", f"The frames of {name} go {change}.", f"{remedy}.")
+    is_tiled = bool(limits.max_num)
     if scale < SHRUNK_BELOW:
-        limit = "MAX_NUM" if tiled else "--max_pixels"
-        return RowError("image_shrunk", detail, f"If its small details matter, raise {limit} or crop it.")
-    limit = "MAX_NUM" if tiled else "MIN_PIXELS"
-    remedy = "Use a larger original" + ("." if tiled and len(plan.grids) == 1 else f", or lower {limit}.")
-    return RowError("image_enlarged", detail, remedy)
+        limit = "MAX_NUM" if is_tiled else "--max_pixels"
+        remedy = f"If its small details matter, raise {limit} or crop it."
+        return RowError("image_shrunk", f"{name} goes {change}.", remedy)
+    # A PDF's page is drawn at its new size, and gains detail.
+    if scale > ENLARGED_ABOVE and media.image_header(plan.sources[0]).detail <= 1:
+        remedy = "Use a larger original"
+        if not is_tiled:
+            remedy += ", or lower MIN_PIXELS"
+        elif len(plan.grids) > 1:
+            remedy += ", or lower MAX_NUM"
+        return RowError("image_enlarged", f"{name} goes {change}.", f"{remedy}.")
+    return None

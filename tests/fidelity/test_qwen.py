@@ -204,9 +204,11 @@ TOOLED = {
 def test_boxes_tools_and_reasoning_are_written_as_by_the_built_in(family, boxes):
     """The newline after a reply is not taught, since it is never generated."""
     with environment({"QWENVL_BBOX_FORMAT": boxes}):
-        processor = get_model_processor(checkpoint(family), model_type=FAMILIES[family].beside, load_model=False)[1]
+        processor = get_model_processor(checkpoint(family), model_type=FAMILIES[family].builtin_type, load_model=False)[
+            1
+        ]
         built_in, ours = (
-            get_template(processor, template_type=FAMILIES[family].beside),
+            get_template(processor, template_type=FAMILIES[family].builtin_type),
             template_for(loaded(family)[1], {}),
         )
     built_in.set_mode("train")

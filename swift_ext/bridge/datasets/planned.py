@@ -26,7 +26,7 @@ logger = logging.getLogger("swift_ext")
 
 def survey_of(job: Job, split: str) -> Survey:
     """How the job goes through its "training" or "validation" rows before the first step."""
-    return Survey(skipped_on_all_ranks(job.args, split), job.workers)
+    return Survey(skipped_on_all_ranks(job, split), job.workers)
 
 
 def prepare(

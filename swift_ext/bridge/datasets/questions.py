@@ -112,7 +112,7 @@ def for_generation(
     template: MediaTemplate, rows: datasets.Dataset | datasets.IterableDataset, args: SftArguments
 ) -> Dataset[Record]:
     """The validation rows that `--predict_with_generate` can answer. The others are skipped."""
-    skipped = skipped_on_all_ranks(args, "validation")
+    skipped = skipped_on_all_ranks(job_of(args), "validation")
     answerable = partial(_answerable, template.for_inference(), SelfTest.of(job_of(args)))
     if isinstance(rows, datasets.IterableDataset):
         return _QuestionStream(rows, answerable, skipped)

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from swift.arguments import BaseArguments
 from swift.utils import is_master
 
 from swift_ext.data.groups import Splitter
 from swift_ext.data.skipped import FILTERED, SkippedRows
 from swift_ext.errors import RowError
+from swift_ext.job import Job
 
 __all__ = ["FILTERED", "READING", "Skip", "reading", "skipped_on_all_ranks"]
 
@@ -33,9 +33,9 @@ READING: ContextVar[Reading | None] = ContextVar("swift_ext_reading", default=No
 """Set while ms-swift loads datasets for one of our models."""
 
 
-def skipped_on_all_ranks(args: BaseArguments, split: str = "") -> SkippedRows:
+def skipped_on_all_ranks(job: Job, split: str = "") -> SkippedRows:
     """The record for rows that every rank meets, or that only the first does. The first names them."""
-    return SkippedRows(getattr(args, "output_dir", None), args.strict, quiet=not is_master(), split=split)
+    return SkippedRows(job.output_dir, job.strict, quiet=not is_master(), split=split)
 
 
 @contextmanager

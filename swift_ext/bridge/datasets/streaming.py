@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset
 
 from swift_ext.bridge.datasets.joining import CountedStream
 from swift_ext.bridge.datasets.skipping import skipped_on_all_ranks
+from swift_ext.bridge.job import job_of
 from swift_ext.bridge.templates.encoded import Encoded
 from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.data.records import Record
@@ -107,5 +108,5 @@ def encoded_stream(
     template: MediaTemplate, rows: datasets.IterableDataset, args: SftArguments, split: str, media: MediaLoader
 ) -> IterableDataset:
     """The rows as the trainer takes them: encoded as they are read, and packed if the flags say so."""
-    encoder, skipped = _Encoder(template, media), skipped_on_all_ranks(args, split)
+    encoder, skipped = _Encoder(template, media), skipped_on_all_ranks(job_of(args), split)
     return _PackedStream(encoder, rows, skipped, args) if args.packing else _Stream(encoder, rows, skipped)

@@ -65,7 +65,7 @@ class InferPipeline(SwiftInfer):
 
     @keeping_downloads()
     def infer_dataset(self) -> list[Record]:
-        self._skipped = skipped_on_all_ranks(self.args)
+        self._skipped = skipped_on_all_ranks(self.job)
         config, rows = self.args.get_request_config(), self._load_rows()
         self.infer_kwargs["metrics"] = [InferStats()]
         streams = bool(config and config.stream)

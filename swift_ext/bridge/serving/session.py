@@ -29,5 +29,6 @@ class Session:
         self.defaults = args.get_request_config()
 
     def reply(self, request: Record, **generation: object) -> str:
-        (response,) = self.engine.infer([request], replace(self.defaults, **generation), use_tqdm=False)
+        with self.job.settings.in_force():
+            (response,) = self.engine.infer([request], replace(self.defaults, **generation), use_tqdm=False)
         return str(response.choices[0].message.content)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from swift_ext.geometry.load import RowSize
 from swift_ext.geometry.plan import RowPlan
 from swift_ext.runner.collate import LoadedRow
 
@@ -34,11 +33,6 @@ def sequences(planned: Encoded | list[Encoded]) -> Iterator[tuple[str, Encoded]]
                 yield from (("negative", {key: each[n] for key, each in own.items()}) for n in range(count))
             else:
                 yield prefix.rstrip("_"), own
-
-
-def size_of(encoded: Encoded, joined_frames: bool) -> RowSize:
-    """The counts of all the sequences in `encoded`."""
-    return RowSize.of([row_plan(each) for _, each in sequences(encoded)], joined_frames)
 
 
 def as_encoded(plan: RowPlan) -> Encoded:

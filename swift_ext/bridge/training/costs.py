@@ -15,11 +15,10 @@ from swift.model import get_model_processor
 from swift.pipelines.train.tuner import TunerMixin
 from swift.utils import json_parse_to_dict
 
-from swift_ext.bridge.job import job_of
 from swift_ext.errors import SetupError
+from swift_ext.job import Job
 from swift_ext.modeling.costs.memory import FLOAT, MemorySettings
 from swift_ext.modeling.costs.sizes import ModelSizes
-from swift_ext.settings import Settings
 
 Arguments = SftArguments
 """For the checker, which does not import ms-swift itself."""
@@ -83,8 +82,9 @@ def has_known_layers(args: SftArguments) -> bool:
     return args.tuner_type in ("lora", "full") and not args.fsdp and not compiled
 
 
-def memory_settings(args: SftArguments, settings: Settings, ranks: int, *, fused: bool, on_cpu: bool) -> MemorySettings:
-    """`args.deepspeed` is the configuration itself by now, not its name."""
+def memory_settings(job: Job, args: SftArguments, ranks: int, *, fused: bool, on_cpu: bool) -> MemorySettings:
+    """`args` and `ranks` are the job's, or a change to them. `args.deepspeed` is the configuration, not its name."""
+    settings = job.settings
     weight = (args.torch_dtype or torch.float32).itemsize
     compute = 2 if args.bf16 or args.fp16 else weight
     zero = (args.deepspeed or {}).get("zero_optimization", {})
@@ -94,7 +94,6 @@ def memory_settings(args: SftArguments, settings: Settings, ranks: int, *, fused
     else:
         # ms-swift trains no weight in float16.
         learning = FLOAT if args.is_adapter or args.torch_dtype == torch.float16 else weight
-    method = getattr(args, "rlhf_type", None)
     lean_layers = settings.lean_layers and has_known_layers(args)
     return MemorySettings(
         weight_bytes=weight,
@@ -111,8 +110,8 @@ def memory_settings(args: SftArguments, settings: Settings, ranks: int, *, fused
         tower_checkpointing=bool(
             args.gradient_checkpointing if args.vit_gradient_checkpointing is None else args.vit_gradient_checkpointing
         ),
-        reference_model=method in ("dpo", "kto", "grpo") and args.tuner_type == "full",
-        full_logits=settings.share_prefix == 1 if method else job_of(args).full_logits,
+        reference_model=job.has_reference_model and args.tuner_type == "full",
+        full_logits=settings.share_prefix == 1 if job.is_rlhf else job.full_logits,
         fused_lora=lean_layers,
         selective_recompute=lean_layers,
         fused_layers=fused,

@@ -72,7 +72,7 @@ class Grpo(Sharing):
         if teacher is not None and family_of(teacher) is not template.family:
             raise SetupError(f"--teacher_model must be a {template.family.name} model too, to read the same batches.")
         self._prompter = PromptTemplate.of(template, [*self.job.args.reward_funcs, *(self.job.args.reward_model or ())])
-        self._skipped = skipped_on_all_ranks(self.job.args)
+        self._skipped = skipped_on_all_ranks(self.job)
         self._media = MediaLoader(template.preparer)
         splits = self._plan(args, train_dataset, eval_dataset)
         super().__init__(*arguments, args=args, template=template, **splits, **keywords)

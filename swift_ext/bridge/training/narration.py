@@ -18,6 +18,7 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 
 from swift_ext import settings
 from swift_ext.bridge.datasets.joining import file_shares
+from swift_ext.bridge.job import job_of
 from swift_ext.bridge.patches import extend, family_of
 from swift_ext.bridge.training.costs import describe_step
 from swift_ext.data.shares import FileShare, describe_shares
@@ -113,18 +114,19 @@ class _Narrator(TrainerCallback):
             Event("say", describe_metrics(logs, state.global_step, state.max_steps)).send()
 
     def _summary(self, args: TrainingArguments, state: TrainerState, weights: int) -> str:
-        job, rows = self.pipeline.args, self.pipeline.rows_read
-        data = ", ".join([*job.dataset, *job.cached_dataset])
-        batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+        job, rows = job_of(self.pipeline.args), self.pipeline.rows_read
+        flags = job.args
+        data = ", ".join([*flags.dataset, *flags.cached_dataset])
+        batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * job.ranks
         resumed = f", going on from step {state.global_step}" if state.global_step else ""
         lines = {
-            "Model": f"{job.model} ({job.model_type}, {str(job.torch_dtype).removeprefix('torch.')})",
-            "Tuning": f"{getattr(job, 'rlhf_type', 'supervised')}, {job.tuner_type}, {weights:,} weights learn",
-            "Learns": describe_learning(self.pipeline.model) if family_of(job) else "",
+            "Model": f"{flags.model} ({flags.model_type}, {str(flags.torch_dtype).removeprefix('torch.')})",
+            "Tuning": f"{job.method}, {job.tuner}, {weights:,} weights learn",
+            "Learns": describe_learning(self.pipeline.model) if job.family else "",
             "Data": data if rows is None else f"{data}, {rows:,} rows read",
             "Files": describe_shares(self.pipeline.shares) if len(self.pipeline.shares) > 1 else "",
             "Steps": f"{state.max_steps:,}, each of up to {describe_step(batch, job.packing)}{resumed}",
-            "Device": f"{args.world_size} x {args.device.type}",
+            "Device": f"{job.ranks} x {args.device.type}",
         }
         return "\n".join(f"{name:<8}{text}" for name, text in lines.items() if text)
 

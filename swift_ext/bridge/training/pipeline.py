@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from datasets import Dataset, IterableDataset
-from swift.arguments import SftArguments
 from swift.pipelines.train.kto import KTOPreprocessor
 from swift.pipelines.train.sft import SwiftSft
 from swift.utils import is_local_master, is_master
@@ -20,6 +19,7 @@ from swift_ext.bridge.datasets.splitting import leaks_between
 from swift_ext.bridge.datasets.streaming import encoded_stream
 from swift_ext.bridge.tuners import StepsLeft, check_what_learns
 from swift_ext.data.skipped import SkippedRows
+from swift_ext.job import Job
 from swift_ext.media import keeping_downloads
 from swift_ext.runner.media import MediaLoader
 from swift_ext.runner.schedule import Options
@@ -32,24 +32,22 @@ Split: TypeAlias = Dataset | IterableDataset | None
 class TrainingPipeline(SwiftSft):
     """Reads rows with their origins, plans and packs them, and accounts for each one that is left out."""
 
+    job: Job
+
     @property
     def _plans_rows(self) -> bool:
         """An export only stores rows, and a stream is encoded as it is read."""
-        return isinstance(self.args, SftArguments) and not self.args.streaming
+        return self.job.trains and not self.job.streaming
 
     def run(self) -> dict[str, object]:
         # An upload to the hub leaves out a name that starts with an underscore.
         with keeping_downloads(os.path.join(self.args.output_dir, "_downloads"), owner=is_local_master()):
             return super().run()
 
-    @property
-    def _resumes(self) -> bool:
-        return bool(self.args.resume_from_checkpoint) and not self.args.resume_only_model
-
     def _prepare_dataset(self) -> list[object]:
-        if isinstance(self.args, SftArguments) and is_local_master():
+        if self.job.trains and is_local_master():
             SkippedRows(self.args.output_dir).clear()
-        skipped = self._skipped = skipped_on_all_ranks(self.args)
+        skipped = self._skipped = skipped_on_all_ranks(self.job)
         try:
             with reading(skipped.skip, self.args.data_seed if self.args.dataset_shuffle else None):
                 return super()._prepare_dataset()
@@ -61,18 +59,19 @@ class TrainingPipeline(SwiftSft):
         splits = super()._get_dataset()
         if is_master() and (leaks := leaks_between(*splits, self.template.root_image_dir)):
             logger.warning("%s validation rows have media that training sees too. The first: %s", len(leaks), leaks[0])
-        is_kto = getattr(self.args, "rlhf_type", None) == "kto"
-        return tuple(map(preprocessing.with_kto_labels, splits)) if is_kto else splits
+        if self.job.method == "kto":
+            return tuple(map(preprocessing.with_kto_labels, splits))
+        return splits
 
     def _encode_dataset(self, train_dataset: Split, val_dataset: Split, pre_process: bool = True) -> list[Split]:
         splits = super()._encode_dataset(train_dataset, val_dataset, pre_process=pre_process and not self._plans_rows)
-        if not isinstance(self.args, SftArguments):
+        if not self.job.trains:
             # An export has just left out the rows that do not fit.
             self._skipped.check_share(sum(len(rows) for rows in (train_dataset, val_dataset) if rows is not None))
         return splits
 
     def _post_process_datasets(self, datasets: list[Split]) -> list[object]:
-        self.template = self.template.for_rows(datasets[0], resumes=self._resumes)
+        self.template = self.template.for_rows(datasets[0], resumes=self.job.resumes)
         args = self.args
         options, media = Options.of(self.job, self.template.max_length), MediaLoader(self.template.preparer)
         if options.share > 1 and options.obstacle:

@@ -166,7 +166,7 @@ class _Policies:
         """Read the free memory, choose for the `largest` batch with all ranks, and log the choice."""
         job, device = self.job, self.trainer.args.device
         sizes = ModelSizes.of(self.model, self.trainer.template.preparer.patches_per_token)
-        settings = memory_settings(job.args, job.settings, job.ranks, fused=self.is_fused, on_cpu=device.type == "cpu")
+        settings = memory_settings(job, job.args, job.ranks, fused=self.is_fused, on_cpu=device.type == "cpu")
         self.memory = MemoryModel(sizes, settings)
         self.free = min(free_memory(each, job.args.local_world_size) for each in self._devices())
         self.agreed = _least_of_all_ranks(self._affordable(largest), device)

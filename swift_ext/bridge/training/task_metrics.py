@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from swift.arguments import SftArguments
+from swift.arguments import RLHFArguments, SftArguments
 from swift.metrics import eval_metrics_map
 from swift.trainers import TrainingArguments
 
@@ -50,7 +50,7 @@ def _set_up(args: SftArguments, names: list[str]) -> None:
             f"--eval_metric {unknown[0]} is not known for this model. Give one or more of {', '.join(known)}, "
             f"or one of ms-swift's: {', '.join(eval_metrics_map)}."
         )
-    if getattr(args, "rlhf_type", None):
+    if isinstance(args, RLHFArguments):
         raise SetupError("`rlhf` does not take --eval_metric. Score its checkpoints with `swift-ext score`.")
     if not (args.val_dataset or args.cached_val_dataset or args.split_dataset_ratio):
         raise SetupError(f"--eval_metric {args.eval_metric} needs rows. Give --val_dataset or --split_dataset_ratio.")

@@ -30,6 +30,8 @@ from swift_ext.media.files import fingerprint
 
 MEDIA_KEYS = (*entries.COLUMNS, *entries.KINDS, *(f"{kind}_url" for kind in entries.KINDS))
 """What a row holds under these is media, whatever it looks like."""
+TEXT_KEYS = ("content", "value", "text", "query", "question", "prompt", "instruction", "response", "answer", "output")
+"""A question or a reply may end in logo.png, and still name no file."""
 MOST_THREADS, BATCH = 8, 64
 FEW_LOOK_ALIKES = 4
 """Up to this many are all compared with each other."""
@@ -165,8 +167,7 @@ def _named(value: object, is_media: bool) -> Iterator[tuple[object, bool]]:
         yield from _named((file.get("bytes") or file.get("path")) if isinstance(file, Mapping) else file, True)
     elif isinstance(value, Mapping):
         for key, each in value.items():
-            # A reply such as logo.png names no file of the row's.
-            if key in ("content", "value") and isinstance(each, str):
+            if key in TEXT_KEYS and isinstance(each, str):
                 yield from ((name, False) for name in IMG.findall(each))
             else:
                 yield from _named(each, str(key).lower() in MEDIA_KEYS)

@@ -75,7 +75,9 @@ def test_a_reported_input_is_read(name, check):  # noqa: F811
         reply = InferRequest.remove_response(row["messages"])
         assert shown(inference, inference.encode(row)) == (text.removesuffix(reply), colours)
     found = check(REPORTS / name, columns=columns)
-    assert (found.named, [row["total"] for row in found.row_tokens]) == (problems, totals)
+    # These files spell one conversation in several ways.
+    named = [each for each in found.named if each[2] != "repeated_row"]
+    assert (named, [row["total"] for row in found.row_tokens]) == (problems, totals)
 
 
 @pytest.mark.parametrize("name", ["chosen-rejected", "rejected-messages"])

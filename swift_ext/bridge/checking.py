@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import copy
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from datasets import Dataset
 from swift.arguments import BaseArguments, RLHFArguments, SftArguments
 from swift.dataset import DatasetLoader
-from swift.dataset.dataset_syntax import DatasetSyntax
 from swift.pipelines.utils import get_cached_dataset
 from swift.utils import safe_snapshot_download
 
 from swift_ext import register
+from swift_ext.bridge.datasets.loading import path_of, require_dataset
 from swift_ext.bridge.datasets.skipping import reading
 from swift_ext.bridge.job import lent_variables, parse_flags, read_job
 from swift_ext.bridge.models import open_model
@@ -23,7 +22,6 @@ from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.bridge.training.costs import zero_config
 from swift_ext.bridge.training.prompts import PromptTemplate
 from swift_ext.config import Config, flags_in
-from swift_ext.data import records
 from swift_ext.data.records import FileError
 from swift_ext.errors import RowError, SetupError
 from swift_ext.families.registry import FAMILIES
@@ -135,14 +133,9 @@ def _parse(words: list[str]) -> SftArguments:
         raise SetupError(f"{args.model} is a {args.model_type} model. The checker reads {', '.join(FAMILIES)}.")
     if not args.dataset and not args.cached_dataset:
         raise SetupError("Give --dataset.")
-    for path in map(_path, [*args.dataset, *args.val_dataset]):
-        if (records.is_supported(path) or os.path.isabs(path)) and not os.path.exists(path):
-            raise SetupError(f"There is no dataset {os.path.abspath(path)}.")
+    for dataset in (*args.dataset, *args.val_dataset):
+        require_dataset(dataset)
     return args
-
-
-def _path(entry: str) -> str:
-    return str(DatasetSyntax.parse(entry).dataset)
 
 
 def _load(args: SftArguments, dropped: list[RowError]) -> list[Dataset | None]:
@@ -155,10 +148,10 @@ def _load(args: SftArguments, dropped: list[RowError]) -> list[Dataset | None]:
         except FileError as error:
             dropped.append(error)
             file = error.origin.file if error.origin else ""
-            if file not in map(_path, [*args.dataset, *args.val_dataset]):
+            if file not in map(path_of, [*args.dataset, *args.val_dataset]):
                 return [None, None]
             args.dataset, args.val_dataset = (
-                [entry for entry in entries if _path(entry) != file] for entries in (args.dataset, args.val_dataset)
+                [entry for entry in entries if path_of(entry) != file] for entries in (args.dataset, args.val_dataset)
             )
             args.interleave_prob = None
         except (AssertionError, OSError, ValueError) as error:

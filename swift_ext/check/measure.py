@@ -78,7 +78,8 @@ def measure_all(data: TrainingData, decode: bool, workers: int | None) -> tuple[
     with _without_collecting_old_objects():
         for split, rows in data.splits.items():
             processes = max(1, min(workers or _default_workers(), len(rows)))
-            for index, outcome in map_rows(rows, partial(_measure, data, split, decode), processes):
+            # A forked worker need not import ms-swift and the plugins again.
+            for index, outcome in map_rows(rows, partial(_measure, data, split, decode), processes, "fork"):
                 measured.append(_numbered(outcome, split, index))
                 if isinstance(outcome, _Report):
                     for start in outcome.starts:

@@ -50,7 +50,7 @@ class _Chunks(Dataset[list[tuple[int, T | RowError]] | SetupError], Generic[T]):
 
 
 def map_rows(
-    rows: datasets.Dataset, examine: Callable[[Record], T], processes: int = 1
+    rows: datasets.Dataset, examine: Callable[[Record], T], processes: int = 1, start_method: str | None = None
 ) -> Iterator[tuple[int, T | RowError]]:
     """The index of each row, in order, and what `examine` makes of it or the error that it raises.
 
@@ -60,8 +60,8 @@ def map_rows(
     size = min(CHUNK_ROWS, len(rows) // (ranks * processes) + 1)
     # Every rank gets as many chunks, since they exchange each one. The last may be empty.
     starts = range(rank * size, len(rows) + rank * size, ranks * size)
-    workers = processes if processes > 1 else 0
-    chunks = DataLoader(_Chunks(rows, examine, starts, size), None, num_workers=workers, collate_fn=_unchanged)
+    workers = {"num_workers": processes, "multiprocessing_context": start_method} if processes > 1 else {}
+    chunks = DataLoader(_Chunks(rows, examine, starts, size), None, collate_fn=_unchanged, **workers)
     for chunk in tqdm(chunks, desc="Planning rows", unit="chunk", delay=2, disable=rank > 0):
         if isinstance(chunk, SetupError):
             raise chunk

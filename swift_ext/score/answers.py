@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from swift_ext.bridge.serving.scored_rows import ScoredRow
 from swift_ext.bridge.templates.references import scored_reference
 from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.data.entries import as_list
 from swift_ext.data.form import check_form
+from swift_ext.data.in_order import RowOrError
 from swift_ext.errors import RowError
 from swift_ext.metrics.lengths import check_reply
 from swift_ext.metrics.objects import THOUSANDTHS, Notation
@@ -32,7 +32,7 @@ class Answer:
     """The metrics that were chosen for other kinds of row."""
     places: tuple[int, ...] = ()
     """For an embedder: where the row's own passages rank, from 1."""
-    nearest: ScoredRow | None = None
+    nearest: RowOrError | None = None
     """For an embedder: the passage that ranks first."""
 
     @property
@@ -40,7 +40,7 @@ class Answer:
         """A row that fails counts as wrong, unless the fault is that a metric cannot use its reference."""
         return self.error is None or self.error.cause not in (UNSCORABLE, "reference_too_long")
 
-    def replied(self, reply: str, row: ScoredRow, cut: bool = False) -> Answer:
+    def replied(self, reply: str, row: RowOrError, cut: bool = False) -> Answer:
         """This answer with a reply, or with a fault if that is too long to compare."""
         try:
             check_reply(without_reasoning(reply))
@@ -48,7 +48,7 @@ class Answer:
             return self.failed(error, row)
         return replace(self, reply=reply, cut=cut)
 
-    def failed(self, error: RowError, row: ScoredRow) -> Answer:
+    def failed(self, error: RowError, row: RowOrError) -> Answer:
         """This answer with a fault. An image's error is shared by its rows, so each gets its own copy."""
         return replace(self, reply=None, error=error.at(row.origin))
 
@@ -73,7 +73,7 @@ class Run:
         return [answer.error for answer in self.answers if answer.error]
 
 
-def expected(row: ScoredRow, template: MediaTemplate | None) -> Answer:
+def expected(row: RowOrError, template: MediaTemplate | None) -> Answer:
     """The row's answer so far: only its reference, in the notation of `template`."""
     if row.error:
         return Answer(error=row.error)

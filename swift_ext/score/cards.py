@@ -10,9 +10,9 @@ from PIL import Image
 from rapidfuzz.distance import Indel
 
 from swift_ext import media
-from swift_ext.bridge.serving.scored_rows import ScoredRow
 from swift_ext.bridge.templates.references import find_media
 from swift_ext.data.entries import MediaEntry, as_list
+from swift_ext.data.in_order import RowOrError
 from swift_ext.errors import RowError
 from swift_ext.families.frames import evenly
 from swift_ext.metrics import Box
@@ -87,7 +87,7 @@ def marked_differences(reference: str, reply: str) -> tuple[Pieces, Pieces]:
     )
 
 
-def _search_card(row: ScoredRow, index: int, runs: Sequence[Run]) -> Card:
+def _search_card(row: RowOrError, index: int, runs: Sequence[Run]) -> Card:
     shown = [("Query", row, ""), ("Right passage", passages(row, "positive")[0], "")]
     for run in runs:
         if nearest := run.answers[index].nearest:
@@ -101,7 +101,7 @@ def _search_card(row: ScoredRow, index: int, runs: Sequence[Run]) -> Card:
     return Card(str(row.origin), figures, texts)
 
 
-def _question(row: ScoredRow) -> str:
+def _question(row: RowOrError) -> str:
     asked = [each["content"] for each in row.record.get("messages") or () if each["role"] == "user"]
     names = iter((row.record.get("objects") or {}).get("ref") or ())
     filled = [re.sub("<ref-object>", lambda tag: str(next(names, tag[0])), str(each)) for each in asked]
@@ -117,7 +117,7 @@ def _plain(text: str) -> Pieces:
     return [(_shortened(text), False)]
 
 
-def _outlines(row: ScoredRow, index: int, runs: Sequence[Run]) -> list[tuple[int, Outline]]:
+def _outlines(row: RowOrError, index: int, runs: Sequence[Run]) -> list[tuple[int, Outline]]:
     """The true boxes and each run's, each with the number of its image."""
     outlines = []
     for run in runs:
@@ -139,7 +139,7 @@ def _outlines(row: ScoredRow, index: int, runs: Sequence[Run]) -> list[tuple[int
     return outlines
 
 
-def _figures(run: Run, row: ScoredRow, outlines: Sequence[tuple[int, Outline]]) -> Iterator[Figure]:
+def _figures(run: Run, row: RowOrError, outlines: Sequence[tuple[int, Outline]]) -> Iterator[Figure]:
     """The row's media as stored. Stored replies can be scored without it, so a missing file is only remarked on."""
     entries = [
         (column, *each) for column in ("images", "videos") for each in enumerate(as_list(row.record.get(column)))
@@ -158,7 +158,7 @@ def _figures(run: Run, row: ScoredRow, outlines: Sequence[tuple[int, Outline]]) 
         yield Figure("Not shown.", f"The row has {len(entries) - MOST_FIGURES} more images or videos.")
 
 
-def _clip(run: Run, row: ScoredRow, value: object) -> Figure:
+def _clip(run: Run, row: RowOrError, value: object) -> Figure:
     entry = MediaEntry.of(value)
     if isinstance(entry.file, list):
         sources = [find_media(run.template, row.record, each) for each in entry.file]

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from swift_ext.bridge.serving.scored_rows import ScoredRow
 from swift_ext.bridge.templates.question import Question
 from swift_ext.bridge.templates.rows import MediaTemplate
+from swift_ext.data.in_order import RowOrError
 from swift_ext.errors import RowError
 from swift_ext.metrics.lengths import longest_in_tokens, reply_limit
 from swift_ext.metrics.reference import reply_text, split_reply
@@ -21,7 +21,7 @@ from swift_ext.score.stored import stored_replies
 class Questions:
     """A dataset's rows as one template asks them."""
 
-    def __init__(self, rows: Sequence[ScoredRow], template: MediaTemplate, judge: Judge) -> None:
+    def __init__(self, rows: Sequence[RowOrError], template: MediaTemplate, judge: Judge) -> None:
         self.rows, self.template = rows, template
         self.expected = judge.checked([expected(row, template) for row in rows])
         self._asked: dict[int, Question] = {}
@@ -52,7 +52,7 @@ class Questions:
         return answers
 
 
-def stored_answers(path: str, rows: Sequence[ScoredRow], judge: Judge, box_scale: str | None) -> list[Answer]:
+def stored_answers(path: str, rows: Sequence[RowOrError], judge: Judge, box_scale: str | None) -> list[Answer]:
     """Each row's answer from a file of replies."""
     replies = stored_replies(path, rows)
     answers = judge.checked([expected(row, None) for row in rows])

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from swift_ext import media, metrics
-from swift_ext.bridge.serving.scored_rows import ScoredRow
 from swift_ext.bridge.templates.references import find_media, notation_of
 from swift_ext.data.entries import MediaEntry, as_list
+from swift_ext.data.in_order import RowOrError
 from swift_ext.errors import SOURCE_KEY, RowError, SetupError
 from swift_ext.metrics import Score
 from swift_ext.metrics.fields import WHOLE
@@ -32,7 +32,7 @@ MEDIA_COLUMNS = ("images", "videos", "positive_images")
 TEXT_COLUMNS = ("messages", "tools", "positive_messages")
 
 
-def split_rows(rows: Sequence[ScoredRow], column: str) -> Split:
+def split_rows(rows: Sequence[RowOrError], column: str) -> Split:
     """The rows by their value in `column`, which at least one must have."""
     records = [{**(row.record.get(SOURCE_KEY) or {}), **row.record} for row in rows]
     if not any(column in record for record in records):
@@ -45,7 +45,7 @@ def split_rows(rows: Sequence[ScoredRow], column: str) -> Split:
     return dict(sorted(split.items()))
 
 
-def _identity(run: Run, row: ScoredRow, value: object) -> Hashable:
+def _identity(run: Run, row: RowOrError, value: object) -> Hashable:
     """A file's content, so that copies and other spellings of its path are one. A URL is not fetched for this."""
     file = MediaEntry.of(value).file
     if isinstance(file, list):
@@ -60,7 +60,7 @@ def _identity(run: Run, row: ScoredRow, value: object) -> Hashable:
 
 @dataclass
 class Results:
-    rows: Sequence[ScoredRow]
+    rows: Sequence[RowOrError]
     runs: Sequence[Run]
     metrics: Sequence[str]
     """The first ranks the runs."""
@@ -180,7 +180,7 @@ class Results:
         return found
 
 
-def drawn_notation(run: Run, answer: Answer, row: ScoredRow) -> Notation | None:
+def drawn_notation(run: Run, answer: Answer, row: RowOrError) -> Notation | None:
     """What takes the reply's boxes to the pixels of the stored images. None if those cannot be read."""
     if answer.reference and answer.reference.notation.sizes:
         return answer.reference.notation
@@ -190,7 +190,7 @@ def drawn_notation(run: Run, answer: Answer, row: ScoredRow) -> Notation | None:
         return None
 
 
-def boxes_in_pixels(run: Run, answer: Answer, row: ScoredRow) -> list[Json]:
+def boxes_in_pixels(run: Run, answer: Answer, row: RowOrError) -> list[Json]:
     """The reply's boxes on the stored images. One that matches no true box is taken to be on the first image."""
     matches = answer.reference.match(final_answer(answer.reply)) if answer.reference and answer.reply else []
     notation = drawn_notation(run, answer, row) if matches else None

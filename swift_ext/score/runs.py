@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from swift_ext.bridge.serving.checkpoints import Checkpoint, CheckpointSettings, SharedModel
-from swift_ext.bridge.serving.scored_rows import ScoredRow, load_rows
+from swift_ext.bridge.serving.scored_rows import load_rows
+from swift_ext.data.in_order import RowOrError
 from swift_ext.errors import SetupError
 from swift_ext.job import Job
 from swift_ext.score import searches
@@ -67,7 +68,7 @@ def _check_comparable(members: Sequence[CheckpointSettings]) -> None:
             )
 
 
-def _read(rows: Sequence[ScoredRow], options: ScoreOptions, judge: Judge) -> list[Run]:
+def _read(rows: Sequence[RowOrError], options: ScoreOptions, judge: Judge) -> list[Run]:
     files = [*options.predictions, *filter(None, [options.against])]
     runs = []
     for name, file in zip(short_names(files), files, strict=True):
@@ -78,7 +79,7 @@ def _read(rows: Sequence[ScoredRow], options: ScoreOptions, judge: Judge) -> lis
 
 
 def _answer(
-    members: Sequence[CheckpointSettings], rows: Sequence[ScoredRow], options: ScoreOptions, judge: Judge
+    members: Sequence[CheckpointSettings], rows: Sequence[RowOrError], options: ScoreOptions, judge: Judge
 ) -> list[Run]:
     sharing = defaultdict(list)
     for member in members:
@@ -96,7 +97,7 @@ def _answer(
 
 def _answer_together(
     shared: SharedModel,
-    rows: Sequence[ScoredRow],
+    rows: Sequence[RowOrError],
     options: ScoreOptions,
     judge: Judge,
     baseline: Checkpoint | None,

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from swift_ext.bridge.serving.batches import Output
-from swift_ext.bridge.serving.scored_rows import ScoredRow
 from swift_ext.bridge.templates.question import Question
 from swift_ext.bridge.templates.rows import MediaTemplate
+from swift_ext.data.in_order import RowOrError
 from swift_ext.errors import ORIGIN_KEY, RowError
 from swift_ext.metrics.retrieval import Query, ranking_tally, search
 from swift_ext.metrics.tally import Tally
@@ -18,12 +18,12 @@ from swift_ext.score.answers import Answer
 from swift_ext.score.asking import Outputs
 
 
-def passages(row: ScoredRow, side: str) -> list[ScoredRow]:
+def passages(row: RowOrError, side: str) -> list[RowOrError]:
     """The row's "positive" or "negative" passages, each as a row of its own."""
     columns = {name.removeprefix(f"{side}_"): each for name, each in row.record.items() if name.startswith(f"{side}_")}
     origin = {ORIGIN_KEY: row.record.get(ORIGIN_KEY)}
     return [
-        ScoredRow(row.origin, {**origin, **{name: each[index] for name, each in columns.items() if each}})
+        RowOrError(row.origin, {**origin, **{name: each[index] for name, each in columns.items() if each}})
         for index in range(len(columns.get("messages") or ()))
     ]
 
@@ -45,11 +45,11 @@ class _Search:
 class Searches:
     """A dataset's queries and passages as one template encodes them."""
 
-    def __init__(self, rows: Sequence[ScoredRow], template: MediaTemplate) -> None:
+    def __init__(self, rows: Sequence[RowOrError], template: MediaTemplate) -> None:
         self.rows, self.template = rows, template
         self.expected = [Answer(error=row.error) for row in rows]
         self._searches: dict[int, _Search] = {}
-        self._passages: dict[str, tuple[Question, ScoredRow]] = {}
+        self._passages: dict[str, tuple[Question, RowOrError]] = {}
         for index, row in enumerate(rows):
             try:
                 if not row.error:
@@ -57,7 +57,7 @@ class Searches:
             except RowError as error:
                 self.expected[index] = Answer().failed(error, row)
 
-    def _plan(self, row: ScoredRow) -> _Search:
+    def _plan(self, row: RowOrError) -> _Search:
         with self.template.adding_origin(row.record):
             positives, negatives = passages(row, "positive"), passages(row, "negative")
             unrelated = float(row.record.get("label", 1)) <= 0

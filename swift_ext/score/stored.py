@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from swift_ext.bridge.serving.scored_rows import ScoredRow
 from swift_ext.data import readers
+from swift_ext.data.in_order import RowOrError
 from swift_ext.data.records import FileError, Record
 from swift_ext.errors import Origin, RowError, SetupError
 from swift_ext.metrics.reference import named_columns, reply_text, split_reply, truth_column
@@ -31,7 +31,7 @@ class StoredReply:
     """The right reply in the notation of the model that answered, which `infer` writes beside its own."""
 
 
-def stored_replies(path: str, rows: Sequence[ScoredRow]) -> list[StoredReply]:
+def stored_replies(path: str, rows: Sequence[RowOrError]) -> list[StoredReply]:
     """Return each row's reply. Replies that name their rows are matched by that, and others by their order."""
     entries = _read(path)
     _refuse_own_references(path, rows, entries)
@@ -59,7 +59,7 @@ def _read(path: str) -> list[StoredLine]:
     return entries
 
 
-def _refuse_own_references(path: str, rows: Sequence[ScoredRow], entries: Sequence[StoredLine]) -> None:
+def _refuse_own_references(path: str, rows: Sequence[RowOrError], entries: Sequence[StoredLine]) -> None:
     """A file that is its own dataset needs the right answers beside its replies."""
     replies = {Origin.of(each): _reply(each).text for each in entries if isinstance(each, dict)}
     alike = []
@@ -80,7 +80,7 @@ def _named_origin(columns: Record) -> Origin | None:
     return Origin(file, int(line)) if file and isinstance(file, str) and line.isdecimal() else None
 
 
-def _by_origin(path: str, rows: Sequence[ScoredRow], entries: Sequence[StoredLine]) -> list[StoredLine] | None:
+def _by_origin(path: str, rows: Sequence[RowOrError], entries: Sequence[StoredLine]) -> list[StoredLine] | None:
     named: dict[Origin, Record] = {}
     for entry in entries:
         origin = _named_origin(entry) if isinstance(entry, dict) else None
@@ -124,7 +124,7 @@ def _same_file(file: str, others: set[str]) -> str | None:
     return nearest[0] if most and len(nearest) == 1 else None
 
 
-def _by_id(rows: Sequence[ScoredRow], entries: Sequence[StoredLine]) -> list[StoredLine] | None:
+def _by_id(rows: Sequence[RowOrError], entries: Sequence[StoredLine]) -> list[StoredLine] | None:
     """Match by a column whose values tell the replies apart, and that every row has a reply under."""
     for column in ID_COLUMNS:
         named = {str(each[column]): each for each in entries if isinstance(each, dict) and column in each}
@@ -135,7 +135,7 @@ def _by_id(rows: Sequence[ScoredRow], entries: Sequence[StoredLine]) -> list[Sto
     return None
 
 
-def _by_order(path: str, rows: Sequence[ScoredRow], entries: list[StoredLine]) -> list[StoredLine]:
+def _by_order(path: str, rows: Sequence[RowOrError], entries: list[StoredLine]) -> list[StoredLine]:
     if len(entries) != len(rows):
         raise SetupError(
             f"{path} has {len(entries):,} replies, and the dataset has {len(rows):,} rows. Give one line with a "
@@ -144,7 +144,7 @@ def _by_order(path: str, rows: Sequence[ScoredRow], entries: list[StoredLine]) -
     return entries
 
 
-def _first_misfit(rows: Sequence[ScoredRow], entries: Sequence[StoredLine]) -> ScoredRow | None:
+def _first_misfit(rows: Sequence[RowOrError], entries: Sequence[StoredLine]) -> RowOrError | None:
     """Return the first row whose question is not the one that is stored with its reply."""
     for row, entry in zip(rows, entries, strict=True):
         asked, answered = _question(row.record), _question(entry) if isinstance(entry, dict) else None

@@ -73,6 +73,7 @@ def test_a_failed_turn_leaves_the_conversation_as_it_was():
 def test_an_adapter_folder_brings_its_model_and_system_prompt(tmp_path):
     adapter = write_adapter(tmp_path / "tuned", "keye_vl", 0)
     saved = {"model": checkpoint("keye_vl"), "system": "Answer in French.", "swift_version": "4.6.0"}
+    saved["model_type"] = "keye_vl"
     Path(adapter.path, "args.json").write_text(json.dumps(saved))
     row = {"messages": [{"role": "system", "content": saved["system"]}, *chat("Who?")["messages"]]}
     wanted = Rig("keye_vl", NO_REUSE, adapters=[adapter.path]).ask(row)

@@ -66,10 +66,11 @@ def test_the_shell_overrides_a_config_as_it_was_when_the_job_was_made(monkeypatc
     assert check(job, workers=1).data.template.preparer.limits.max_pixels == SMALL
 
 
-def test_the_decoder_takes_its_time_limit_from_the_config():
-    write_rows(Path("rows.jsonl"), [chat("<video>What moves?", "Boxes.", videos=[CLIP])])
-    with pytest.raises(SetupError, match="SWIFT_EXT_DECODE_TIMEOUT is 'soon'"):
-        check(training_job({"SWIFT_EXT_DECODE_TIMEOUT": "soon"}), decode=True, workers=1)
+@pytest.mark.parametrize("workers", [1, 2])
+def test_the_decoder_takes_its_time_limit_from_the_config(workers):
+    write_rows(Path("rows.jsonl"), [chat(f"<video>{number}?", "Boxes.", videos=[CLIP]) for number in range(2)])
+    with pytest.raises(SetupError, match=r"^SWIFT_EXT_DECODE_TIMEOUT is 'soon'"):
+        check(training_job({"SWIFT_EXT_DECODE_TIMEOUT": "soon"}), decode=True, workers=workers)
 
 
 def test_a_plugin_sees_the_variables_of_its_config():

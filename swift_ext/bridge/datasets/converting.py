@@ -21,7 +21,7 @@ from swift_ext.data.records import Record
 from swift_ext.data.skipped import FILTERED
 from swift_ext.errors import ORIGIN_KEY, SOURCE_KEY, RowError, SetupError
 
-Batch = dict[str, list[Any]]
+ColumnBatch = dict[str, list[Any]]
 Outcome = tuple[str, Record | RowError]
 """A record's origin, and a row that it gives or else its error."""
 
@@ -33,7 +33,9 @@ STOCK = (MessagesPreprocessor, AlpacaPreprocessor, ResponsePreprocessor)
 _MESSAGES = MessagesPreprocessor()
 
 
-def convert_batch(preprocessor: RowPreprocessor, auto_mapping: bool, batch: Batch, options: Record) -> list[Outcome]:
+def convert_batch(
+    preprocessor: RowPreprocessor, auto_mapping: bool, batch: ColumnBatch, options: Record
+) -> list[Outcome]:
     """What becomes of each record. With `auto_mapping`, columns such as `question` stand for ms-swift's own."""
     if type(preprocessor).batched_preprocess is RowPreprocessor.batched_preprocess:
         with _without_advice():
@@ -44,7 +46,9 @@ def convert_batch(preprocessor: RowPreprocessor, auto_mapping: bool, batch: Batc
     return list(zip(origins, rows, strict=True))
 
 
-def _row_by_row(preprocessor: RowPreprocessor, auto_mapping: bool, batch: Batch, options: Record) -> Iterator[Outcome]:
+def _row_by_row(
+    preprocessor: RowPreprocessor, auto_mapping: bool, batch: ColumnBatch, options: Record
+) -> Iterator[Outcome]:
     """Our steps go between the preprocessor's own and ms-swift's checks, which drop keys and reorder boxes."""
     checking = copy.copy(preprocessor)
     checking.preprocess = partial(_convert, preprocessor, _aliases(preprocessor) if auto_mapping else {})

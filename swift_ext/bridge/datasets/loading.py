@@ -15,6 +15,7 @@ from datasets import Dataset, Features, Image, IterableDataset, List, Value, Vid
 from modelscope.hub.utils.utils import get_cache_dir
 from swift.arguments import BaseArguments, SftArguments
 from swift.dataset import AutoPreprocessor, DatasetLoader, DatasetMeta, RowPreprocessor, SubsetDataset
+from swift.dataset.dataset_syntax import DatasetSyntax
 from swift.utils import JsonlWriter, safe_ddp_context
 
 from swift_ext.bridge.datasets.converting import STOCK
@@ -24,7 +25,7 @@ from swift_ext.bridge.datasets.skipping import READING
 from swift_ext.bridge.patches import extend, family_of
 from swift_ext.data import arrow_column, entries, folders, readers, records
 from swift_ext.data.records import KEPT_SOLUTION, FileError, Outcomes, Record
-from swift_ext.errors import ORIGIN_KEY, Origin, RowError
+from swift_ext.errors import ORIGIN_KEY, Origin, RowError, SetupError
 
 Preprocess = Callable[..., Table]
 Read = Callable[[Sequence[str]], Outcomes]
@@ -34,6 +35,18 @@ MOST_OPEN_FILES = 32
 """How many of a folder's files a stream draws from at a time."""
 LEFT_TO_DATASETS = (".txt", ".text", ".arrow", ".xml", ".hdf5", ".lance", ".pandas")
 """The other endings for which ms-swift finds a loader in `datasets`."""
+
+
+def path_of(dataset: str) -> str:
+    """The file, folder or hub id in one value of `--dataset`, without its subset or count of rows."""
+    return str(DatasetSyntax.parse(dataset).dataset)
+
+
+def require_dataset(dataset: str) -> None:
+    """Refuse a file that does not exist, which ms-swift would look for on the hub."""
+    path = path_of(dataset)
+    if (records.is_supported(path) or os.path.isabs(path)) and not os.path.exists(path):
+        raise SetupError(f"There is no dataset {os.path.abspath(path)}.")
 
 
 def extend_loader(

@@ -18,7 +18,7 @@ from datasets import Dataset, IterableDataset
 from swift.dataset import RowPreprocessor
 from swift.utils import is_master, safe_ddp_context
 
-from swift_ext.bridge.datasets.converting import GIVEN_BOXES, STOCK, Batch, convert_batch
+from swift_ext.bridge.datasets.converting import GIVEN_BOXES, STOCK, ColumnBatch, convert_batch
 from swift_ext.bridge.datasets.joining import Table
 from swift_ext.bridge.datasets.skipping import READING, Skip
 from swift_ext.data import arrow_column, records, rules
@@ -92,7 +92,9 @@ def _first_pass(call: Callable[..., Table], preprocessor: RowPreprocessor, datas
     return call(writing, dataset, **options)
 
 
-def _as_cells(preprocessor: RowPreprocessor, auto_mapping: bool, version: int, given: Batch, **options: Any) -> Batch:
+def _as_cells(
+    preprocessor: RowPreprocessor, auto_mapping: bool, version: int, given: ColumnBatch, **options: Any
+) -> ColumnBatch:
     """`version` is only part of the cache's key."""
     batch = {name.removeprefix("__@"): values for name, values in dict(given).items()}
     if KEPT_SOLUTION in batch and HIDDEN_SOLUTION in batch:
@@ -135,7 +137,7 @@ def _filled(outcomes: Dataset, column: str) -> Iterator[str]:
         yield from filter(None, batch[column])
 
 
-def _as_columns(batch: Batch, columns: list[str], counts: BoxCounts) -> Batch:
+def _as_columns(batch: ColumnBatch, columns: list[str], counts: BoxCounts) -> ColumnBatch:
     outcomes = map(Cells, *(batch[name] for name in Cells._fields))
     rows = [cells.row(counts) for cells in outcomes if not cells.failure]
     return {name: [arrow_column.encode(row.get(name)) for row in rows] for name in columns}

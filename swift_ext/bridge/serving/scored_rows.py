@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 
 from swift.arguments.base_args.data_args import DataArguments
 from swift.dataset import load_dataset
-from swift.dataset.dataset_syntax import DatasetSyntax
 from swift.utils import import_external_file, json_parse_to_dict
 
+from swift_ext.bridge.datasets.loading import require_dataset
 from swift_ext.bridge.datasets.skipping import reading
 from swift_ext.bridge.flags import defaults
 from swift_ext.bridge.job import lent_variables, parse_flags, read_job
@@ -34,7 +34,6 @@ ORDER_FLAGS = (
     "remove_unused_columns",
 )
 """`swift infer` takes these too, but scoring reads every row whole and in order."""
-ScoredRow = RowOrError
 
 
 @dataclass
@@ -96,9 +95,7 @@ def load_rows(job: Job, datasets: Sequence[str]) -> list[RowOrError]:
 
 
 def _load(dataset: str, args: RowArguments) -> list[RowOrError]:
-    path = str(DatasetSyntax.parse(dataset).dataset)
-    if (records.is_supported(path) or os.path.isabs(path)) and not os.path.exists(path):
-        raise SetupError(f"There is no dataset {os.path.abspath(path)}.")
+    require_dataset(dataset)
     errors: list[RowError] = []
     try:
         with reading(errors.append):

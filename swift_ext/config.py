@@ -162,7 +162,7 @@ class _Float(float):
 
 
 _Loader.add_constructor("tag:yaml.org,2002:bool", lambda _, node: _Switch(node.value))
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
 _Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
 # YAML 1.1 takes 1e-6 for text.

@@ -254,7 +254,9 @@ class RunFolder:
         if resumed and _real(resumed) in map(_real, checkpoints):
             return cls(folder)
         if checkpoints and not overwrite:
-            last = max(checkpoints, key=lambda each: int(each.name.removeprefix("checkpoint-")))
+            # A job that was killed may have left its last one unfinished.
+            finished = [each for each in checkpoints if (each / "trainer_state.json").is_file()]
+            last = max(finished or checkpoints, key=lambda each: int(each.name.removeprefix("checkpoint-")))
             raise SetupError(
                 f"{folder} holds another job's checkpoints, which this one would replace or delete. Name another "
                 f"--output_dir, go on with {shlex.join(['--resume_from_checkpoint', str(last)])}, or add --overwrite "

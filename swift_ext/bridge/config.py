@@ -23,8 +23,8 @@ SHARED_WITH_DPO = ("sync_ref_model", "ref_model_sync_steps", "ref_model_mixup_al
 def unset_blank_keys(args: BaseArguments) -> None:
     """Unset what the config leaves blank. Bare `swift` has read it by now, and turned each blank into "None"."""
     config = _running_config()
-    for name, value in config.variables.items():
-        if value is None and os.environ.get(name) == "None":
+    for name, text in config.variables.items():
+        if text is None and os.environ.get(name) == "None":
             del os.environ[name]
     for field in fields(args):
         if config.flags.get(field.name) != () or getattr(args, field.name) not in ("None", ["None"]):

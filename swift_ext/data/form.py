@@ -6,7 +6,6 @@ Past this check, a `TypeError` or the like is a bug, and is not blamed on the ro
 from __future__ import annotations
 
 from numbers import Real
-from types import UnionType
 
 from swift_ext.data.entries import KINDS
 from swift_ext.data.records import Message, Record, describe
@@ -37,9 +36,9 @@ def _check_conversation(messages: object) -> None:
             raise RowError("malformed_row", detail, f"Use the roles {ROLES}.")
         calls_next = any(each["role"] == "tool_call" for each in messages[index + 1 : index + 2])
         _check_content(message, calls=calls_next or bool(message.get("tool_calls")))
-        _require("A message's loss", message.get("loss"), Real | None, "true or false")
-        _require("A message's loss_scale", message.get("loss_scale"), Real | None, "a number")
-        _require("A message's tool_call_id", message.get("tool_call_id"), str | int | None, "text")
+        _require("A message's loss", message.get("loss"), Real, "true or false")
+        _require("A message's loss_scale", message.get("loss_scale"), Real, "a number")
+        _require("A message's tool_call_id", message.get("tool_call_id"), (str, int), "text")
         _check_calls(message.get("tool_calls") or [])
 
 
@@ -58,16 +57,17 @@ def _check_content(message: Message, calls: bool) -> None:
 def _check_calls(calls: object) -> None:
     remedy = 'Write it as [{"id": "1", "function": {"name": "zoom", "arguments": {"times": 2}}}].'
     for call in calls if isinstance(calls, list) else [None]:
-        function = call.get("function", call) if isinstance(call, dict) else None
+        call = call if isinstance(call, dict) else {}
+        function = call.get("function", call)
         if not isinstance(function, dict) or "name" not in function:
             raise RowError("bad_tool_call", f"A message's tool_calls is {describe(calls)}.", remedy)
-        _require("A tool call's id", call.get("id"), str | int | None, "text")
+        _require("A tool call's id", call.get("id"), (str, int), "text")
 
 
 def _check_extras(row: Record, side: str) -> None:
-    _require(f"{side}chat_template_kwargs", row.get(f"{side}chat_template_kwargs") or None, dict | None, "an object")
+    _require(f"{side}chat_template_kwargs", row.get(f"{side}chat_template_kwargs") or None, dict, "an object")
     for name in ("enable_thinking", "preserve_thinking"):
-        _require(name, (row.get(f"{side}chat_template_kwargs") or {}).get(name), Real | None, "true or false")
+        _require(name, (row.get(f"{side}chat_template_kwargs") or {}).get(name), Real, "true or false")
     objects = row.get(f"{side}objects")
     if isinstance(objects, dict):
         for key in ("ref", "image_id"):
@@ -80,15 +80,15 @@ def _check_rejected(row: Record) -> None:
     if row.get("rejected_messages") is not None:
         _check_conversation(row["rejected_messages"])
     reply = row.get("rejected_response")
-    _require("rejected_response", reply, str | Real | list | None, "text, or a list of messages")
+    _require("rejected_response", reply, (str, Real, list), "text, or a list of messages")
     if isinstance(reply, list) and any(isinstance(each, dict) and "role" in each for each in reply):
         _check_conversation(reply)
     if row.get("rejected_messages") is None:
         for kind in KINDS:
             name = f"rejected_{kind}s"
-            _require(name, row.get(name) or None, str | list | dict | None, "a list of files")
+            _require(name, row.get(name) or None, (str, list, dict), "a list of files")
     _check_extras(row, "rejected_")
-    _require("margin", row.get("margin"), Real | str | None, "a number")
+    _require("margin", row.get("margin"), (Real, str), "a number")
 
 
 def _check_passages(row: Record, side: str) -> None:
@@ -96,10 +96,10 @@ def _check_passages(row: Record, side: str) -> None:
     passages = row.get(f"{side}messages")
     if passages is None:
         return
-    _require(f"{side}messages", passages, list | None, "a list of conversations")
+    _require(f"{side}messages", passages, list, "a list of conversations")
     for passage in passages:
         _check_conversation(passage)
-    _require("label", row.get("label"), Real | str | None, "a number")
+    _require("label", row.get("label"), (Real, str), "a number")
     for name in (side + each for each in OF_EACH_PASSAGE):
         values = row.get(name)
         if values is not None and (not isinstance(values, list) or len(values) != len(passages)):
@@ -116,6 +116,7 @@ def check_columns(row: Record) -> None:
             raise RowError("malformed_row", detail, "Add the passages, or rename that column with --columns.")
 
 
-def _require(name: str, value: object, kind: UnionType, wanted: str) -> None:
-    if not isinstance(value, kind):
+def _require(name: str, value: object, kind: type | tuple[type, ...], wanted: str) -> None:
+    """A part that is absent has no wrong type."""
+    if value is not None and not isinstance(value, kind):
         raise RowError("malformed_row", f"{name} is {describe(value)}.", f"Give {wanted}.")

@@ -21,6 +21,12 @@ def save_pretrained(self, folder, **_):
     os.kill(os.getpid(), 9)
 transformers.PreTrainedModel.save_pretrained = save_pretrained
 """
+FULL_FOR_TENSORBOARD = """
+from tensorboard.summary.writer.record_writer import RecordWriter
+def write(self, data):
+    raise OSError(28, "No space left on device")
+RecordWriter.write = write
+"""
 
 
 def content(folder):
@@ -61,6 +67,12 @@ def test_training_outlives_its_record_of_losses_and_keeps_a_config_in_its_own_fo
     log = jobs.job("sft", config, folder=tmp_path, dataset=rows, output_dir=".", torch_dtype="float32", max_steps=1).log
     assert log.count("logging.jsonl cannot be written") == 1
     assert (tmp_path / "checkpoint-1").is_dir() and config.read_bytes() == before
+
+
+def test_training_outlives_tensorboards_record(tmp_path):
+    (tmp_path / "full.py").write_text(FULL_FOR_TENSORBOARD)
+    run = train(tmp_path, "keye_vl", ROWS, report_to="tensorboard", external_plugins=tmp_path / "full.py")
+    assert run.log.count("TensorBoard's record cannot be written") == 1 and len(run.logged("loss")) == 4
 
 
 def test_infer_adds_to_no_old_replies_and_replaces_no_input(tmp_path):

@@ -21,7 +21,9 @@ from swift_ext.bridge.datasets.joining import file_shares
 from swift_ext.bridge.job import job_of
 from swift_ext.bridge.patches import extend, family_of
 from swift_ext.bridge.training.costs import describe_step
+from swift_ext.bridge.training.tensorboard import tolerate_lost_record
 from swift_ext.data.shares import FileShare, describe_shares
+from swift_ext.errors import SetupError
 from swift_ext.families.registry import FAMILIES
 from swift_ext.json_files import optional_json
 from swift_ext.launch import Event, Mode, as_argument, is_our_plugin
@@ -39,6 +41,8 @@ MINOR_METRICS = ("runtime", "per_second", "_time", "train_speed", "total_flos", 
 def narrate(pipeline: SwiftPipeline) -> None:
     """Under `swift-ext`, narrate any model's job. Under bare `swift`, only give our models their warnings."""
     args, launched = pipeline.args, bool(settings.launch_mode())
+    if launched and settings.overwrite() and not family_of(args):
+        raise SetupError(f"--overwrite would do nothing. {inactive_warning(args)}")
     if not is_local_master():
         return
     training = isinstance(pipeline, SwiftSft) and isinstance(args, SftArguments)
@@ -78,6 +82,7 @@ class NarratedTraining(SwiftSft):
         return training, validation
 
     def train(self, trainer: Trainer) -> dict[str, object]:
+        tolerate_lost_record(trainer)
         trainer.add_callback(_Narrator(self, trainer))
         return super().train(trainer)
 

@@ -21,7 +21,7 @@ from swift_ext.bridge.models import build_template, remembered_checkpoint
 from swift_ext.bridge.patches import family_of
 from swift_ext.bridge.training.grpo_arguments import check_grpo
 from swift_ext.bridge.training.task_metrics import set_up_task_metrics
-from swift_ext.bridge.tuners import refuse_tuner
+from swift_ext.bridge.training.tuners import refuse_tuner
 from swift_ext.errors import SetupError
 from swift_ext.families.registry import FAMILIES
 from swift_ext.families.spec import Family

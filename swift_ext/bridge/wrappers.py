@@ -27,7 +27,7 @@ from swift.tuners import Swift
 from swift.utils import JsonlWriter
 from transformers import AutoConfig
 
-from swift_ext.bridge import arguments, loader, outputs, safety, tuners
+from swift_ext.bridge import arguments, loader, outputs, safety
 from swift_ext.bridge.datasets import joining, loading, planned, preprocessing
 from swift_ext.bridge.datasets.rewards import check_before_loading
 from swift_ext.bridge.job import job_of
@@ -35,7 +35,7 @@ from swift_ext.bridge.patches import Patch, extend, family_of
 from swift_ext.bridge.serving import engine, restored, vllm_backend
 from swift_ext.bridge.serving.deploy import DeployPipeline
 from swift_ext.bridge.serving.infer import InferPipeline
-from swift_ext.bridge.training import trainer
+from swift_ext.bridge.training import trainer, tuners
 from swift_ext.bridge.training.narration import narrate
 from swift_ext.bridge.training.pipeline import TrainingPipeline
 

@@ -45,7 +45,7 @@ def packing_and_sharing(
 
 
 def _packing(options: Options, batch_size: int, sizes: Sequence[RowSize], packs: int) -> PackingSummary:
-    padding = _padding(sizes, batch_size, options.seed)
+    padding = 0 if options.turns else _padding(sizes, batch_size, options.seed)
     share = padding / (padding + sum(sum(size.lengths) for size in sizes))
     leaves, puts = ("leaves", "puts") if options.packing else ("would leave", "put")
     count = "1 pack" if packs == 1 else f"{packs:,} packs"
@@ -53,7 +53,7 @@ def _packing(options: Options, batch_size: int, sizes: Sequence[RowSize], packs:
         count = f"about {count}"
     summary = (
         f"Batches of {batch_size} hold {padding:,} padding tokens ({share:.1%} of all). "
-        f"--packing {leaves} none, and {puts} {len(sizes):,} rows in {count} of up to {options.capacity:,} tokens"
+        f"--packing {leaves} none, and {puts} {len(options.turns or sizes):,} rows in {count} of up to {options.capacity:,} tokens"
     )
     if options.ranks > 1:
         summary += f", for {options.ranks} ranks"
@@ -76,6 +76,10 @@ def _sharing(options: Options, lengths: Sequence[int], starts: Sequence[Tokens],
     """What sharing has `saved` in training, or else what it would save and why it is off."""
     enabled = options.sharing > 1
     most_rows = options.share if options.share > 1 else SUGGESTED_SHARING
+    if options.turns:
+        summary = f"The {len(lengths):,} sequences of {len(options.turns):,} rows' turns share their prefixes, which "
+        summary += f"saves {saved:,} of {sum(lengths):,} tokens ({saved / sum(lengths):.1%})."
+        return SharingSummary(enabled=True, rows=1, saved=saved, more_with_media_first=0, summary=summary)
     if not enabled:
         able = replace(options, packing=True, share=most_rows, streaming=False, full_logits=False)
         saved = schedule(lengths, starts, able).saved

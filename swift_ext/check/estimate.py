@@ -75,7 +75,7 @@ class Estimate:
 
     @property
     def padded(self) -> bool:
-        return not (self.args.packing or self.args.padding_free)
+        return not (self.args.packing or self.args.padding_free or self.data.options.turns)
 
     @cached_property
     def largest(self) -> Load:

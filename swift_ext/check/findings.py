@@ -179,7 +179,7 @@ def _serving(data: TrainingData, rows: Sequence[MeasuredRow]) -> Iterator[str]:
         if value != defaults[name]:
             yield f"{name.upper()} is {value:,} here and {defaults[name]:,} by default. Serve with the same limit."
     trained = template.template_meta.default_system or None
-    served = template.family.server_system
+    served = template.chat_format.server_system
     without_system = sum(not row.has_system for row in rows)
     if without_system and trained != served and not data.job.embeds:
         remedy = (

@@ -24,9 +24,9 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _CONVERSATIONS = ("messages", "rejected_messages", "rejected_response")
 _READ_KEYS = ("role", "content", "tool_calls", "loss", "loss_scale", "weight", "loss_weight")
 _METADATA = re.compile(
-    r"(.*_)?(u?u?id|name|type|index|time|timestamp|date|url|meta|metadata|reason|signature)s?|.*_at|.*(?-i:Id)"
+    r"(.*_)?(u?u?id|name|type|index|time|timestamp|date|url|meta|metadata|signature)s?|_.*|.*_at|.*(?-i:Id)"
     r"|created|model|lang|language|locale|status|source|author|recipient|object|usage|logprobs|cache_control"
-    r"|country|state|hashed_ip|header",
+    r"|country|state|hashed_ip|header|(finish|stop)_reason",
     re.IGNORECASE,
 )
 """Keys that say something about a message, and are no part of what it says."""
@@ -128,9 +128,10 @@ def _thinking_as_text(part: Record | str) -> Record | str:
 def _refuse_unread_text(message: Message) -> None:
     """Keys for media and its options are left to `unused`, which knows their remedies."""
     for key, value in message.items():
-        if key in _READ_KEYS or key in (*CLIP_OPTIONS, *SIZE_OPTIONS, *OTHER_OPTIONS) or _MEDIA_KEY.fullmatch(str(key)):
+        if key in _READ_KEYS or key in (*CLIP_OPTIONS, *SIZE_OPTIONS, *OTHER_OPTIONS):
             continue
-        if text := _text_in(key, value):
+        text = _text_in(key, value)
+        if len(text.split()) > (1 if _MEDIA_KEY.fullmatch(str(key)) else 0):
             detail = f"The key {key} of a message with the role {message['role']} holds text that nothing reads: "
             remedy = 'Move it into "content", or a reply\'s reasoning into "reasoning_content", or remove the key.'
             raise RowError("unread_text", f"{detail}{text[:60]!r}.", remedy)

@@ -220,10 +220,6 @@ class Family:
     """Other models that users take for this one, by architecture. They are refused by name."""
 
     @property
-    def server_system(self) -> str | None:
-        return self.chat_format.server_system
-
-    @property
     def opt_in(self) -> bool:
         """Whether it is used only when `--model_type` names it."""
         return self.builtin_type is not None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
 from torch import nn
 
@@ -76,6 +77,15 @@ def unfrozen_targets(model: VisionLanguageModel, targets: Sequence[str], frozen_
             )
         kept += [target] if len(free) == len(flags) else free
     return kept
+
+
+def refuse_separate_tower(adapter: str) -> None:
+    """Stop where only an adapter's LoRA would be applied, if `--tuner_type lora_llm` has saved a tower beside it."""
+    if Path(adapter, "vit.safetensors").is_file():
+        raise SetupError(
+            f"{adapter} also holds a trained vision tower, which would be left out here. Merge it first, with "
+            "`swift-ext export --merge_lora true --tuner_type lora_llm`."
+        )
 
 
 def linear_names(model: VisionLanguageModel, part: str) -> list[str]:

@@ -8,8 +8,10 @@ from safetensors.torch import load_file, save_file
 from swift.arguments.base_args.base_args import get_supported_tuners
 from swift.tuners import Swift
 
-from swift_ext.bridge.tuners import REFUSED_TUNERS, WORKING_TUNERS
+from swift_ext import SetupError
+from swift_ext.bridge.training.tuners import REFUSED_TUNERS, WORKING_TUNERS
 from tests import jobs
+from tests.checking import check  # noqa: F401
 from tests.qwen import QWEN2_5, QWEN3, QWEN3_5
 from tests.support import ROOT, SMOL, WIDE, assert_same, chat, checkpoint, collate, load, opt_in, template_for
 from tests.training import train, weights_in
@@ -18,11 +20,9 @@ ROWS = [chat("<image>What colour?", "<red>", images=[WIDE])] * 2
 OLDER = ROOT / "tests" / "cases" / "reports" / "older-adapter" / "adapter"
 
 
-def merge(folder, adapter, check=True, **options):
+def merge(folder, adapter, **options):
     output = folder / "merged"
-    return output, jobs.job(
-        "export", folder=folder, adapters=adapter, merge_lora=True, output_dir=output, check=check, **options
-    )
+    return output, jobs.job("export", folder=folder, adapters=adapter, merge_lora=True, output_dir=output, **options)
 
 
 def changed(folder, family):
@@ -43,7 +43,6 @@ def test_each_tuner_is_either_tested_or_refused(tmp_path):
         (QWEN3, "lora_llm", {}),
         (SMOL, "lora_llm", {}),
         (QWEN2_5, "adalora", {}),
-        (QWEN2_5, "lora", {"use_swift_lora": True}),
         (QWEN3, "vera", {"target_modules": ["q_proj", "v_proj"]}),
         (QWEN3_5, "boft", {}),
         (QWEN3, "fourierft", {"fourier_n_frequency": 100}),
@@ -63,7 +62,10 @@ def test_a_tuner_trains_resumes_and_merges(tmp_path, family, tuner, options):
     moved = changed(merged, family)
     assert any(name.startswith(model.decoder_name) for name in moved)
     assert any(name.startswith(model.tower_name) for name in moved) == (tuner == "lora_llm")
-    if tuner != "lora_llm":
+    if tuner == "lora_llm":
+        with pytest.raises(SetupError, match="also holds a trained vision tower"):
+            Swift.from_pretrained(model, str(whole.last))
+    else:
         batch = collate(template_for(tokenizer, mode="transformers"), [chat("Which?")])
         tuned = Swift.from_pretrained(model, str(whole.last))
         assert_same(load(family, merged)[0](**batch).logits, tuned(**batch).logits, 1e-4)
@@ -97,11 +99,14 @@ def test_an_adapter_that_matches_no_module_is_refused(tmp_path):
         ),
         ({"target_modules": ["q_proj", "v_proj"], "freeze_vit": False}, "--freeze_vit false would do nothing"),
         ({"target_modules": ["q_proj", "qkv"]}, "Add --freeze_vit false"),
+        ({"use_swift_lora": True}, "--use_swift_lora does not work"),
         ({"tuner_type": "vera"}, "Add --target_modules q_proj v_proj"),
         ({"tuner_type": "lora_llm", "freeze_vit": True}, "--freeze_vit would do nothing"),
     ],
 )
-def test_a_flag_that_would_teach_nothing_stops_with_its_remedy(tmp_path, options, said):
+def test_a_flag_that_would_teach_nothing_stops_with_its_remedy(tmp_path, check, options, said):  # noqa: F811
+    found = check(ROWS, family=QWEN3, **opt_in(QWEN3), **options)
+    assert found.code != 0 and said in found.err
     run = train(tmp_path, QWEN3, ROWS, check=False, lora_dropout=None, **options)
     assert not run.result.ok and said in run.log
 

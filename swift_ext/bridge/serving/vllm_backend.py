@@ -14,6 +14,7 @@ from swift_ext.bridge.patches import extend, family_of
 from swift_ext.errors import SetupError
 from swift_ext.families.spec import Family
 from swift_ext.json_files import JsonObject, read_json
+from swift_ext.modeling.parts import refuse_separate_tower
 from swift_ext.vllm.support import MERGE_FIRST, vllm_applies
 
 
@@ -37,6 +38,7 @@ def check_adapters(original: Callable[[InferArguments], JsonObject], args: Infer
 
 def check_adapter(folder: str, family: Family, max_rank: int) -> None:
     """Raise a `SetupError` unless vLLM will apply the whole adapter."""
+    refuse_separate_tower(folder)
     config = read_json(Path(folder, "adapter_config.json"))
     refuse_dropped(load_peft_weights(folder, "cpu"), family, folder, MERGE_FIRST)
     if (rank := max([config["r"], *(config.get("rank_pattern") or {}).values()])) > max_rank:

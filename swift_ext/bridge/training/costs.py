@@ -15,10 +15,13 @@ from swift.model import get_model_processor
 from swift.pipelines.train.tuner import TunerMixin
 from swift.utils import json_parse_to_dict
 
+from swift_ext.bridge.training.tuners import check_what_learns
 from swift_ext.errors import SetupError
 from swift_ext.job import Job
 from swift_ext.modeling.costs.memory import FLOAT, MemorySettings
 from swift_ext.modeling.costs.sizes import ModelSizes
+from swift_ext.modeling.model import VisionLanguageModel
+from swift_ext.modeling.parts import own_model
 
 Arguments = SftArguments
 """For the checker, which does not import ms-swift itself."""
@@ -45,7 +48,19 @@ def with_flags(args: SftArguments, flags: Mapping[str, object]) -> SftArguments:
 
 
 def meta_model_sizes(args: SftArguments, patches_per_token: int) -> ModelSizes:
-    """The sizes of the model that the checker's `args` would train, with a new adapter. No weight is read or made."""
+    """The sizes of the model that the checker's `args` would train, with a new adapter."""
+    return ModelSizes.of(_meta_model(args), patches_per_token)
+
+
+def check_tuning(args: SftArguments) -> None:
+    """Stop, as training would, at flags that leave a part or a new token unable to learn."""
+    is_usual = args.freeze_vit and args.freeze_aligner and args.target_modules == ["all-linear"]
+    if args.tuner_type in ("lora", "lora_llm", "full") and (args.new_special_tokens or not is_usual):
+        check_what_learns(args, _meta_model(args))
+
+
+def _meta_model(args: SftArguments) -> VisionLanguageModel:
+    """No weight is read or made."""
     args = copy.copy(args)
     args.adapters, args.resume_from_checkpoint, args.quant_method = [], None, None
     args.freeze_parameters, args.trainable_parameters = [*args.freeze_parameters], [*args.trainable_parameters]
@@ -60,7 +75,7 @@ def meta_model_sizes(args: SftArguments, patches_per_token: int) -> ModelSizes:
         except ValueError as error:
             raise SetupError(f"Training could not set up --tuner_type {args.tuner_type}: {error}") from error
     model.freeze_unused()
-    return ModelSizes.of(model, patches_per_token)
+    return own_model(model)
 
 
 def describe_step(size: int, packing: bool) -> str:

@@ -2,6 +2,8 @@
 
 import json
 import re
+from itertools import pairwise
+from os.path import commonprefix
 
 import pytest
 from datasets import Dataset
@@ -99,6 +101,8 @@ def test_every_way_to_write_a_reasoned_call_gives_the_same_tokens(tmp_path):
         (turn("assistant", "A", thought="Hm."), "unread_text"),
         (turn("assistant", "A", steps=[{"type": "text", "text": "Hm."}]), "unread_text"),
         (turn("assistant", None, tool_calls=[ZOOM], analysis="Hm."), "unread_text"),
+        (turn("assistant", "A", reason="Hm.", finish_reason="stop"), "unread_text"),
+        (turn("assistant", "A", image_caption="A red square."), "unread_text"),
         (turn("user", "A", reasoning="Hm."), "unread_text"),
         (turn("assistant", "A", id="a", messageId="b", name="c", created_at="d", metadata={"by": "e"}, n=1), None),
         (turn("assistant", "A", reasoning="Hm.", reasoning_content="No."), "bad_reasoning"),
@@ -131,6 +135,13 @@ def test_each_turn_is_taught_once_after_the_prompt_that_a_server_gives_it():
         assert text == texts(server, asked)[0] + taught[number].removeprefix("<think>\n")
     assert template.splits_turns(Dataset.from_list([chat("A", "B"), chat("A", "B", "C", "D")]))
     assert not template.splits_turns(Dataset.from_list([chat("A", "B")]))
+
+
+def test_the_checker_counts_a_rows_turns_as_training_does(check):  # noqa: F811
+    pieces = template_for(QWEN3_5).plan(REASONED)
+    common = sum(len(commonprefix([a["input_ids"], b["input_ids"]])) for a, b in pairwise(pieces))
+    found = check([REASONED] * 2, family=QWEN3_5, gradient_accumulation_steps=1, num_train_epochs=1, **opt_in(QWEN3_5))
+    assert (found.code, found.sharing["saved"], found.plan["steps"]) == (0, 2 * common, 2)
 
 
 def test_flags_and_marks_decide_which_turns_get_a_sequence():

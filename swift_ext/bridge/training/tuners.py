@@ -22,8 +22,6 @@ from swift_ext.modeling.older_adapters import with_current_names
 REFUSED_TUNERS = ("adapter", "bone", "dummy", "ia3", "llamapro", "longlora", "reft")
 """These need modules of other models, or a package or class that is gone."""
 WORKING_TUNERS = ("lora", "full", "lora_llm", "adalora", "boft", "fourierft", "vera")
-TOWER_FILE = "vit.safetensors"
-"""Where `--tuner_type lora_llm` keeps the tower and the projector."""
 
 
 def refuse_tuner(args: BaseArguments) -> None:
@@ -36,6 +34,8 @@ def refuse_tuner(args: BaseArguments) -> None:
         )
     if not trains:
         return
+    if args.use_swift_lora:
+        raise SetupError("--use_swift_lora does not work with this version of peft. Leave it out to use peft's LoRA.")
     if args.tuner_type == "adalora" and args.resume_from_checkpoint:
         raise SetupError(
             "--tuner_type adalora cannot be resumed, since peft saves its adapter without the ranks that it has "
@@ -92,11 +92,7 @@ def open_adapter(
     """Open an adapter whatever version of transformers named its tensors."""
     if not family_of(model):
         return original(model, model_id, *arguments, **keywords)
-    if Path(model_id, TOWER_FILE).is_file():
-        raise SetupError(
-            f"{model_id} also holds a trained vision tower, which would be left out here. Open it alone, with "
-            "--adapters and --tuner_type lora_llm, or merge it first with `swift-ext export --merge_lora true`."
-        )
+    parts.refuse_separate_tower(model_id)
     with with_current_names(parts.own_model(model), Path(model_id)) as folder:
         return original(model, str(folder), *arguments, **keywords)
 

@@ -169,7 +169,7 @@ def _add_results(image: Labelled, results: list[Record], where: str, remarks: Re
 
 
 def _answer(value: Record) -> Answer:
-    given = next((value[key] for key in ANSWERS if key in value), [])
+    given: object = next((value[key] for key in ANSWERS if key in value), [])
     # A choice in a taxonomy is the path to it.
     items = given if isinstance(given, list) else [given]
     texts = [" > ".join(map(str, item)) if isinstance(item, list) else str(item) for item in items]

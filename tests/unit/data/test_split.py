@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from random import Random
 
+import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -122,6 +123,18 @@ def test_copies_of_forms_are_found_and_other_forms_are_not_copies():
     ways = [(1, 40), (0.5, None), (0.5, None), (0.7, 70), (0.7, 70), (0.6, None, Image.Resampling.NEAREST), (1.5, 85)]
     contents = [*map(copy_of, forms), *(copy_of(picture, *way) for picture, way in zip(forms, ways, strict=False))]
     assert copies_among(contents) == {(number, 8 + number) for number in range(len(ways))}
+
+
+def test_a_clip_that_is_encoded_again_is_a_copy(tmp_path):
+    clip = media.resolve(CLIP)
+    frames = list(media.read_frames(clip, range(media.video_header(clip).frames)))
+    for name, order in (("again.mkv", frames), ("backwards.mkv", frames[::-1])):
+        with av.open(str(tmp_path / name), "w") as container:
+            stream = container.add_stream("mpeg4", 10, width=frames[0].shape[1], height=frames[0].shape[0])
+            for frame in order:
+                container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+            container.mux(stream.encode())
+    assert copies_among([CLIP, tmp_path / "again.mkv", tmp_path / "backwards.mkv"]) == {(0, 1)}
 
 
 def test_plain_colours_are_not_copies():

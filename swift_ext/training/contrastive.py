@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -60,18 +60,8 @@ class InfoNce:
 
     def validation_loss(self, rows: Sequence[EmbeddedRow]) -> Tensor:
         """The mean loss of the queries, each against every distinct passage of `rows`."""
-        passages = distinct_passages(rows)
-        candidates = _Candidates(list(passages), torch.stack(list(passages.values())))
-        matches = _matches(rows)
-        asking = [row for row in rows if row.label]
-        step = max(1, CHUNK_SIMILARITIES // len(passages))
-        total = torch.zeros((), dtype=torch.float64)
-        for start in range(0, len(asking), step):
-            chunk = asking[start : start + step]
-            queries, positives = _stack(chunk, 0), _stack(chunk, 1)
-            negatives = candidates.similarities(queries, [matches[row.keys[0]] for row in chunk])
-            total += self._cross_entropy((queries * positives).sum(1), [negatives]).double().sum()
-        return total / len(asking)
+        losses = [self._cross_entropy(own, [negatives]) for own, negatives in _against_all_passages(rows)]
+        return torch.cat(losses).double().mean()
 
     def _losses(self, rows: Sequence[EmbeddedRow]) -> Tensor:
         """Each row's loss, with the passages of all `rows` as negatives."""
@@ -95,6 +85,36 @@ class InfoNce:
     def _cross_entropy(self, own: Tensor, negatives: Sequence[Tensor]) -> Tensor:
         logits = torch.cat([own[:, None], *negatives], dim=1) / self.temperature
         return -F.log_softmax(logits, dim=1)[:, 0]
+
+
+def similarity_figures(rows: Sequence[EmbeddedRow]) -> dict[str, float]:
+    """The queries' mean similarity to their passages and to all others, and their mean lead over the nearest other."""
+    positives, margins = [], []
+    negative_sum = negative_count = 0.0
+    for own, negatives in _against_all_passages(rows):
+        counted = negatives != -torch.inf
+        positives.append(own)
+        margins.append((own - negatives.amax(1))[counted.any(1)])
+        negative_sum += float(negatives[counted].sum())
+        negative_count += int(counted.sum())
+    figures = {"mean_pos": float(torch.cat(positives).mean())}
+    if negative_count:
+        figures.update(mean_neg=negative_sum / negative_count, margin=float(torch.cat(margins).mean()))
+    return figures
+
+
+def _against_all_passages(rows: Sequence[EmbeddedRow]) -> Iterator[tuple[Tensor, Tensor]]:
+    """For a chunk of queries at a time, their similarities to their own passage and to each distinct other one."""
+    passages = distinct_passages(rows)
+    candidates = _Candidates(list(passages), torch.stack(list(passages.values())))
+    matches = _matches(rows)
+    asking = [row for row in rows if row.label]
+    step = max(1, CHUNK_SIMILARITIES // len(passages))
+    for start in range(0, len(asking), step):
+        chunk = asking[start : start + step]
+        queries, positives = _stack(chunk, 0), _stack(chunk, 1)
+        negatives = candidates.similarities(queries, [matches[row.keys[0]] for row in chunk])
+        yield (queries * positives).sum(1), negatives
 
 
 def distinct_passages(rows: Sequence[EmbeddedRow]) -> dict[Hashable, Tensor]:

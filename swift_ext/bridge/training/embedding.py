@@ -25,7 +25,7 @@ from swift_ext.metrics import retrieval
 from swift_ext.runner.collate import Batch
 from swift_ext.swapping import swapped
 from swift_ext.training.batch_info import BatchInfo
-from swift_ext.training.contrastive import EmbeddedRow, InfoNce, distinct_passages
+from swift_ext.training.contrastive import EmbeddedRow, InfoNce, distinct_passages, similarity_figures
 from swift_ext.training.validation import Predict, Prediction, Validation
 
 KEYS = "swift_ext_keys"
@@ -73,7 +73,9 @@ class Embedding(TrainerMixin):
         return _KeyCollator(super()._get_data_collator(args, template))
 
     def create_loss_and_eval_metric(self, args: TrainingArguments) -> dict[str, object]:
-        found = super().create_loss_and_eval_metric(args)
+        # ms-swift's "infonce" metric takes copies for negatives too. `EmbeddingValidation` computes its figures.
+        with swapped(args, "eval_metric", None if args.eval_metric == "infonce" else args.eval_metric):
+            found = super().create_loss_and_eval_metric(args)
         self.uses_infonce = loss_map.get(args.loss_type) is InfonceLoss
         return {**found, "compute_loss_func": _InfoNceLoss()} if self.uses_infonce else found
 
@@ -149,10 +151,13 @@ class EmbeddingValidation(Validation[EmbeddedRow]):
         return (None, None, None) if loss_only else (None, vectors, labels), rows
 
     def _figures(self, kept: list[EmbeddedRow]) -> dict[str, float]:
-        ranks_passages = self.trainer.uses_infonce or task_metrics(self.trainer.args)
+        wants_similarities = self.trainer.args.eval_metric == "infonce"
+        ranks_passages = self.trainer.uses_infonce or wants_similarities or task_metrics(self.trainer.args)
         if ranks_passages and not any(row.label for row in kept):
             raise SetupError("Every validation pair is labelled 0, so no query has a passage to find. Add some.")
         figures = {"loss": self._loss(kept)}
+        if wants_similarities:
+            figures.update(similarity_figures(kept))
         if task_metrics(self.trainer.args):
             figures.update(_retrieval_scores(kept))
         return figures

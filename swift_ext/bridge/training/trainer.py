@@ -58,6 +58,8 @@ from swift_ext.training.steps import StepGuard, spread_to_gradients
 from swift_ext.training.throughput import Throughput
 from swift_ext.training.validation import Prediction, Validation
 
+Metrics = dict[str, defaultdict[str, MeanMetric]]
+"""ms-swift's running means, for "train" and for "eval"."""
 PREFERENCE = {"dpo": SharedDpo, "orpo": SharedWithoutReference, "cpo": SharedWithoutReference, "kto": SharedKto}
 
 
@@ -86,7 +88,7 @@ class Trainer(TrainerMixin):
     """States the order of a run's steps. Its methods stand in the order in which transformers calls them."""
 
     job: Job
-    custom_metrics: dict[str, defaultdict[str, MeanMetric]]
+    custom_metrics: Metrics
 
     # Setting up
 
@@ -248,7 +250,7 @@ class Trainer(TrainerMixin):
 
     # Validation
 
-    def get_eval_dataloader(self, eval_dataset: Dataset | str | None = None) -> DataLoader:
+    def get_eval_dataloader(self, eval_dataset: Dataset | None = None) -> DataLoader:
         if self._validates_as_host:
             loader = super().get_eval_dataloader(eval_dataset)
         else:
@@ -336,7 +338,8 @@ class Trainer(TrainerMixin):
             batch.pop(INFO, None)
         with ExitStack() as stack:
             if info.filler:
-                unread = {mode: defaultdict(each.default_factory) for mode, each in self.custom_metrics.items()}
+                new_metric = self.custom_metrics["train"].default_factory
+                unread: Metrics = {mode: defaultdict(new_metric) for mode in self.custom_metrics}
                 stack.enter_context(swapped(self, "custom_metrics", unread))
             if self.job.method in PREFERENCE and self.job.ranks > 1:
                 # These trainers gather each row's reward, for which accelerate needs batches of one size.

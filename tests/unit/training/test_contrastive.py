@@ -7,10 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from swift.loss.embedding import InfonceLoss
+from swift.metrics.embedding import InfonceMetrics
 
 from swift_ext.bridge.training.embedding import RowKeys, _InfoNceLoss
 from swift_ext.training import contrastive
-from swift_ext.training.contrastive import EmbeddedRow, InfoNce
+from swift_ext.training.contrastive import EmbeddedRow, InfoNce, similarity_figures
 
 EVERYTHING = {"INCLUDE_QQ": "true", "INCLUDE_DD": "true", "MASK_FAKE_NEGATIVE": "true", "FAKE_NEG_MARGIN": "0.05"}
 
@@ -60,3 +61,12 @@ def test_validation_ranks_against_each_distinct_passage_once(monkeypatch):
     mean = sum(by_hand(table, *each) for each in [("a", "P", "QRS"), ("b", "P", "QRS"), ("c", "Q", "PRS")]) / 3
     monkeypatch.setattr(contrastive, "CHUNK_SIMILARITIES", 8)
     assert InfoNce(in_batch=False).validation_loss(rows).item() == pytest.approx(mean, rel=1e-5)
+
+
+def test_the_similarity_figures_are_ms_swifts_but_for_copies():
+    rows, _ = rows_of("aPR", "bQS")
+    vectors = torch.cat([row.vectors for row in rows]).numpy()
+    theirs = InfonceMetrics._calculate_metrics(None, vectors, [1.0, 0.0, 1.0, 0.0])
+    assert similarity_figures(rows) == pytest.approx(theirs, abs=1e-6)
+    assert similarity_figures(rows_of("aPRP", "bQSP")[0]) == pytest.approx(theirs, abs=1e-6)
+    assert set(similarity_figures(rows_of("aP", "bP")[0])) == {"mean_pos"}

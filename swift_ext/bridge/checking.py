@@ -125,8 +125,8 @@ def _as_in_training(template: MediaTemplate, job: Job, rows: Dataset | None) -> 
 
 
 def _parse(words: list[str]) -> SftArguments:
-    is_rlhf = "rlhf_type" in flags_in(words)
-    args, unknown = parse_flags(_PreferenceArguments if is_rlhf else _SupervisedArguments, words)
+    kind: type[SftArguments] = _PreferenceArguments if "rlhf_type" in flags_in(words) else _SupervisedArguments
+    args, unknown = parse_flags(kind, words)
     if unknown and not args.ignore_args_error:
         raise SetupError(f"Training does not take {' '.join(unknown)}.")
     if not family_of(args):

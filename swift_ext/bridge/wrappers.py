@@ -48,7 +48,8 @@ def extend_pipeline(original: Callable[[SwiftPipeline], None], pipeline: SwiftPi
     original(pipeline)
     ours = next((each for each in PIPELINES if isinstance(pipeline, each.__bases__)), None)
     if ours and family_of(pipeline.args):
-        extend(pipeline, ours).job = job_of(pipeline.args)
+        extend(pipeline, ours)
+        pipeline.job = job_of(pipeline.args)
     outputs.protect_outputs(pipeline)
     narrate(pipeline)
     if isinstance(pipeline, TrainingPipeline):

@@ -60,8 +60,13 @@ def map_rows(
     size = min(CHUNK_ROWS, len(rows) // (ranks * processes) + 1)
     # Every rank gets as many chunks, since they exchange each one. The last may be empty.
     starts = range(rank * size, len(rows) + rank * size, ranks * size)
-    workers = {"num_workers": processes, "multiprocessing_context": start_method} if processes > 1 else {}
-    chunks = DataLoader(_Chunks(rows, examine, starts, size), None, collate_fn=_unchanged, **workers)
+    work = _Chunks(rows, examine, starts, size)
+    if processes > 1:
+        chunks = DataLoader(
+            work, None, collate_fn=_unchanged, num_workers=processes, multiprocessing_context=start_method
+        )
+    else:
+        chunks = DataLoader(work, None, collate_fn=_unchanged)
     for chunk in tqdm(chunks, desc="Planning rows", unit="chunk", delay=2, disable=rank > 0):
         if isinstance(chunk, SetupError):
             raise chunk

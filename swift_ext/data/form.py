@@ -5,12 +5,15 @@ Past this check, a `TypeError` or the like is a bug, and is not blamed on the ro
 
 from __future__ import annotations
 
+import json
+from contextlib import suppress
 from numbers import Real
 
-from swift_ext.data.entries import KINDS
+from swift_ext.data.entries import KINDS, as_list
 from swift_ext.data.records import Message, Record, describe
 from swift_ext.data.rules import ROLES
 from swift_ext.errors import RowError
+from swift_ext.nesting import parse_nested
 
 KNOWN_ROLES = ("system", "user", "assistant", "tool_call", "tool_response", "tool")
 PASSAGE_SIDES = ("positive_", "negative_")
@@ -46,6 +49,8 @@ def _check_content(message: Message, calls: bool) -> None:
     role, content = message["role"], message.get("content")
     if "content" not in message and role != "assistant":
         raise RowError("malformed_row", f"A {role} message has no content.", 'Give it text as "content".')
+    if role == "tool_call":
+        _check_json_text(content)
     if role not in ("system", "user", "assistant") or not isinstance(content, list):
         return
     # A reply that calls no tool may be given as the ids of its tokens.
@@ -64,7 +69,16 @@ def _check_calls(calls: object) -> None:
         _require("A tool call's id", call.get("id"), (str, int), "text")
 
 
+def _check_json_text(value: object) -> None:
+    """A tool or a call may be JSON in a text, to which the limit on nesting applies as well."""
+    if isinstance(value, str):
+        with suppress(json.JSONDecodeError):
+            parse_nested(json.loads, value)
+
+
 def _check_extras(row: Record, side: str) -> None:
+    for tool in as_list(row.get(f"{side}tools")):
+        _check_json_text(tool)
     _require(f"{side}chat_template_kwargs", row.get(f"{side}chat_template_kwargs") or None, dict, "an object")
     for name in ("enable_thinking", "preserve_thinking"):
         _require(name, (row.get(f"{side}chat_template_kwargs") or {}).get(name), Real, "true or false")

@@ -33,8 +33,9 @@ _MEDIA_COLUMN = re.compile(
     r"(\w+_)?(img|image|video|audio|frame|photo|picture|screenshot)s?(_?(path|file|filename|name|url|uri)s?)?(_?\d+)?",
     re.IGNORECASE,
 )
+_START = "start|begin|from"
 _TIME_COLUMN = re.compile(
-    r"(\w+_|clip|video|time)?(?:(?P<start>start|begin|from)|end|stop|to)(_?(time|s|sec|second|ms|frame)s?)?",
+    rf"(\w+_|clip|video|time)?({_START}|end|stop|to)(_?(time|s|sec|second|ms|frame)s?)?",
     re.IGNORECASE,
 )
 _RANGE_COLUMN = re.compile(r"(\w+_)?(timestamp|segment|span|range|interval|window)s?", re.IGNORECASE)
@@ -90,7 +91,7 @@ def _in_column(row: Record, name: str, value: object) -> Iterator[RowError]:
         detail = f"The column {name} points at media ({found[:80]}), and is not read."
         yield RowError("unused_media", detail, f"If the model should see it, {step}. {otherwise}")
     elif times := _time_columns(row, name):
-        spans = {each: "video_start" if _TIME_COLUMN.fullmatch(each)["start"] else "video_end" for each in times}
+        spans = {each: "video_start" if re.search(_START, each, re.IGNORECASE) else "video_end" for each in times}
         remedy = f"If the model should see only that part, in seconds, give {columns_flag(spans)}."
         detail = f"The column {name} is not read as a time span, so the whole clip would be used."
         yield RowError("unused_option", detail, f"{remedy} If not, give {_set_aside(*times)}.")

@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from swift_ext.data import layouts, readers
+from swift_ext.data.form import check_form
 from swift_ext.errors import RowError
 from swift_ext.nesting import MOST_LEVELS, check_nesting, parse_nested
 
@@ -47,3 +48,11 @@ def test_a_deep_line_is_that_rows_error(tmp_path, levels):
 def test_a_deep_cell_is_that_rows_error(cell):
     with pytest.raises(RowError, match="too_deep"):
         layouts.parse_cells({"images": cell})
+
+
+def test_json_within_a_text_has_the_same_limit():
+    asked = [{"role": "user", "content": nested(600)}]
+    check_form({"messages": asked, "tools": ["Not JSON", nested(5)]})
+    for row in ({"messages": asked, "tools": [nested(600)]}, {"messages": [{**asked[0], "role": "tool_call"}]}):
+        with pytest.raises(RowError, match="too_deep"):
+            check_form(row)

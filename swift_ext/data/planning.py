@@ -130,7 +130,7 @@ def _refuse_unused(holder: str, options: Record) -> None:
     if names := [str(name) for name in options if name not in REMARKS and not str(name).startswith("_")]:
         remedy = (
             "Remove it. A video file takes start, end, max_frames, and fps or nframes. A list of frames takes "
-            "max_frames or nframes. docs/data.md says which models take sizes and times."
+            "max_frames or nframes. Only some models also take sizes, or times for listed frames."
         )
         raise RowError("unused_option", f"{holder} comes with {', '.join(names)[:200]}, which cannot be used.", remedy)
 

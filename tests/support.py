@@ -40,6 +40,8 @@ EVERY = [*FAMILIES, SMOL]
 """Those in `FAMILIES` have a reference checkpoint, and the others a miniature that is built here."""
 NO_VIDEO = (EMBED, SMOL)
 SMALL_VIDEO = {"VIDEO_MIN_PIXELS": "3136", "VIDEO_MAX_PIXELS": "9408"}
+ONE_SEQUENCE = {"chat_template_kwargs": {"preserve_thinking": True}}
+"""Keeps a thinking model's row of several turns in one sequence."""
 
 WIDE, TALL, ODD, CLIP = (
     str(FOLDERS["keye_vl"] / "media" / name) for name in ("wide.png", "tall.png", "odd.png", "clip.mp4")
@@ -123,11 +125,14 @@ def mixed_rows(family=None):
     if family in NO_VIDEO:
         several = chat("<image>Like <image>?", "No.", "And <image>?", "Yes, quite.", images=[FRAMES[0], TALL, ODD])
         return [*mixed_rows()[:2], chat("What moves in <image>?", "Boxes do.", images=[FRAMES[1]]), several]
+    whole = ONE_SEQUENCE if family == QWEN[2] else {}
     return [
         chat("Name a colour.", "Teal, a long and winding answer."),
         chat("<image>What is it?", "Shapes.", images=[WIDE]),
         chat("<video>What moves?", "Boxes do.", videos=[CLIP]),
-        chat("<video>Like <image>?", "No.", "And <image>?", "Yes, quite.", images=[TALL, ODD], videos=[FRAMES]),
+        chat(
+            "<video>Like <image>?", "No.", "And <image>?", "Yes, quite.", images=[TALL, ODD], videos=[FRAMES], **whole
+        ),
     ]
 
 

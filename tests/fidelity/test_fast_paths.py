@@ -36,6 +36,7 @@ from tests.support import (
     EVERY,
     FAMILIES,
     NO_VIDEO,
+    ONE_SEQUENCE,
     QWEN,
     SMOL,
     TALL,
@@ -124,7 +125,7 @@ def related_rows(draw, family):
     for _ in range(draw(st.integers(2, 6))):
         (*earlier, opening), given_media = draw(st.sampled_from(openings))
         question = draw(words) + opening if draw(st.integers(0, 4)) == 4 else opening + draw(words)
-        rows.append(chat(*earlier, question, draw(words), **given_media))
+        rows.append(chat(*earlier, question, draw(words), **given_media, **ONE_SEQUENCE))
         for message in rows[-1]["messages"][1::2]:
             message["loss_scale"] = draw(st.sampled_from([0.5, 1.0, 2.0]))
     return rows

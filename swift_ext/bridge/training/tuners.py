@@ -98,14 +98,19 @@ def open_adapter(
 
 
 def load_whole_adapter(
-    original: Callable[..., _IncompatibleKeys], model: PeftModel, model_id: str, *arguments: object, **keywords: object
+    original: Callable[..., _IncompatibleKeys],
+    model: PeftModel,
+    model_id: str,
+    adapter_name: str,
+    *arguments: object,
+    **keywords: object,
 ) -> _IncompatibleKeys:
     """peft only warns of tensors that it cannot place, and the result then equals the base model."""
     if not family_of(model):
-        return original(model, model_id, *arguments, **keywords)
+        return original(model, model_id, adapter_name, *arguments, **keywords)
     remedy = "Give the --model that it was trained on."
     try:
-        result = original(model, model_id, *arguments, **keywords)
+        result = original(model, model_id, adapter_name, *arguments, **keywords)
     except RuntimeError as error:
         if "size mismatch" not in str(error):
             raise
@@ -116,7 +121,8 @@ def load_whole_adapter(
     if unplaced := [name for name in result.unexpected_keys if not name.startswith("base_model.vera_")]:
         detail = f"{len(unplaced)} of its tensors match no module, such as {unplaced[0]}."
         raise SetupError(f"The adapter {model_id} does not fit: {detail} {remedy}")
-    if missing := result.missing_keys:
+    # peft also lists another adapter's tensors, if this one's name is any part of theirs.
+    if missing := [name for name in result.missing_keys if adapter_name in name.split(".")]:
         detail = f"it lacks {len(missing)} tensors that its adapter_config.json calls for, such as {missing[0]}."
         raise SetupError(f"The adapter {model_id} does not fit: {detail} {remedy}")
     return result

@@ -33,10 +33,6 @@ class Group:
         shared = tuple(min(self.shared[before:place]) for before, place in pairwise(places))
         return Group(tuple(self.rows[place] for place in places), shared)
 
-    def halves(self) -> tuple[Group, Group]:
-        middle = len(self.rows) // 2
-        return Group(self.rows[:middle], self.shared[: middle - 1]), Group(self.rows[middle:], self.shared[middle:])
-
 
 Pack = list[Group]
 
@@ -81,6 +77,6 @@ def divisible(packs: list[Pack], lengths: Sequence[int], ranks: int) -> list[Pac
         ):
             pack = packs[index]
             if len(pack) == 1:
-                pack = list(pack[0].halves())
+                pack = [pack[0].only(set(pack[0].rows[half::2]).__contains__) for half in (0, 1)]
             packs[index : index + 1] = [pack[0::2], pack[1::2]]
     return packs

@@ -1,12 +1,14 @@
-"""Finds the rows that begin alike, and cuts them into prefix trees."""
+"""Finds the rows that begin alike, and cuts them into prefix trees.
+
+The order that a seed gives is a stored format: a checkpoint with no record of its rows resumes by counting packs.
+"""
 
 from __future__ import annotations
 
-import hashlib
 import random
 from array import array
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import numpy as np
 
@@ -23,15 +25,26 @@ def find_groups(rows: Sequence[Tokens], lengths: Sequence[int], most: int, capac
     `rows` holds the part of each row that it may share. They are sorted so that those which begin alike lie together,
     and that order is cut where the least is computed twice.
     """
-    order, shared = _sort_by_prefix(rows, lengths, seed)
-    sizes = _best_sizes(shared, [lengths[row] for row in order], most, capacity)
+    rng = random.Random(seed)
+    order = array("q", range(len(rows)))
+    rng.shuffle(order)
+    forks = _sort_by_prefix(order, rows)
+
+    # For each place: how many tokens its row and the one before have in common, and where their branches fork.
+    common = array("q", [0])
+    for place, (before, row) in enumerate(pairwise(order), 1):
+        tokens, longer = rows[row], max(lengths[before], lengths[row])
+        common.append(_worth_sharing(common_length(rows[before], tokens), tokens, longer))
+        forks[place] = _worth_sharing(forks[place], tokens, longer)
+
+    sizes = _best_sizes(common, forks, [lengths[row] for row in order], most, capacity)
     groups, end = [], len(order)
     while end:
         start = end - sizes[end]
-        members = tuple(order[start:end].tolist())
-        groups.append(Group(members, tuple(shared[start + 1 : end])))
+        trunk = min(common[start + 1 : end], default=0)
+        groups.append(Group(tuple(order[start:end]), tuple(max(trunk, fork) for fork in forks[start + 1 : end])))
         end = start
-    random.Random(seed).shuffle(groups)
+    rng.shuffle(groups)
     return groups
 
 
@@ -56,59 +69,74 @@ def groups_by_row(
     return groups
 
 
-def _sort_by_prefix(rows: Sequence[Tokens], lengths: Sequence[int], seed: int) -> tuple[np.ndarray, Sequence[int]]:
-    """The rows in the order of a walk through their tree, and how many tokens each shares with the one before.
+def _worth_sharing(count: int, tokens: Tokens, row_length: int) -> int:
+    """`count` if the first `count` of `tokens` hold media or a good part of a row's text, and otherwise 0."""
+    has_media = bool(tokens.spans) and tokens.spans[0].end <= count
+    return count if has_media or count >= max(LEAST_TEXT, row_length // 4) else 0
 
-    Each stretch of the order is a node. Its rows are sorted by a hash of what follows their common start, so the
-    branches of a node come in random order.
+
+def _sort_by_prefix(order: array[int], rows: Sequence[Tokens]) -> array[int]:
+    """Sort `order` into a walk through the rows' tree. Returns where each row's branch leaves that of the one before.
+
+    Each stretch of the order is a node: rows with a common start, which are sorted by what follows it.
     """
-    order, shared = np.arange(len(rows)), array("q", [0]) * len(rows)
-    nodes = [(0, len(rows))] if len(rows) > 1 else []
+    forks = array("q", [0]) * len(order)
+    nodes = [(0, len(order))] if len(order) > 1 else []
     while nodes:
         start, end = nodes.pop()
         members, first = order[start:end], rows[order[start]]
         depth = min(common_length(first, rows[row]) for row in members[1:])
-        branches = np.fromiter((_branch(rows[row], depth, row, seed) for row in members), np.int64)
-        ranked = np.argsort(branches, kind="stable")
-        order[start:end], branches = members[ranked], branches[ranked]
+        forks[start + 1 : end] = array("q", [depth]) * (end - start - 1)
 
-        has_media = bool(first.spans) and first.spans[0].end <= depth
-        for place in range(start + 1, end):
-            longer = max(lengths[order[place - 1]], lengths[order[place]])
-            shared[place] = depth if has_media or depth >= max(LEAST_TEXT, longer // 4) else 0
+        endings: dict[bytes, int] = {}
+        branches = [_branch(rows[row], depth, place, endings) for place, row in enumerate(members)]
+        ranked = sorted(range(len(members)), key=branches.__getitem__)
+        order[start:end] = array("q", (members[place] for place in ranked))
+        for _, branch in groupby(ranked, branches.__getitem__):
+            size = sum(1 for _ in branch)
+            if size > 1:
+                nodes.append((start, start + size))
+            start += size
+    return forks
 
-        borders = [start, *(start + 1 + np.flatnonzero(branches[1:] != branches[:-1])).tolist(), end]
-        nodes += [(low, high) for low, high in pairwise(borders) if high - low > 1]
-    return order, shared
 
+def _branch(tokens: Tokens, depth: int, place: int, endings: dict[bytes, int]) -> bytes:
+    """A sort key that is equal for rows which go on alike after `depth` tokens: with one image, or `LEAST_TEXT` tokens.
 
-def _branch(tokens: Tokens, depth: int, row: int, seed: int) -> int:
-    """A hash of what follows the first `depth` tokens: the next image or clip, or else `LEAST_TEXT` tokens.
-
-    A row that has too little left for either is a branch of its own.
+    Past their last media, rows keep their random `place`, so that a tree holds a random draw of an image's questions.
+    There `endings` has the first place at which each stretch of text was seen.
     """
-    span = next((span for span in tokens.spans if depth <= span.start < depth + LEAST_TEXT), None)
-    if span:
-        following = tokens.ids[depth : span.end].tobytes() + span.key.encode()
-    elif len(tokens) >= depth + LEAST_TEXT:
-        following = tokens.ids[depth : depth + LEAST_TEXT].tobytes()
-    else:
-        following = b"row %d" % row
-    digest = hashlib.blake2b(following, digest_size=8, key=b"%d" % seed).digest()
-    return int.from_bytes(digest, "little", signed=True)
+    text = tokens.ids[depth : depth + LEAST_TEXT]
+    following = next((span for span in tokens.spans if span.start >= depth), None)
+    if following and following.start < depth + LEAST_TEXT:
+        return b"1" + text[: following.start - depth].tobytes() + _sorted_as(following.key)
+    if following or (len(text) and not tokens.spans):
+        return b"1" + text.tobytes()
+    if len(text) == LEAST_TEXT:
+        place = endings.setdefault(text.tobytes(), place)
+    return b"0" + place.to_bytes(8, "big")
 
 
-def _best_sizes(shared: Sequence[int], lengths: Sequence[int], most: int, capacity: int) -> Sequence[int]:
+def _sorted_as(media_key: str) -> bytes:
+    """Media sorts among the ids as a negative number that is drawn from its key."""
+    return np.int64(-1 - int(media_key[:15], 16)).tobytes() + media_key.encode()
+
+
+def _best_sizes(
+    common: Sequence[int], forks: Sequence[int], lengths: Sequence[int], most: int, capacity: int
+) -> Sequence[int]:
     """For each count of first rows, the size of the last tree in the cut that saves the most tokens."""
     saved, sizes = array("q", [0]), array("q", [0])
     for end in range(1, len(lengths) + 1):
         best_saved, best_size = saved[end - 1], 1
-        cost, spared = lengths[end - 1], 0
+        trunk = total = lengths[end - 1]
+        by_forks = 0
         for start in range(end - 2, max(end - most, 0) - 1, -1):
-            link = shared[start + 1]
-            cost += lengths[start] - link
-            spared += link
-            if not link or cost > capacity:
+            trunk = min(trunk, common[start + 1])
+            total += lengths[start]
+            by_forks += forks[start + 1]
+            spared = max(by_forks, trunk * (end - start - 1))
+            if not trunk or total - spared > capacity:
                 break
             if saved[start] + spared > best_saved:
                 best_saved, best_size = saved[start] + spared, end - start

@@ -134,6 +134,4 @@ def prepare_engine(engine: Engine, models: list[ServedModel]) -> None:
     for model in models:
         load_adapter(engine, model.adapter)
         templates[model.adapter and model.adapter.name] = model.template
-        if hasattr(engine.template, "prefix_cache"):
-            model.template.prefix_cache = engine.template.prefix_cache
     extend(engine, ServingEngine).templates = templates

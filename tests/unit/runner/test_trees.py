@@ -14,7 +14,7 @@ from tests.unit.geometry.test_geometry import media, rows
 
 
 def start_of(plan):
-    return Tokens.of(plan, lambda each: each.sources[0]).shareable()
+    return Tokens.of(plan, lambda each: each.sources[0].encode().hex()).shareable()
 
 
 def written(*parts):
@@ -79,3 +79,9 @@ def test_the_summary_says_when_the_image_should_go_first():
     late, first = [written([n], "a", [1]) for n in range(4)], [written("a", [n, 1]) for n in range(4)]
     assert "about 15 more" in sharing_summary([*map(start_of, late)], [7] * 4, 0, 4)
     assert "first" not in sharing_summary([*map(start_of, first)], [7] * 4, 15, 4)
+
+
+def test_long_text_after_the_last_image_branches_too():
+    plans = [written("a", [turn] * 100, [question, 1]) for turn in (4, 5) for question in range(3)]
+    (group,) = grouped(plans, 6)
+    assert group.cost([*map(len, plans)]) == 5 + 2 * 100 + 6 * 2

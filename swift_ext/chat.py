@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import cast
 
-from swift_ext import media
+from swift_ext import media, register
 from swift_ext.bridge.serving.session import Session
 from swift_ext.data.records import Message
 from swift_ext.launch import hub_flags
@@ -35,6 +35,7 @@ class Chat:
             flags["model"] = os.fspath(model)
         if hub_flags(["--adapters", *folders] if folders else ["--model", os.fspath(model)]):
             flags.setdefault("use_hf", True)
+        register()
         self._session = Session(adapters=folders, **flags)
         self.reset()
 

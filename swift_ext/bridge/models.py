@@ -60,7 +60,11 @@ def build_template(job: Job, tokenizer: PreTrainedTokenizerBase, checkpoint: str
     keywords = job.args.get_template_kwargs()
     del keywords["template_type"]
     meta = TEMPLATE_MAPPING[tokenizer.model_meta.model_type]
-    return meta.template_cls(tokenizer, meta, settings=job.settings, checkpoint=checkpoint, **keywords)
+    template = meta.template_cls(tokenizer, meta, settings=job.settings, checkpoint=checkpoint, **keywords)
+    if job.packing and job.method:
+        # ms-swift leaves this to its packed datasets, which ours replace.
+        template.packing = template.padding_free = True
+    return template
 
 
 def remembered_checkpoint(folders: Sequence[str]) -> str | None:

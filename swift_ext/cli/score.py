@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 
+from swift_ext import register
 from swift_ext.data.inputs import files_of_rows, named_files
 from swift_ext.errors import SetupError
 from swift_ext.outputs import add_overwrite_flag
@@ -67,6 +68,7 @@ def main(argv: Sequence[str]) -> int:
     from swift_ext.bridge.serving.scored_rows import read_scoring_job
     from swift_ext.score import page, runs, terminal
 
+    register()
     job = read_scoring_job(words)
     results = runs.score(job, options)
     print(terminal.render(results), flush=True)

@@ -59,7 +59,6 @@ def prepare(
             f"There are {len(entries)} {split} rows for {options.ranks} ranks. Add rows or use fewer ranks."
         )
     if options.packing or options.turns:
-        template.packing = template.padding_free = True
         return Packs(template, rows, entries, skipped, options, media).fill(tokens)
     return Rows(template, rows, entries, skipped, options, media)
 

@@ -15,7 +15,6 @@ from swift_ext.bridge.datasets.loading import require_dataset
 from swift_ext.bridge.datasets.skipping import reading
 from swift_ext.bridge.flags import defaults
 from swift_ext.bridge.job import lent_variables, parse_flags, read_job
-from swift_ext.bridge.register import register_all
 from swift_ext.config import flags_in
 from swift_ext.data import records
 from swift_ext.data.in_order import RowOrError, RowsWithErrors
@@ -55,7 +54,6 @@ class RowArguments:
 
 def read_scoring_job(words: Sequence[str]) -> Job:
     """The job that `words`, flags of `swift infer`, ask for. It has no model yet."""
-    register_all()
     words = _without_training_flags(words)
     return read_job(lambda: _parse(words), words)
 

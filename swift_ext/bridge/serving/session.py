@@ -8,7 +8,6 @@ from swift.arguments import InferArguments
 
 from swift_ext.bridge.job import read_job
 from swift_ext.bridge.models import open_model
-from swift_ext.bridge.register import register_all
 from swift_ext.data.records import Record
 from swift_ext.errors import SetupError
 from swift_ext.families.registry import FAMILIES
@@ -18,7 +17,6 @@ class Session:
     """`flags` are those of `swift infer`. A checkpoint's own, such as its system prompt, are restored."""
 
     def __init__(self, **flags: object) -> None:
-        register_all()
         self.job = read_job(lambda: InferArguments(**flags, infer_backend="transformers", stream=False))
         args = self.job.args
         if self.job.family is None or self.job.embeds:

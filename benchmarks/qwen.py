@@ -66,7 +66,7 @@ def one_question(folder: Path, scale: int, repeats: int) -> dict[str, object]:
 
 def pages(folder: Path, scale: int, repeats: int) -> dict[str, object]:
     """About four questions a page. The built-in cannot pack without flash-attn."""
-    race = QwenRace(folder, Maker(folder).pages(5 * scale))
+    race = QwenRace(folder, Maker(folder).pages(3 * scale))
     race.run({"ours": ours(SHARE_PREFIX=SHARED_ROWS), **race.baselines()}, repeats)
     return {**race.report(), "ours": race.against_both("ours")}
 

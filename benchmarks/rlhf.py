@@ -27,11 +27,8 @@ class _Race(QwenRace):
         return measured
 
     def figures(self, flags: Flags, step: int, our_batch: int, repeats: int) -> dict[str, object]:
-        """A `step` of rows goes through the built-in one at a time or all at once, whichever is faster."""
-        variants = {}
-        for size in (1, step):
-            options = {**flags, **_batches(size, step), "gradient_checkpointing": False}
-            variants[f"{UNCHECKPOINTED}, batch {size}"] = self.built_in(**options)
+        """The built-in takes a `step` of rows as one batch."""
+        variants = {UNCHECKPOINTED: self.built_in(**flags, **_batches(step, step), gradient_checkpointing=False)}
         shared = ours(packing=False, SHARE_PREFIX=GROUP)
         variants["ours"] = replace(shared, options={**shared.options, **flags, **_batches(our_batch, step)})
         self.run(variants, repeats)

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import pytest
 import torch
 from datasets import load_from_disk
 from safetensors.torch import load_file
@@ -15,17 +16,19 @@ from tests.support import FOLDERS, ROOT, WIDE, assert_same, chat, checkpoint, lo
 from tests.training import train, weights_in
 
 RELEASED = ROOT / "tests" / "released"
+RELEASES = ["903c198", "9cc6b07"]
 MEDIA = FOLDERS["keye_vl"] / "media"
 ROWS = [json.loads(line) for line in (RELEASED / "rows.jsonl").read_text().splitlines()]
 
 
-def test_a_released_adapter_resumes_to_the_weights_that_it_reached_then(tmp_path):
+@pytest.mark.parametrize(("released", "ranks"), [(RELEASED, 2), (RELEASED / "9cc6b07", 1)], ids=RELEASES)
+def test_a_released_adapter_resumes_to_the_weights_that_it_reached_then(tmp_path, released, ranks):
     options = {"lora_rank": 1, "target_modules": ["q_proj"], "num_train_epochs": 2}
     options.update(packing=True, max_length=160, dataset_shuffle=True, train_dataloader_shuffle=True)
     env = {"SWIFT_EXT_SHARE_PREFIX": 2}
-    resume = {"resume_from_checkpoint": RELEASED / "adapter", "ranks": 2, "cwd": MEDIA}
+    resume = {"resume_from_checkpoint": released / "adapter", "ranks": ranks, "cwd": MEDIA}
     run = train(tmp_path, "keye_vl", RELEASED / "rows.jsonl", env=env, **resume, **options)
-    expected, start = load_file(RELEASED / "adapter_at_the_end.safetensors"), weights_in(RELEASED / "adapter")
+    expected, start = load_file(released / "adapter_at_the_end.safetensors"), weights_in(released / "adapter")
     assert_same(run.weights, expected)
     assert max((expected[name] - start[name]).abs().max() for name in start) > 1e-3
 
@@ -43,8 +46,9 @@ def test_released_weights_open_whole_in_an_engine_made_from_python():
     assert len(full.tokenizer.encode("<red>", add_special_tokens=False)) == 1
 
 
-def test_a_released_cached_dataset_trains_beside_a_new_dataset(tmp_path):
-    cached = shutil.copytree(RELEASED / "cached", tmp_path / "cached")
+@pytest.mark.parametrize("released", [RELEASED, RELEASED / "9cc6b07"], ids=RELEASES)
+def test_a_released_cached_dataset_trains_beside_a_new_dataset(tmp_path, released):
+    cached = shutil.copytree(released / "cached", tmp_path / "cached")
     for line, (stored, row) in enumerate(zip(load_from_disk(cached), ROWS, strict=True), 1):
         assert Origin.of(stored).line == line and stored["messages"] == row["messages"]
     _, batches = recorded(tmp_path, [chat("New?", "new")], cached_dataset=cached, cwd=MEDIA, packing=True)

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from transformers import PreTrainedTokenizerBase
 
-from swift_ext.data.chat_templates import set_default_thinking
+from swift_ext.data.chat_templates import set_default
 from swift_ext.data.reply_style import ReplyStyle
 from swift_ext.errors import SetupError
 from swift_ext.families.spec import ChatFormat, Preparer
@@ -61,7 +61,9 @@ def complete(folder: str, processor: PreTrainedTokenizerBase) -> None:
         write_json(target / TOKENIZER_CONFIG, _with_added_tokens(original, processor))
     reasons = notes.style.enable_thinking
     if notes.chat_format.has_switch and reasons not in (None, notes.chat_format.reasons_by_default):
-        set_default_thinking(target, bool(reasons))
+        set_default(target, "enable_thinking", bool(reasons))
+    if notes.style.preserve_thinking is notes.chat_format.drops_reasoning:
+        set_default(target, "preserve_thinking", notes.chat_format.drops_reasoning)
     for name, limits in notes.preparer.server_settings().items():
         stored = optional_json(target / name)
         if any(stored.get(key) != value for key, value in limits.items()):

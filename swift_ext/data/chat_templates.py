@@ -186,11 +186,12 @@ def default_system(family: Family, chat_format: ChatFormat) -> str | None:
     return family.prompt.default_system if is_usual else chat_format.server_system
 
 
-def set_default_thinking(folder: Path, enable_thinking: bool) -> None:
-    """Make the templates in `folder` reason, or not, unless a request says otherwise."""
-    line = f"{{%- set enable_thinking = enable_thinking | default({str(enable_thinking).lower()}) -%}}\n"
+def set_default(folder: Path, option: str, value: bool) -> None:
+    """Give the templates in `folder` that read `option` this value for it, unless a request says otherwise."""
+    line = f"{{%- set {option} = {option} | default({str(value).lower()}) -%}}\n"
     for path in (folder / name for name in FILES):
-        if not (source := _source_in(path)):
+        source = _source_in(path) or ""
+        if option not in source:
             continue
         if path.suffix == ".json":
             write_json(path, {**optional_json(path), "chat_template": line + source})

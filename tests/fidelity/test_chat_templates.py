@@ -149,6 +149,18 @@ def test_a_difference_in_media_stops_all_rows_and_one_in_tools_those_with_tools(
 
 
 @needs_templates
+def test_an_exports_template_keeps_reasoning_as_training_did_if_it_can(tmp_path):
+    source = published("qwen3.5-9b").replace("if loop.index0 >", "if preserve_thinking is true or loop.index0 >")
+    model, tokenizer = load(QWEN3_5, with_template(QWEN3_5, source))
+    row = chat("A", "<think>\nB\n</think>\n\nC", "D", "E")
+    trained = tokenizer.decode(template_for(tokenizer, preserve_thinking=True).plan(row)["input_ids"])
+    model.save_pretrained(tmp_path)
+    saving.complete(str(tmp_path), tokenizer)
+    assert rendered((tmp_path / "chat_template.jinja").read_text(), row["messages"]) == trained
+    assert rendered(source, row["messages"]) != trained
+
+
+@needs_templates
 @pytest.mark.parametrize(("name", "reasons"), [("qwen3.5-0.8b", True), ("qwen3.5-9b", False)])
 def test_an_exports_template_reasons_as_training_did_unless_a_request_says_otherwise(tmp_path, name, reasons):
     model, tokenizer = load(QWEN3_5, with_template(QWEN3_5, published(name)))

@@ -17,7 +17,7 @@ from swift_ext.bridge.patches import family_of
 from swift_ext.errors import SetupError
 from swift_ext.modeling import parts
 from swift_ext.modeling.model import VisionLanguageModel
-from swift_ext.modeling.older_adapters import with_current_names
+from swift_ext.modeling.older_adapters import PREFIX, with_current_names
 
 REFUSED_TUNERS = ("adapter", "bone", "dummy", "ia3", "llamapro", "longlora", "reft")
 """These need modules of other models, or a package or class that is gone."""
@@ -122,7 +122,10 @@ def load_whole_adapter(
         detail = f"{len(unplaced)} of its tensors match no module, such as {unplaced[0]}."
         raise SetupError(f"The adapter {model_id} does not fit: {detail} {remedy}")
     # peft also lists another adapter's tensors, if this one's name is any part of theirs.
-    if missing := [name for name in result.missing_keys if adapter_name in name.split(".")]:
+    missing = [name for name in result.missing_keys if adapter_name in name.split(".")]
+    # ZeRO-3 saves no adapter for a module that never runs.
+    unused = tuple(PREFIX + name for name in parts.own_model(model).unused_names)
+    if missing := [name for name in missing if not name.startswith(unused)]:
         detail = f"it lacks {len(missing)} tensors that its adapter_config.json calls for, such as {missing[0]}."
         raise SetupError(f"The adapter {model_id} does not fit: {detail} {remedy}")
     return result

@@ -130,7 +130,7 @@ class PublishedTemplate:
     def _opening(self, family: Family, enable_thinking: bool | None) -> str:
         """What a prompt gives of the reply."""
         after_question = "".join(family.prompt.prompt).partition("{{QUERY}}")[2]
-        text = self.render([_QUESTION], **_switch(enable_thinking))
+        text = self.render([_QUESTION], None, **_switch(enable_thinking))
         return text.partition(_QUESTION["content"] + after_question)[2]
 
     def _default_system(self, family: Family) -> str | None:
@@ -143,7 +143,7 @@ class PublishedTemplate:
         """Where `write` first parts from the template on conversations without tools, in words, or ""."""
         for enable_thinking in (None, True, False) if has_switch else (None,):
             for messages in (*_beginnings(_PLAIN), *_beginnings([_SYSTEM, *_PLAIN[:2]])):
-                theirs = self.render(messages, **_switch(enable_thinking))
+                theirs = self.render(messages, None, **_switch(enable_thinking))
                 if difference := self._difference(write(messages, None, enable_thinking), theirs, messages):
                     return difference
         shown = [_user("<image>Which?")]

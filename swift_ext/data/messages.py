@@ -81,6 +81,7 @@ def _read(given: Message) -> Iterator[Message]:
         message["content"] = message.pop("refusal")
     legacy_call = message.pop("function_call", None)
     _refuse_unread_text(message)
+    said: object
     if message["role"] == "tool_call":
         said, calls = _split_calls(message.get("content"))
     else:
@@ -157,8 +158,8 @@ def _split_calls(content: object) -> tuple[str, list[object]]:
         rest = content.rpartition(CLOSE)[2].lstrip()
         said, written = content.removesuffix(rest), [rest]
         if "<tool_call>" in rest:
-            text, *written = (piece.strip().removesuffix("</tool_call>") for piece in rest.split("<tool_call>"))
-            said += text
+            text, *blocks = (piece.strip().removesuffix("</tool_call>") for piece in rest.split("<tool_call>"))
+            said, written = said + text, [*blocks]
     calls: list[object] = []
     for each in written:
         value = _parsed(each)

@@ -65,7 +65,7 @@ def unfrozen_targets(model: VisionLanguageModel, targets: Sequence[str], frozen_
     A target is the end of a module's name. It stays as it is unless it also names a frozen module.
     """
     names = [name for name, _ in model.named_modules()]
-    kept = []
+    kept: list[str] = []
     for target in targets:
         flags = {name: FREEZE_FLAGS[part_of(model, name)] for name in names if f".{name}".endswith(f".{target}")}
         free = [name for name, flag in flags.items() if flag not in frozen_by]

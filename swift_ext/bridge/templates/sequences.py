@@ -154,7 +154,7 @@ class SequenceTemplate(TextTemplate):
         for warning in inputs.warnings:
             _log(warning, inputs.origin)
         served = self.mode in SERVER_MODES
-        encoded = []
+        encoded: list[Encoded] = []
         for piece, whole_length in pieces:
             each = for_server(piece, self.preparer, self.mode, self.config) if served else as_encoded(piece)
             each.update(length=len(each["input_ids"]), notes=None if encoded else inputs.warnings or None)
@@ -201,7 +201,7 @@ class SequenceTemplate(TextTemplate):
             }
             plan = row_plan(self._encode(beginning))
             # Under `--loss_scale all`, the sequence before has taught the prompt that the two have in common.
-            common = len(os.path.commonprefix([before, plan.ids]))  # type: ignore[type-var]
+            common = len(os.path.commonprefix([before, plan.ids]))
             yield replace(plan, labels=[IGNORE] * common + (plan.labels or [])[common:])
             before = plan.ids
 

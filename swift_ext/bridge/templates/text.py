@@ -58,7 +58,8 @@ class TextTemplate(FamilyTemplate):
         self.chat_format = family.chat_format
         if self.use_chat_template:
             self.chat_format = chat_templates.chat_format_of(family, folder)
-            vars(self.template_meta).update(thinking_fields(self.chat_format))
+            for name, value in thinking_fields(self.chat_format).items():
+                setattr(self.template_meta, name, value)
             if not self._has_own_system:
                 self.template_meta.default_system = chat_templates.default_system(family, self.chat_format)
         super().init_processor(processor)

@@ -49,6 +49,8 @@ class Job:
     packs_in_order: bool = False
     full_logits: bool = False
     """Whether the flags ask for a supervised loss that needs every logit."""
+    proof: str = ""
+    """For a training job of `auto_ext`: a line on which ways to compute a batch hold for its model."""
     args: SwiftArguments = field(default=None, repr=False)
     """All the flags, for the bridge to hand back to ms-swift."""
     words: tuple[str, ...] = field(default=(), repr=False)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from swift_ext.errors import SetupError
+from swift_ext.errors import RowError, SetupError
 from swift_ext.json_files import optional_json, read_json, write_json
+from swift_ext.nesting import parse_nested
 from swift_ext.settings import Settings, positive, positive_integer
 
 SAVED_FILE = "swift_ext.json"
@@ -40,6 +43,8 @@ class Limits:
     fps_max_frames: int = 0
     min_num: int = 0
     max_num: int = 0
+    processor_options: str = ""
+    """For `auto_ext`: what is set in the checkpoint's image processor, as JSON with sorted keys."""
     resized: tuple[int, int] | None = None
     """The width and height that a row asks for. Like the next, it holds for one image or clip and has no variable."""
     listed_fps: float = 0.0
@@ -61,6 +66,8 @@ def chosen_limits(defaults: Limits, settings: Settings, max_pixels: int | None) 
     `max_pixels` is the flag. Given with MAX_PIXELS, the smaller holds, as in ms-swift.
     """
     texts = {name: settings.text(name.upper()) for name in defaults.in_force()}
+    if settings.text("PROCESSOR_OPTIONS") and not defaults.processor_options:
+        raise SetupError("PROCESSOR_OPTIONS is only for --model_type auto_ext. This model has limits of its own.")
     chosen = {name: _parse(name, name.upper(), text) for name, text in texts.items() if text}
     if max_pixels is not None:
         if not defaults.max_pixels:
@@ -119,5 +126,17 @@ def write_saved(folder: str | os.PathLike[str], limits: Limits) -> None:
     write_json(Path(folder, SAVED_FILE), saved)
 
 
-def _parse(name: str, label: str, value: object) -> float:
+def _json_object(label: str, text: str) -> str:
+    try:
+        options = parse_nested(json.loads, text)
+    except (ValueError, RowError):
+        options = None
+    if not isinstance(options, dict):
+        raise SetupError(f"""{label} must be a JSON object, such as '{{"max_patches": 4}}', but is {text[:200]!r}.""")
+    return json.dumps(options, sort_keys=True)
+
+
+def _parse(name: str, label: str, value: object) -> Any:
+    if name == "processor_options":
+        return _json_object(label, str(value))
     return positive(label, value) if name == "fps" else positive_integer(label, value)

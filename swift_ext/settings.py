@@ -31,6 +31,7 @@ LIMIT_VARIABLES = (
 """A family reads only those that it has a default for. `swift_ext.limits` resolves them."""
 VARIABLES = (
     *LIMIT_VARIABLES,
+    "PROCESSOR_OPTIONS",
     "QWENVL_BBOX_FORMAT",
     "ROOT_IMAGE_DIR",
     "SWIFT_EXT_ACTIVATION_GB",
@@ -105,6 +106,10 @@ class Settings:
         """How many rows may share one prefix. 1 when sharing is off."""
         text = self.text("SWIFT_EXT_SHARE_PREFIX")
         return 1 if _is_off(text) else positive_integer("SWIFT_EXT_SHARE_PREFIX", text)
+
+    def without_sharing(self) -> Settings:
+        """These settings, for a model whose rows may share no prefix."""
+        return Settings(tuple({**dict(self.given), "SWIFT_EXT_SHARE_PREFIX": "1"}.items()))
 
     @property
     def shares_turns(self) -> bool:

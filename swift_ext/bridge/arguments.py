@@ -14,8 +14,10 @@ from swift.template import Template
 from transformers import PreTrainedTokenizerBase
 
 from swift_ext import plugin_path
+from swift_ext.bridge.auto import start_auto
 from swift_ext.bridge.config import check_given_flags, unset_blank_keys
 from swift_ext.bridge.datasets.defaults import set_row_defaults
+from swift_ext.bridge.given import was_given
 from swift_ext.bridge.job import job_of
 from swift_ext.bridge.models import build_template, remembered_checkpoint
 from swift_ext.bridge.patches import family_of
@@ -23,7 +25,7 @@ from swift_ext.bridge.training.grpo_arguments import check_grpo
 from swift_ext.bridge.training.task_metrics import set_up_task_metrics
 from swift_ext.bridge.training.tuners import refuse_tuner
 from swift_ext.errors import SetupError
-from swift_ext.families.registry import FAMILIES
+from swift_ext.families.registry import AUTO, FAMILIES
 from swift_ext.families.spec import Family
 from swift_ext.launch import is_our_plugin
 from swift_ext.modeling.speedups.allocator import return_freed_memory
@@ -56,6 +58,8 @@ def start_up(original: Callable[..., Any], args: BaseArguments) -> None:
         if getattr(args, "rlhf_type", None) == "grpo":
             check_grpo(args)
         check_given_flags(args)
+        if family is AUTO:
+            start_auto(args)
         if isinstance(args, SftArguments) and (not torch.accelerator.is_available() or args.use_cpu):
             _run_on_cpu(args)
 
@@ -63,6 +67,8 @@ def start_up(original: Callable[..., Any], args: BaseArguments) -> None:
 def _match_template(args: BaseArguments) -> None:
     """Let `--model_type` alone switch between an opt-in family and ms-swift's own, whatever args.json recorded."""
     model_type = getattr(getattr(args, "model_meta", None), "model_type", None)
+    if model_type == AUTO.name and not was_given(args, "template"):
+        args.template = model_type
     for family in FAMILIES.values():
         pair = family.name, family.builtin_type
         if (

@@ -95,8 +95,9 @@ def _make(args: BaseArguments) -> Job:
     family = family_of(args)
     resumed = flag("resume_from_checkpoint")
     folders = [resumed] if resumed else flag("adapters") or []
+    settings, verdict = Settings.read(), getattr(flag("model_meta"), "verdict", None)
     return Job(
-        settings=Settings.read(),
+        settings=settings.without_sharing() if verdict and not verdict.shares else settings,
         family=family.name if family else None,
         task=flag("task_type") or "causal_lm",
         method=_method(args),
@@ -119,6 +120,7 @@ def _make(args: BaseArguments) -> Job:
         full_logits=any(map(flag, FULL_LOGITS_FLAGS))
         or flag("use_logits_to_keep") is False
         or flag("tuner_type") == "adalora",
+        proof=str(verdict or ""),
         args=args,
     )
 

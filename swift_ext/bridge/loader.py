@@ -8,13 +8,14 @@ from pathlib import Path
 
 import torch
 from swift.model import ModelInfo, ModelLoader
-from swift.model.model_meta import get_matched_model_types
+from swift.model.model_meta import _read_args_json_model_type, get_matched_model_types
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from swift_ext.errors import SetupError
-from swift_ext.families.registry import FAMILIES
+from swift_ext.families.registry import AUTO, FAMILIES
 from swift_ext.families.spec import Family
 from swift_ext.json_files import JsonObject, optional_json
+from swift_ext.modeling.any_model.parts import is_image_text_type
 from swift_ext.saving import export_notes
 
 _family_folders: set[str] = set()
@@ -99,7 +100,14 @@ def recognise_first(
         )
     if family and family.builtin_type:
         _refuse_quantised(model_dir, config, family)
-    if family:
+    if not matches and is_image_text_type(config.get("model_type")) and not _read_args_json_model_type(model_dir):
+        model_type = AUTO.name
+    if model_type == AUTO.name and not is_image_text_type(config.get("model_type")):
+        raise SetupError(
+            f"{path} has model_type {config.get('model_type')!r}, which is no image-text model of the installed "
+            "transformers, so auto_ext cannot run it. Leave out --model_type, or check --model."
+        )
+    if family or model_type == AUTO.name:
         _family_folders.add(os.path.abspath(model_dir))
     return original(model_dir, model_type, *arguments, **keywords)
 
@@ -128,7 +136,7 @@ def _recognised(model_dir: str, config: JsonObject, asked: str | None) -> str | 
     known = [name for name, family in FAMILIES.items() if family.recognises and family.recognises(config)]
     if asked in FAMILIES and FAMILIES[asked].recognises and asked not in known:
         raise SetupError(f"{model_dir} is not a {asked} model. Leave out --model_type, or check --model.")
-    if asked and known and asked not in known:
+    if asked and known and asked not in (*known, AUTO.name):
         raise SetupError(
             f"{model_dir} is a {known[0]} model, whose images ms-swift's {asked} encodes wrongly. "
             f"Give --model_type {known[0]} --template {known[0]}."

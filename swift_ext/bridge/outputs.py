@@ -208,7 +208,7 @@ def complete_export(
     original(model, processor, output_dir, **keywords)
     if family := family_of(processor):
         complete(output_dir, processor)
-        if preparer := export_notes(processor).preparer:
+        if (preparer := export_notes(processor).preparer) and not preparer.runs_own_forward:
             folder = Path(output_dir)
             print(how_to_serve(folder, family, preparer, OutputFolder.destination(folder)))
 

@@ -9,7 +9,7 @@ from functools import wraps
 from inspect import getattr_static
 from typing import TYPE_CHECKING, TypeVar, cast
 
-from swift_ext.families.registry import FAMILIES
+from swift_ext.families.registry import MODEL_TYPES
 from swift_ext.families.spec import Family
 
 # The base of classes that are mixed in before whichever trainer ms-swift chooses.
@@ -63,4 +63,4 @@ def is_refusal(error: Exception) -> bool:
 
 def family_of(holder: object) -> Family | None:
     """The family of anything that has a `model_meta`, such as arguments, a model or a template."""
-    return FAMILIES.get(getattr(getattr(holder, "model_meta", None), "model_type", None) or "")
+    return MODEL_TYPES.get(getattr(getattr(holder, "model_meta", None), "model_type", None) or "")

@@ -13,6 +13,7 @@ from swift.template import TemplateMeta, register_template
 from swift.utils import is_local_master
 from transformers import AutoConfig
 
+from swift_ext.bridge.auto import register_auto
 from swift_ext.bridge.loader import FamilyLoader
 from swift_ext.bridge.templates import embedding
 from swift_ext.bridge.templates.chat import ChatTemplate
@@ -33,6 +34,7 @@ def register_all() -> None:
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     for family in FAMILIES.values():
         _register(family)
+    register_auto()
     for patch in PATCHES:
         patch.apply()
 

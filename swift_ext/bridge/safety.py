@@ -20,7 +20,7 @@ from swift.utils import is_master, safe_snapshot_download
 from swift_ext import redaction
 from swift_ext.bridge.given import given_words, was_given
 from swift_ext.errors import SetupError
-from swift_ext.families.registry import FAMILIES
+from swift_ext.families.registry import MODEL_TYPES
 from swift_ext.json_files import optional_json
 from swift_ext.launch import is_our_plugin
 from swift_ext.outputs import whole_file
@@ -79,7 +79,7 @@ def _refuse_unnamed_code(args: BaseArguments) -> None:
     """ms-swift runs the code that comes with a model of its own types. The user must have chosen such a model."""
     model = args.model
     named = model in _models_named_in_python or _is_typed(args, "model")
-    if not model or named or args.model_type in FAMILIES:
+    if not model or named or args.model_type in MODEL_TYPES:
         return
     folder = Path(
         safe_snapshot_download(

@@ -105,6 +105,8 @@ def gather(
     # GRPO packs nothing, and the lengths of its replies are not known in advance.
     if sizes and job.method != "grpo":
         packing, sharing = packing_and_sharing(data.options, job.args.per_device_train_batch_size, sizes, starts)
+    if packing and job.proof:
+        packing["summary"] = f"{job.proof} {packing['summary']}"
     if sizes and not obstacle_to_plan(job):
         costs = plan(Estimate.of(data, sizes, starts), card_gb)
 
@@ -176,7 +178,9 @@ def _serving(data: TrainingData, rows: Sequence[MeasuredRow]) -> Iterator[str]:
     template = data.template
     defaults = template.preparer.defaults.in_force()
     for name, value in template.preparer.limits.in_force().items():
-        if value != defaults[name]:
+        if value != defaults[name] and isinstance(value, str):
+            yield f"{name.upper()} is {value}. An export writes them into its processor's files."
+        elif value != defaults[name]:
             yield f"{name.upper()} is {value:,} here and {defaults[name]:,} by default. Serve with the same limit."
     trained = template.template_meta.default_system or None
     served = template.chat_format.server_system

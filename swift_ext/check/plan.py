@@ -58,6 +58,8 @@ def obstacle_to_plan(job: Job) -> str:
     """Why a job has no plan, or "" if it has."""
     if job.method == "grpo":
         return "the costs of GRPO depend on what the model will write"
+    if job.proof:
+        return f"the costs of a model under {job.family} are not known"
     if job.tuner not in ("lora", "full"):
         return f"the costs of --tuner_type {job.tuner} are not known"
     return ""

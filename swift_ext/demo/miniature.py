@@ -61,13 +61,14 @@ def describe(
     family: str, folder: Path, text: Mapping[str, Any], vision: Mapping[str, Any], phrases: Sequence[str] = ()
 ) -> PreTrainedModel:
     """Write all of a miniature but its weights, and return its model on the meta device."""
-    if family not in FAMILIES:
+    write_files = FAMILIES[family].miniature if family in FAMILIES else None
+    if write_files is None:
         raise SetupError(f"There is no miniature of {family}. Choose from {', '.join(FAMILIES)}.")
     model = FAMILIES[family].model
     decoder = {**TEXT, **text}
     decoder.setdefault("head_dim", decoder["hidden_size"] // decoder["num_attention_heads"])
     tokenizer = _tokenizer(phrases)
-    files = FAMILIES[family].miniature(tokenizer, decoder, {**VISION, **vision})
+    files = write_files(tokenizer, decoder, {**VISION, **vision})
     files["config.json"].update(
         architectures=[model.__name__], model_type=model.config_class.model_type, torch_dtype="float32"
     )

@@ -119,6 +119,8 @@ class Preparer(ABC):
     """Whether a prompt shows the `times` of a video file's plan."""
     joined_frames: ClassVar[bool] = False
     """Whether the frames of one grid attend to each other in the tower."""
+    runs_own_forward: ClassVar[bool] = False
+    """Whether it is an `AutoPreparer`, whose `pixels` are whole images for the checkpoint's processor."""
 
     @abstractmethod
     def __init__(self, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None: ...
@@ -192,7 +194,7 @@ class Family:
     model: type[VisionLanguageModel]
     preparer: type[Preparer]
     prompt: PromptFormat
-    miniature: Callable[[Tokenizer, JsonObject, JsonObject], dict[str, JsonObject]]
+    miniature: Callable[[Tokenizer, JsonObject, JsonObject], dict[str, JsonObject]] | None = None
     """Adds the special tokens to a tokenizer, and gives the JSON files of a checkpoint with these decoder and tower
     sizes."""
     task: Literal["causal_lm", "embedding"] = "causal_lm"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -27,6 +27,25 @@ class MediaItem:
     """A hash of what the tower sees, if its output is to be reused. The tower runs once for equal keys."""
 
 
+@dataclass(frozen=True, eq=False)
+class ProcessedRow:
+    """One row as the checkpoint's own processor gives it, for a model that runs its own `forward`."""
+
+    by_token: dict[str, Tensor]
+    """`input_ids`, and every other input that has an entry for each token: `[length, ...]`."""
+    geometry: dict[str, Tensor]
+    """What describes all of its images, such as their grids. Positions follow from it."""
+    media: dict[str, Any]
+    """The inputs for the images after its first `shared` tokens."""
+    start: int
+    """Where its tokens from `shared` on lie in the flattened batch."""
+    shared: int
+
+    @property
+    def ids(self) -> Tensor:
+        return self.by_token["input_ids"]
+
+
 @dataclass(frozen=True)
 class MediaBatch:
     """A batch's media, in reading order."""
@@ -41,6 +60,10 @@ class MediaBatch:
     """Whether the rows end in text that the model wrote, where a pad token is ordinary text."""
     tower_outputs: dict[str, Tensor] | None = field(default=None, compare=False, repr=False)
     """Lent by the caller, by key. The vision stage looks here before it uses pixels, and adds what it computes."""
+    processed: tuple[ProcessedRow, ...] = field(default=(), compare=False, repr=False)
+    """For a model that runs its own `forward`, in place of the batch's pixels."""
+    processed_dummy: ProcessedRow | None = field(default=None, compare=False, repr=False)
+    """For the same, where a training batch has no image."""
 
     def reaches(self, column: int) -> bool:
         """Whether any media lies at or after `column`."""

@@ -19,11 +19,30 @@ CHUNK_LOGITS = {"cpu": 2**24, "accelerator": 2**27}
 
 
 @dataclass(frozen=True)
+class HeadRule:
+    """What a model does to its head's output: it scales it, and then may cap it softly with `tanh`."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def apply(self, logits: Tensor) -> Tensor:
+        if self.scale != 1:
+            logits = logits * self.scale
+        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+
+    def derivative(self, result: Tensor) -> Tensor | float:
+        """Where `apply` has given `result`."""
+        return self.scale if self.cap is None else self.scale * (1 - (result / self.cap).square())
+
+
+@dataclass(frozen=True)
 class Scoring:
     """Asks a model for `TokenScores` in place of logits. Logits are divided by `temperature` first."""
 
     temperature: float = 1.0
     entropy: bool = False
+    rule: HeadRule = HeadRule()
+    """The model fills this in."""
 
 
 @dataclass
@@ -71,14 +90,14 @@ class _ChunkedScores(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, scoring: Scoring, learning: bool
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        ctx.dtype, ctx.sum_dtype, ctx.temperature = computed_in(head), _sum_dtype(head), scoring.temperature
+        ctx.dtype, ctx.sum_dtype, ctx.scoring = computed_in(head), _sum_dtype(head), scoring
         to_hidden = torch.empty_like(hidden) if learning and ctx.needs_input_grad[0] else None
         logps, mean_logits, entropy = (hidden.new_zeros(len(targets), dtype=torch.float32) for _ in range(3))
         correct = torch.empty_like(targets, dtype=torch.bool)
         weight = head.to(ctx.dtype)
         with torch.autocast(hidden.device.type, enabled=False):
             for chunk in _chunks(len(targets), head):
-                logits = F.linear(hidden[chunk].to(ctx.dtype), weight).float().div_(ctx.temperature)
+                logits, derivative = _logits(hidden[chunk].to(ctx.dtype), weight, scoring)
                 mean_logits[chunk] = logits.mean(-1)
                 top, guess = logits.max(-1, keepdim=True)
                 correct[chunk] = guess[:, 0] == targets[chunk]
@@ -88,8 +107,8 @@ class _ChunkedScores(torch.autograd.Function):
                 if scoring.entropy:
                     entropy[chunk] = torch.special.entr(logits / total).sum(-1)
                 if to_hidden is not None:
-                    to_hidden[chunk] = _slope(logits.div_(total), targets[chunk]).to(ctx.dtype) @ weight
-                del logits
+                    to_hidden[chunk] = _slope(logits.div_(total), targets[chunk], derivative).to(ctx.dtype) @ weight
+                del logits, derivative
         ctx.save_for_backward(hidden, head, targets, to_hidden)
         ctx.mark_non_differentiable(mean_logits, entropy, correct)
         return logps, mean_logits, entropy, correct
@@ -97,20 +116,28 @@ class _ChunkedScores(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         hidden, head, targets, to_hidden = ctx.saved_tensors
-        scale, to_head = scale[:, None] / -ctx.temperature, None
+        scale, to_head = scale[:, None] / -ctx.scoring.temperature, None
         if ctx.needs_input_grad[1]:
             weight, total = head.to(ctx.dtype), torch.zeros_like(head, dtype=ctx.sum_dtype)
             for chunk in _chunks(len(targets), head):
-                logits = F.linear(hidden[chunk].to(ctx.dtype), weight).float().div_(ctx.temperature)
-                slope = _slope(logits.softmax(-1), targets[chunk]).mul_(scale[chunk])
+                logits, derivative = _logits(hidden[chunk].to(ctx.dtype), weight, ctx.scoring)
+                slope = _slope(logits.softmax(-1), targets[chunk], derivative).mul_(scale[chunk])
                 total.addmm_(slope.to(total.dtype).T, hidden[chunk].to(total.dtype))
             to_head = total.to(head.dtype)
         return None if to_hidden is None else (to_hidden * scale).to(hidden.dtype), to_head, None, None, None
 
 
-def _slope(probabilities: Tensor, targets: Tensor) -> Tensor:
-    """The gradient of each target's cross-entropy to its logits, written over `probabilities`."""
-    return probabilities.scatter_add_(1, targets[:, None], probabilities.new_full((len(targets), 1), -1.0))
+def _logits(hidden: Tensor, weight: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor | float | None]:
+    """The logits at the temperature, and the derivative of the head's rule if it has one."""
+    logits = scoring.rule.apply(F.linear(hidden, weight).float())
+    derivative = None if scoring.rule == HeadRule() else scoring.rule.derivative(logits)
+    return logits.div_(scoring.temperature), derivative
+
+
+def _slope(probabilities: Tensor, targets: Tensor, derivative: Tensor | float | None) -> Tensor:
+    """The gradient of each target's cross-entropy to the head's output, written over `probabilities`."""
+    slope = probabilities.scatter_add_(1, targets[:, None], probabilities.new_full((len(targets), 1), -1.0))
+    return slope if derivative is None else slope.mul_(derivative)
 
 
 def _runs_in_chunks(head: nn.Module) -> bool:
@@ -123,7 +150,7 @@ def token_scores(head: nn.Module, hidden: Tensor, targets: Tensor, scoring: Scor
     """How likely each of `targets` is after its hidden state. Calls `head` exactly once."""
     if _runs_in_chunks(head):
         return TokenScores(*head(hidden, targets=targets, scoring=scoring))
-    logits = head(hidden).float() / scoring.temperature
+    logits = scoring.rule.apply(head(hidden).float()) / scoring.temperature
     targets = targets.to(logits.device)
     logps = -F.cross_entropy(logits, targets, reduction="none")
     logits = logits.detach()

@@ -31,6 +31,8 @@ class VisionLanguageModel(PreTrainedModel):
     encoder_class: ClassVar[type[VisionEncoder]]
     unused_names: ClassVar[tuple[str, ...]] = ()
     """Modules that the publisher stores and never runs. They are kept, and stay frozen."""
+    runs_own_forward: ClassVar[bool] = False
+    """Whether transformers' `forward` takes the pixels. Such a model has no encoder, caches or speed-ups of ours."""
 
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__(config)
@@ -99,6 +101,11 @@ class GenerativeModel(VisionLanguageModel, GenerationMixin):
     """A model with a language-model head."""
 
     head_name: ClassVar[str]
+
+    @property
+    def batches_prompts(self) -> bool:
+        """Whether a prompt gets the same reply in a batch as alone."""
+        return True
 
     def get_output_embeddings(self) -> nn.Module:
         return self.get_submodule(self.head_name)

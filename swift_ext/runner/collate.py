@@ -12,6 +12,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from swift_ext.families.auto.prepare import AutoPreparer
 from swift_ext.families.spec import Preparer
 from swift_ext.geometry.plan import IGNORE, RowPlan
 from swift_ext.geometry.segments import Segment, prefix_tree
@@ -149,6 +150,19 @@ def _targets(placed: Sequence[_Placed]) -> dict[str, Tensor]:
     return dict(zip(("index", "ids", "weights", "rows"), joined, strict=True))
 
 
+def _processed(media: MediaBatch, placed: Sequence[_Placed], preparer: AutoPreparer) -> MediaBatch:
+    """`media` with each row as the checkpoint's processor gives it. A batch that is only measured has no pixels."""
+    if any(item.payload == "nothing" for item in media.items):
+        return media
+    rows = []
+    for place in placed:
+        plan, shared = place.row.plan, place.row.shared
+        own = [loaded.data for span, loaded in zip(plan.spans, place.row.loaded, strict=True) if span.start >= shared]
+        rows.append(preparer.process(plan, [each for each in own if each is not None], place.start, shared))
+    may_need_dummy = not media.items and placed[0].row.plan.labels is not None
+    return replace(media, processed=tuple(rows), processed_dummy=preparer.processed_dummy() if may_need_dummy else None)
+
+
 def _media(placed: Sequence[_Placed], preparer: Preparer, height: int, width: int) -> Batch:
     items = []
     tensors = defaultdict(list)
@@ -161,4 +175,6 @@ def _media(placed: Sequence[_Placed], preparer: Preparer, height: int, width: in
             if loaded.data is not None:
                 tensors[TENSOR_NAMES[loaded.payload]].append(loaded.data)
     media = MediaBatch(tuple(items), height, preparer.pad_ids, preparer.dummy())
+    if isinstance(preparer, AutoPreparer):
+        return {"media": _processed(media, placed, preparer)}
     return {"media": media, **{name: torch.cat(parts) for name, parts in tensors.items()}}

@@ -20,6 +20,7 @@ from transformers.cache_utils import DynamicLayer
 from transformers.generation import GenerateDecoderOnlyOutput
 from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 
+from swift_ext.errors import SetupError
 from swift_ext.runner import recurrent
 from swift_ext.runner.collate import Batch, LoadedRow, collate, on_device
 from swift_ext.runner.logprobs import with_tower_outputs
@@ -96,6 +97,8 @@ class _Generation:
 
     def can_go_on_from_cache(self) -> bool:
         """Whether no token's keys and values depend on what follows it, and `generate` can start from them."""
+        if self.base.runs_own_forward:
+            return False
         config, tuner = self.decoding.config, getattr(self.model, "active_peft_config", None)
         obstacles = (
             (config.num_beams or 1) > 1,
@@ -112,6 +115,10 @@ class _Generation:
         return not any(obstacles)
 
     def batch(self, prompts: Sequence[Prompt], share: bool) -> list[Reply]:
+        if len(prompts) > 1 and not self.base.batches_prompts:
+            if "streamer" in self.decoding.observers:
+                raise SetupError("This model answers one prompt at a time. To stream, give --max_batch_size 1.")
+            return [reply for prompt in prompts for reply in self.batch([prompt], share)]
         groups = self._groups(prompts) if share else []
         if 0 < len(groups) < len(prompts):
             return self._shared(prompts, groups)

@@ -52,7 +52,9 @@ class Epochs:
                 return
         self._rows = rows
         # An embedder's batch is its negatives, and stays random.
-        if job.ranks > 1 and rows.is_measured and not job.embeds:
+        if job.ranks > 1 and rows.is_measured and model.runs_own_forward:
+            self._work = [float(load.tokens) for load in rows.loads()]
+        elif job.ranks > 1 and rows.is_measured and not job.embeds:
             sizes = ModelSizes.of(model, rows.template.preparer.patches_per_token)
             self._work = [sizes.flops(load) for load in rows.loads()]
 

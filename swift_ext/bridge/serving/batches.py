@@ -72,6 +72,8 @@ class BatchGenerator:
             self._media.update(zip(new, pool.map(lambda key: self._read(key, *wanted[key]), new), strict=True))
 
     def _read(self, key: str, plan: MediaPlan, blank: bool) -> Loaded | RowError:
+        if blank and self.base.runs_own_forward:
+            return Loaded("pixels", torch.zeros(3, *plan.sizes[0][::-1], dtype=torch.uint8), key)
         if blank:
             encoder = self.base.vision_encoder()
             smallest = encoder.blank(self.template.preparer.dummy())
@@ -101,8 +103,10 @@ class BatchGenerator:
         return None
 
     def _store(self, adapter: str | None) -> MediaStore:
-        changes_tower = any(adapter in name.split(".") for name, _ in self.base.vision_encoder().tower_tensors())
         loaded = {key: media for key, media in self._media.items() if isinstance(media, Loaded)}
+        if self.base.runs_own_forward:
+            return MediaStore(self._loader, loaded, None)
+        changes_tower = any(adapter in name.split(".") for name, _ in self.base.vision_encoder().tower_tensors())
         return MediaStore(self._loader, loaded, self._tower_outputs[adapter if changes_tower else None])
 
     def _in_halves(self, questions: Sequence[Question], media: MediaStore) -> Outputs:

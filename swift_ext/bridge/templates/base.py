@@ -19,7 +19,7 @@ from swift_ext import limits, saving
 from swift_ext.bridge.patches import family_of
 from swift_ext.bridge.templates.encoded import Encoded, loaded_row
 from swift_ext.errors import SetupError
-from swift_ext.families.registry import FAMILIES
+from swift_ext.families.registry import MODEL_TYPES
 from swift_ext.families.spec import Family, Preparer
 from swift_ext.runner.collate import Batch, collate
 from swift_ext.settings import Settings
@@ -51,7 +51,7 @@ class FamilyTemplate(Template):
         """`checkpoint` is the folder whose training it follows, where that is not the model's own."""
         self.settings = settings or Settings.current()
         self.checkpoint = checkpoint
-        self.norm_bbox = FAMILIES[template_meta.template_type].norm_bbox
+        self.norm_bbox = MODEL_TYPES[template_meta.template_type].norm_bbox
         super().__init__(processor, template_meta, *arguments, **keywords)
 
     def init_processor(self, processor: PreTrainedTokenizerBase | None) -> None:

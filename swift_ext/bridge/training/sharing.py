@@ -45,5 +45,7 @@ class Sharing(TrainerMixin):
     @cached_property
     def _tower_is_fixed(self) -> bool:
         """Whether the tower gives the same output in every pass, the reference's included."""
+        if self.base_of(self.model).runs_own_forward:
+            return False
         others = [] if self.ref_model is None else [self.base_of(self.ref_model).vision_encoder()]
         return not self.base_of(self.model).vision_encoder().why_not_frozen(others)

@@ -56,6 +56,9 @@ class Speedups(TrainerCallback):
         # ZeRO is there to save memory, and its gathering would fragment a heap that never shrinks.
         if self.trainer.args.device.type == "cpu" and not self.trainer.is_deepspeed_enabled:
             keep_freed_memory()
+        if self.model.runs_own_forward:
+            logger.info("Memory is not planned for this model, and its layers and its tower run as transformers' do.")
+            return
         self._lean_layers()
         is_fused = self._fused_layers()
         self._saved_activations(is_fused)

@@ -17,6 +17,7 @@ from swift_ext.bridge.datasets import planned, preprocessing, questions
 from swift_ext.bridge.datasets.skipping import reading, skipped_on_all_ranks
 from swift_ext.bridge.datasets.splitting import leaks_between
 from swift_ext.bridge.datasets.streaming import encoded_stream
+from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.bridge.training.tuners import StepsLeft, check_what_learns
 from swift_ext.data.skipped import SkippedRows
 from swift_ext.job import Job
@@ -33,6 +34,7 @@ class TrainingPipeline(SwiftSft):
     """Reads rows with their origins, plans and packs them, and accounts for each one that is left out."""
 
     job: Job
+    template: MediaTemplate
 
     @property
     def _plans_rows(self) -> bool:

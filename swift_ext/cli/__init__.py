@@ -19,6 +19,7 @@ SWIFT_COMMANDS = tuple(usage.PAGES)
 OWN_COMMANDS = {
     "check": "swift_ext.cli.check:main",
     "score": "swift_ext.cli.score:main",
+    "audit": "swift_ext.cli.audit:main",
     "convert": "swift_ext.convert.command:main",
     "split": "swift_ext.cli.split:main",
     "demo": "swift_ext.demo.command:main",
@@ -80,14 +81,16 @@ def _run_own(command: str, words: list[str], wants_help: bool) -> int:
     if command == "demo":
         with killing_children_at_signal():
             return int(run(words))
-    if command not in ("check", "score") or wants_help:
+    if command not in ("check", "score", "audit") or wants_help:
         return int(run(words))
-    arguments = recipes.resolved(words)
-    machine.require_cache(Config.of(arguments))
+    if command != "audit":
+        words = recipes.resolved(words)
+        words += hub_flags(words)
+    machine.require_cache(Config.of(words))
     from swift_ext.media import keeping_downloads
 
     with keeping_downloads():
-        return int(run([*arguments, *hub_flags(arguments)]))
+        return int(run(words))
 
 
 def _end_by(number: signal.Signals) -> int:

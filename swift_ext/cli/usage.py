@@ -25,6 +25,7 @@ train:
   pt          continued pre-training
 use:
   score       measure a checkpoint's answers against held-out rows
+  audit       rank a run's rows by how likely their label is wrong
   infer       chat with a checkpoint, or answer a dataset
   deploy      serve a checkpoint behind an OpenAI-compatible API
   export      merge an adapter into its model

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,11 +17,18 @@ def score_tokens(model: nn.Module, batch: Batch, scoring: Scoring | None = None)
     return model(**{**batch, "labels": None}, scoring=scoring or Scoring())
 
 
-def supervised_loss(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-    """The weighted sum of the supervised tokens' losses, and whether the model predicted each."""
+def supervised_loss(
+    model: nn.Module, batch: Batch, keep: Callable[[Tensor], None] | None = None
+) -> tuple[Tensor, Tensor]:
+    """The weighted sum of the supervised tokens' losses, and whether the model predicted each.
+
+    `keep` is given the terms of the sum.
+    """
     scores = score_tokens(model, batch)
-    weights = batch["targets"]["weights"].to(scores.logps.device)
-    return -(scores.logps * weights).sum(), scores.correct
+    losses = -scores.logps * batch["targets"]["weights"].to(scores.logps.device)
+    if keep is not None:
+        keep(losses.detach())
+    return losses.sum(), scores.correct
 
 
 def with_tower_outputs(batch: Batch, outputs: dict[str, Tensor] | None) -> Batch:

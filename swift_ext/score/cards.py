@@ -11,6 +11,7 @@ from rapidfuzz.distance import Indel
 
 from swift_ext import media
 from swift_ext.bridge.templates.references import find_media
+from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.data.entries import MediaEntry, as_list
 from swift_ext.data.in_order import RowOrError
 from swift_ext.errors import RowError
@@ -54,8 +55,8 @@ def card(results: Results, index: int, runs: Sequence[Run]) -> Card:
     if runs[-1].answers[index].reference is None:
         return _search_card(row, index, runs)
     has_places = not {"iou", "point", "call"}.isdisjoint(results.metrics)
-    figures = list(_figures(runs[-1], row, _outlines(row, index, runs) if has_places else []))
-    return Card(str(row.origin), figures, [Text("Question", _plain(_question(row))), *_replies(results, index, runs)])
+    figures = list(figures_of(runs[-1].template, row, _outlines(row, index, runs) if has_places else []))
+    return Card(str(row.origin), figures, [Text("Question", _plain(question_of(row))), *_replies(results, index, runs)])
 
 
 def _replies(results: Results, index: int, runs: Sequence[Run]) -> Iterator[Text]:
@@ -95,13 +96,14 @@ def _search_card(row: RowOrError, index: int, runs: Sequence[Run]) -> Card:
     figures = [
         replace(figure, name=f"{label}:", caption=figure.name)
         for label, part, _ in shown
-        for figure in _figures(runs[-1], part, [])
+        for figure in figures_of(runs[-1].template, part, [])
     ]
-    texts = [Text(label, _plain(_question(part) or "(an image)"), note) for label, part, note in shown]
+    texts = [Text(label, _plain(question_of(part) or "(an image)"), note) for label, part, note in shown]
     return Card(str(row.origin), figures, texts)
 
 
-def _question(row: RowOrError) -> str:
+def question_of(row: RowOrError) -> str:
+    """The last thing that the user says, without the tags of its media."""
     asked = [each["content"] for each in row.record.get("messages") or () if each["role"] == "user"]
     names = iter((row.record.get("objects") or {}).get("ref") or ())
     filled = [re.sub("<ref-object>", lambda tag: str(next(names, tag[0])), str(each)) for each in asked]
@@ -139,7 +141,9 @@ def _outlines(row: RowOrError, index: int, runs: Sequence[Run]) -> list[tuple[in
     return outlines
 
 
-def _figures(run: Run, row: RowOrError, outlines: Sequence[tuple[int, Outline]]) -> Iterator[Figure]:
+def figures_of(
+    template: MediaTemplate | None, row: RowOrError, outlines: Sequence[tuple[int, Outline]]
+) -> Iterator[Figure]:
     """The row's media as stored. Stored replies can be scored without it, so a missing file is only remarked on."""
     entries = [
         (column, *each) for column in ("images", "videos") for each in enumerate(as_list(row.record.get(column)))
@@ -147,9 +151,9 @@ def _figures(run: Run, row: RowOrError, outlines: Sequence[tuple[int, Outline]])
     for column, number, value in entries[:MOST_FIGURES]:
         try:
             if column == "videos":
-                yield _clip(run, row, value)
+                yield _clip(template, row, value)
                 continue
-            image = media.read_image(source := find_media(run.template, row.record, value))
+            image = media.read_image(source := find_media(template, row.record, value))
             picture = Picture.of(image, outlines=[outline for place, outline in outlines if place == number])
             yield Figure(source.name.rpartition("/")[2], f"{image.width} × {image.height}", picture)
         except RowError as error:
@@ -158,17 +162,15 @@ def _figures(run: Run, row: RowOrError, outlines: Sequence[tuple[int, Outline]])
         yield Figure("Not shown.", f"The row has {len(entries) - MOST_FIGURES} more images or videos.")
 
 
-def _clip(run: Run, row: RowOrError, value: object) -> Figure:
+def _clip(template: MediaTemplate | None, row: RowOrError, value: object) -> Figure:
     entry = MediaEntry.of(value)
     if isinstance(entry.file, list):
-        sources = [find_media(run.template, row.record, each) for each in entry.file]
+        sources = [find_media(template, row.record, each) for each in entry.file]
         first, count = sources[0], len(sources)
         shown = list(evenly(count, min(count, MOST_FRAMES))[0])
         images = [media.read_image(sources[index]) for index in shown]
     else:
-        first = find_media(run.template, row.record, value).between(
-            entry.options.get("start"), entry.options.get("end")
-        )
+        first = find_media(template, row.record, value).between(entry.options.get("start"), entry.options.get("end"))
         count = media.video_header(first).frames
         shown = list(evenly(count, min(count, MOST_FRAMES))[0])
         images = list(map(Image.fromarray, media.read_frames(first, shown)))

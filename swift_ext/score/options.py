@@ -51,6 +51,15 @@ class ScoreOptions:
             raise SetupError("--max_batch_size must be 1 or more.")
 
 
+def is_idle(name: str) -> bool:
+    """Whether a flag of `swift infer` does nothing in a command that runs a model over every row, in its own way."""
+    return _remedy(name) is not None
+
+
+def _remedy(name: str) -> str | None:
+    return REFUSED.get(name) or REFUSED.get(name.partition("_")[0])
+
+
 def refuse_idle_flags(words: Sequence[str]) -> None:
     """Raise a `SetupError` for a flag of `swift infer` that scoring would ignore."""
     for word in words:
@@ -58,5 +67,5 @@ def refuse_idle_flags(words: Sequence[str]) -> None:
             continue
         flag = word.partition("=")[0]
         name = flag.removeprefix("--").replace("-", "_")
-        if remedy := REFUSED.get(name) or REFUSED.get(name.partition("_")[0]):
+        if remedy := _remedy(name):
             raise SetupError(f"`swift-ext score` does not take {flag}. {remedy}")

@@ -13,12 +13,16 @@ from swift_ext.bridge.patches import TrainerMixin
 from swift_ext.job import Job
 from swift_ext.runner.logprobs import supervised_loss
 from swift_ext.swapping import swapped
+from swift_ext.training.batch_info import BatchInfo
+from swift_ext.training.loss_keeper import LossKeeper
 
 
 class Supervised(TrainerMixin):
     """For ms-swift's `Seq2SeqTrainer`. Computes the chunked loss wherever it gives what ms-swift's own would."""
 
     job: Job
+    batch_info: BatchInfo
+    loss_keeper: LossKeeper
     label_smoother: Callable[..., Tensor] | None
 
     def _chunked(self, inputs: dict[str, Any]) -> bool:
@@ -56,8 +60,9 @@ class Supervised(TrainerMixin):
                 smoother = partial(smoother, shift_labels=True, num_items_in_batch=num_items_in_batch)
             with swapped(self, "label_smoother", smoother):
                 return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        total, correct = supervised_loss(model, inputs)
         rows = inputs["targets"]["rows"]
+        keep = partial(self.loss_keeper.add_batch, self.batch_info, rows) if self.model.training else None
+        total, correct = supervised_loss(model, inputs, keep)
         if num_items_in_batch is None:
             loss = total / len(rows)
         else:

@@ -4,6 +4,7 @@
 | --- | --- |
 | `Epochs` | Deals each row once an epoch, and records which are done |
 | `StepGuard` | Skips and names a non-finite step |
+| `LossKeeper` | Keeps each row's loss, and saves it with each checkpoint |
 | `Validation` | The figures of one pass over the validation rows |
 | `Speedups`, `Throughput` | Callbacks that switch the speed-ups on, and time the steps |
 
@@ -16,6 +17,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -54,6 +56,7 @@ from swift_ext.training import ranks
 from swift_ext.training.batch_info import INFO, BatchInfo, info_of
 from swift_ext.training.bfloat16 import REPLACED, compensated, refuse_compensated_state, rounds_updates_away
 from swift_ext.training.epochs import Epochs
+from swift_ext.training.loss_keeper import LossKeeper
 from swift_ext.training.steps import StepGuard, spread_to_gradients
 from swift_ext.training.throughput import Throughput
 from swift_ext.training.validation import Prediction, Validation
@@ -109,6 +112,7 @@ class Trainer(TrainerMixin):
         """Of the batch that is being computed."""
         skipped_rows = SkippedRows(args.output_dir, quiet=args.process_index != 0)
         self.guard = StepGuard(skipped_rows, args.device, speaks=args.local_process_index == 0)
+        self.loss_keeper = LossKeeper(saves=args.should_save)
         self.throughput = Throughput(self.base_model.vision_stage)
         self.add_callback(speedups)
         self.add_callback(self.throughput)
@@ -133,6 +137,8 @@ class Trainer(TrainerMixin):
             self.epochs.take_over(self.train_dataset, self.base_model, self.job, resume_from_checkpoint)
         if resume_from_checkpoint and not (self.epochs.deals_rows or self.args.ignore_data_skip):
             require_same_steps(self.job.args, resume_from_checkpoint)
+        if resume_from_checkpoint and self.job.resumes:
+            self.loss_keeper.resume(resume_from_checkpoint)
         return super().train(resume_from_checkpoint, *arguments, **keywords)
 
     def _load_from_checkpoint(self, *arguments: object, **keywords: object) -> None:
@@ -172,6 +178,7 @@ class Trainer(TrainerMixin):
 
     def _run_epoch(self, **keywords: Any) -> None:
         first_step = self.state.global_step
+        self.loss_keeper.epoch = keywords["epoch"] + 1
         keywords.update(self.epochs.begin(keywords["epoch"], keywords["num_update_steps_per_epoch"]))
         super()._run_epoch(**keywords)
         self.epochs.end(self.state.global_step - first_step)
@@ -231,6 +238,7 @@ class Trainer(TrainerMixin):
         else:
             overflow = getattr(model.optimizer, "overflow", False) if self.is_deepspeed_enabled else None
             applied = self.guard.end_step(self.state.global_step + 1, norm, overflow)
+        self.loss_keeper.end_step(self.state.global_step + 1, applied)
         if not applied and not self.is_deepspeed_enabled:
             model.zero_grad(set_to_none=True)
         return norm
@@ -293,6 +301,7 @@ class Trainer(TrainerMixin):
         self.guard.check_weights(self.model, self.state.global_step)
         if args.should_save:
             self.epochs.save_progress(self.state.global_step)
+        self.loss_keeper.save(Path(args.output_dir, f"checkpoint-{self.state.global_step}"))
         if args.use_flash_ckpt:
             super()._save_checkpoint(*arguments, **keywords)
             return

@@ -1,0 +1,1 @@
+"""Experiments with real weights, which are too slow for the tests. `make experiments` runs them."""

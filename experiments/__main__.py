@@ -1,0 +1,5 @@
+import sys
+
+from experiments.wrong_labels import main
+
+sys.exit(main())

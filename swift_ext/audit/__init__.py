@@ -1,0 +1,1 @@
+"""`swift-ext audit`: ranks rows by how likely their label is wrong."""

@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 SMOKE := tests/integration/test_smoke.py
 
-.PHONY: install demo demo-pretrained test test-slow test-pretrained test-vllm test-all lint bench gpu-check
+.PHONY: install demo demo-pretrained test test-slow test-pretrained test-vllm test-all lint bench gpu-check experiments
 
 install: $(VENV)/.installed
 
@@ -40,6 +40,9 @@ bench: $(VENV)/.installed-test
 
 gpu-check: $(VENV)/.installed-test
 	$(BIN)/python -m benchmarks.gpu_check
+
+experiments: install
+	$(BIN)/python -m experiments
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -34,8 +34,9 @@ def text_of(page):
 
 @cache
 def flags_of(command):
-    """What a command takes. `check` and `score` pass the flags that are not their own on to ms-swift."""
-    hosts = [command] if command in SWIFT_COMMANDS else {"check": ["sft", "rlhf"], "score": ["infer"]}.get(command, [])
+    """What a command takes. Some pass the flags that are not their own on to ms-swift."""
+    passed_to = {"check": ["sft", "rlhf"], "score": ["infer"], "audit": ["infer"]}
+    hosts = [command] if command in SWIFT_COMMANDS else passed_to.get(command, [])
     with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(SystemExit):
         main([command, "--help"])
     return {"--help", *FLAG.findall(printed.getvalue()), *(f"--{name}" for host in hosts for name in defaults(host))}

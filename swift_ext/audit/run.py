@@ -142,7 +142,6 @@ def _from_model(job: Job, checkpoint: Checkpoint, options: AuditOptions, with_ev
                 result.failures.append(pieces)
             elif row.origin:
                 measured[row.origin] = row, pieces
-                # The rule for a run of one epoch.
                 worst = max(float(piece.losses.max(initial=0)) for piece in pieces)
                 result.suspects.append(Suspect(row.origin, worst, {}))
         result.suspects.sort(key=lambda suspect: -suspect.suspicion)

@@ -12,6 +12,7 @@ from peft import PeftModel
 
 from swift_ext import cli
 from swift_ext.audit.evidence import spelled
+from swift_ext.audit.ranking import rank
 from swift_ext.bridge.serving.token_losses import TokenLosses
 from swift_ext.errors import Origin
 from swift_ext.runner.row_losses import LOSSES_FILE, RowLosses
@@ -154,3 +155,13 @@ def test_any_rows_are_ranked_by_the_losses_of_full_logits(audit):
 def test_the_bytes_of_one_character_are_shown_together():
     piece = TokenLosses(np.array(list("a猫b".encode())), np.array([1.0, 2.0, 5.0, 3.0, 4.0]))
     assert spelled(piece, lambda ids: bytes(ids).decode(errors="replace")) == [("a", 1), ("猫", 5), ("b", 4)]
+
+
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_a_row_is_not_suspect_for_coming_early(tmp_path, epochs):
+    keeper = LossKeeper(saves=True)
+    for number in range(200 * epochs):
+        keeper.epoch, line = number // 200 + 1, number % 200 + 1
+        step(keeper, number + 1, "a.jsonl", {line: [6 * 0.98**number + 2 * (line == 150)]})
+    keeper.save(tmp_path)
+    assert rank(RowLosses.load(tmp_path))[0].origin.line == 150

@@ -82,6 +82,14 @@ def test_a_rows_turns_share_their_prefix_and_train_as_rows_of_their_own(tmp_path
     assert ("sequences, whose shared prefixes save" in run.log) == ("streaming" not in options)
 
 
+def test_such_rows_train_and_validate_alike_on_two_ranks(tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [*TURNS, TURNS[0]])
+    two = train(tmp_path / "two", QWEN3_5, rows, val_dataset=rows, ranks=2, **FULL)
+    one = train(tmp_path / "one", QWEN3_5, rows, val_dataset=rows, per_device_train_batch_size=2, **FULL)
+    assert_same_weights(two, one, QWEN3_5)
+    assert two.logged("eval_loss") == pytest.approx(one.logged("eval_loss"), abs=1e-4)
+
+
 def test_such_rows_can_be_cached(tmp_path, apart):
     options = {"model": checkpoint(QWEN3_5), "model_type": QWEN3_5, "output_dir": tmp_path / "cached"}
     dataset = write_rows(tmp_path / "rows.jsonl", TURNS)

@@ -99,6 +99,12 @@ class TextTemplate(FamilyTemplate):
         template._take_style(template.asked_style.or_else(self.style))
         return template
 
+    def for_packs(self: T) -> T:
+        """A new template that collates packs, which the sequences of a row's turns are even without `--packing`."""
+        template = copy.copy(self)
+        template.packing = template.padding_free = True
+        return template
+
     def _compare_with(self, published: chat_templates.PublishedTemplate) -> None:
         """Stop if plain conversations differ from the template's. If only tools do, stop at the first row with any."""
         write = partial(_sample_text, self)

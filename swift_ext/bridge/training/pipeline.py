@@ -82,7 +82,10 @@ class TrainingPipeline(SwiftSft):
         validation = None if validation is None else self._validation(validation, options, media)
         if args.streaming:
             return [encoded_stream(self.template, train, args, "training", media), validation]
-        return [planned.prepare(self.template, train, self.job, options, "training", media), validation]
+        training = planned.prepare(self.template, train, self.job, options, "training", media)
+        if training.options.turns:
+            self.template = self.template.for_packs()
+        return [training, validation]
 
     def _validation(self, rows: Dataset | IterableDataset, options: Options, media: MediaLoader) -> object:
         args = self.args

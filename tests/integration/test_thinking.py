@@ -90,6 +90,13 @@ def test_such_rows_train_and_validate_alike_on_two_ranks(tmp_path):
     assert two.logged("eval_loss") == pytest.approx(one.logged("eval_loss"), abs=1e-4)
 
 
+def test_validation_generates_as_the_rows_reason(tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", TURNS)
+    run = train(tmp_path, QWEN3_5, rows, val_dataset=rows, eval_metric="exact", max_new_tokens=1)
+    written = [json.loads(line)["response"] for line in (run.last / "predict.jsonl").read_text().splitlines()]
+    assert written and all(each.startswith("<think>\n") and "</think>" not in each for each in written)
+
+
 def test_such_rows_can_be_cached(tmp_path, apart):
     options = {"model": checkpoint(QWEN3_5), "model_type": QWEN3_5, "output_dir": tmp_path / "cached"}
     dataset = write_rows(tmp_path / "rows.jsonl", TURNS)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean
 
 import numpy as np
 from scipy.ndimage import median_filter
@@ -27,20 +29,23 @@ class Suspect:
 def rank(record: RowLosses) -> list[Suspect]:
     """Every row of the record, most suspect first."""
     visits = record.visits
+    _, firsts, row = np.unique(
+        visits["file"].astype(np.int64) << 32 | visits["line"], return_index=True, return_inverse=True
+    )
     # A row has several visits in an epoch if it is split into pieces, or is drawn more than once.
-    row_epochs, group = np.unique(visits[["file", "line", "epoch"]], return_inverse=True)
-    mean_losses = np.bincount(group, visits["total"]) / np.bincount(group, visits["tokens"]).clip(min=1)
-    surprises = np.full(len(row_epochs), -np.inf)
-    np.maximum.at(surprises, group, _surprises(visits))
+    row_epochs, group = np.unique(row.astype(np.int64) << 32 | visits["epoch"], return_inverse=True)
+    mean_losses = (np.bincount(group, visits["total"]) / np.bincount(group, visits["tokens"]).clip(min=1)).tolist()
+    highest = np.full(len(row_epochs), -np.inf)
+    np.maximum.at(highest, group, _surprises(visits).astype(float))
+    surprises, epochs = highest.tolist(), (row_epochs % 2**32).tolist()
 
     names, suspects = list(record.files), []
-    _, starts = np.unique(row_epochs[["file", "line"]], return_index=True)
-    for start, end in zip(starts, [*starts[1:], len(row_epochs)], strict=True):
-        file, line, _ = row_epochs[start].tolist()
-        losses = dict(zip(row_epochs["epoch"][start:end].tolist(), mean_losses[start:end].tolist(), strict=True))
+    bounds = pairwise([0, *np.bincount(row_epochs >> 32).cumsum().tolist()])
+    for (file, line), (start, end) in zip(visits[["file", "line"]][firsts].tolist(), bounds, strict=True):
+        losses = dict(zip(epochs[start:end], mean_losses[start:end], strict=True))
         # In its first epoch a row may meet a model that does not yet know the task.
-        telling = surprises[start + 1 : end] if end - start > 1 else surprises[start:end]
-        suspects.append(Suspect(Origin(names[file], line), float(telling.mean()), losses))
+        telling = surprises[start + 1 : end] or surprises[start:end]
+        suspects.append(Suspect(Origin(names[file], line), fmean(telling), losses))
     return sorted(suspects, key=lambda suspect: -suspect.suspicion)
 
 

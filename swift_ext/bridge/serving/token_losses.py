@@ -90,6 +90,7 @@ class LossMeasurer:
                 logps = score_tokens(model, with_tower_outputs(batch, media.tower_outputs)).logps
         except torch.OutOfMemoryError as error:
             raise SetupError("The model runs out of memory. Lower --max_batch_size, or the media limits.") from error
+        assert logps is not None
         losses = -logps.cpu().numpy() * weights
         for number, piece in enumerate(loaded):
             own = rows == number

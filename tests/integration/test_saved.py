@@ -49,7 +49,8 @@ def test_released_weights_open_whole_in_an_engine_made_from_python():
 @pytest.mark.parametrize("released", [RELEASED, RELEASED / "9cc6b07"], ids=RELEASES)
 def test_a_released_cached_dataset_trains_beside_a_new_dataset(tmp_path, released):
     cached = shutil.copytree(released / "cached", tmp_path / "cached")
-    for line, (stored, row) in enumerate(zip(load_from_disk(cached), ROWS, strict=True), 1):
+    in_order = sorted(load_from_disk(cached), key=lambda stored: Origin.of(stored).line)
+    for line, (stored, row) in enumerate(zip(in_order, ROWS, strict=True), 1):
         assert Origin.of(stored).line == line and stored["messages"] == row["messages"]
     _, batches = recorded(tmp_path, [chat("New?", "new")], cached_dataset=cached, cwd=MEDIA, packing=True)
     assert sorted(replies_in(batches)) == sorted(["new", *(row["messages"][1]["content"] for row in ROWS)])

@@ -107,7 +107,7 @@ def read_saved(folder: str | os.PathLike[str]) -> Limits | None:
     values = {name: _parse(name, f"{name} in {path}", value) for name, value in saved["limits"].items()}
     known = {name: value for name, value in values.items() if name in vars(Limits())}
     # Older files lack "given".
-    return Limits(**known, given=frozenset(saved.get("given") or ()))  # type: ignore[arg-type]
+    return Limits(**known, given=frozenset(saved.get("given") or ()))
 
 
 def read_saved_root(folder: str | os.PathLike[str]) -> str | None:

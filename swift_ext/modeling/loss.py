@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -35,6 +35,9 @@ class HeadRule:
         return self.scale if self.cap is None else self.scale * (1 - (result / self.cap).square())
 
 
+UNSET = cast(Tensor, None)
+
+
 @dataclass(frozen=True)
 class Scoring:
     """Asks a model for `TokenScores` in place of logits. Logits are divided by `temperature` first."""
@@ -49,10 +52,11 @@ class Scoring:
 class TokenScores(ModelOutput):
     """One value for each supervised token. Only `logps` has a gradient, and `entropy` is zero unless asked for."""
 
-    logps: Tensor | None = None
-    mean_logits: Tensor | None = None
-    entropy: Tensor | None = None
-    correct: Tensor | None = None
+    logps: Tensor
+    # transformers lets only an output's first field go without a default.
+    mean_logits: Tensor = UNSET
+    entropy: Tensor = UNSET
+    correct: Tensor = UNSET
     """Whether the token was the likeliest."""
 
 

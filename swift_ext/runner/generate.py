@@ -255,7 +255,7 @@ class _Generation:
         config.return_dict_in_generate = True
         ends = _ReplyEnds(config, StoppingCriteriaList(map(copy.copy, self.decoding.stopping_criteria)))
         criteria = ends.criteria if (config.num_beams or 1) > 1 else StoppingCriteriaList([ends])
-        output = self.model.generate(
+        output = self.model.generate(  # type: ignore[operator]
             **batch, **self.decoding.observers, generation_config=config, stopping_criteria=criteria
         )
         return ends.replies(output, batch["input_ids"].shape[1]), output

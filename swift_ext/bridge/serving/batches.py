@@ -64,9 +64,10 @@ class BatchGenerator:
         for question in questions:
             for key, span in zip(question.media_keys, question.plan.spans, strict=True):
                 wanted[key] = span.media, question.blank
-        for kept in (self._media, *self._tower_outputs.values()):
-            for key in kept.keys() - wanted.keys():
-                del kept[key]
+        for key in self._media.keys() - wanted.keys():
+            del self._media[key]
+            for outputs in self._tower_outputs.values():
+                outputs.pop(key, None)
         new = [key for key in wanted if key not in self._media]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             self._media.update(zip(new, pool.map(lambda key: self._read(key, *wanted[key]), new), strict=True))

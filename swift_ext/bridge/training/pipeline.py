@@ -58,8 +58,8 @@ class TrainingPipeline(SwiftSft):
                 skipped.explain()
 
     def _get_dataset(self) -> tuple[Split, ...]:
-        splits = super()._get_dataset()
-        if is_master() and (leaks := leaks_between(*splits, self.template.root_image_dir)):
+        training, validation = splits = super()._get_dataset()
+        if is_master() and (leaks := leaks_between(training, validation, self.template.root_image_dir)):
             logger.warning("%s validation rows have media that training sees too. The first: %s", len(leaks), leaks[0])
         if self.job.method == "kto":
             return tuple(map(preprocessing.with_kto_labels, splits))

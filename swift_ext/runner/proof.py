@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -28,7 +29,7 @@ from swift_ext.geometry.plan import IGNORE, RowPlan
 from swift_ext.json_files import optional_json, write_json
 from swift_ext.logs import dispensable
 from swift_ext.modeling.any_model.model import AnyModel, Verdict, adopt
-from swift_ext.modeling.any_model.twin import build_twin
+from swift_ext.modeling.any_model.twin import NARROWINGS, build_twin
 from swift_ext.outputs import whole_file
 from swift_ext.runner.collate import LoadedRow, collate
 from swift_ext.runner.logprobs import score_tokens
@@ -204,7 +205,7 @@ def outcome(model: AnyModel, preparer: AutoPreparer, rows: Sequence[Sample], way
 def _twin(config: PreTrainedConfig, kernel: str | None, rows: Sequence[Sample]) -> tuple[AnyModel, Outcome]:
     """A narrow twin where the model allows one, and what it gives in plain transformers."""
 
-    def attempt(narrow: bool) -> tuple[AnyModel, Outcome]:
+    def attempt(narrow: Sequence[str]) -> tuple[AnyModel, Outcome]:
         twin = adopt(build_twin(config, kernel, narrow), Verdict("padded"))
         # The gradients of these are large, and show nothing that the others do not.
         for module in (twin.tower, twin.get_input_embeddings(), twin.get_output_embeddings()):
@@ -212,15 +213,14 @@ def _twin(config: PreTrainedConfig, kernel: str | None, rows: Sequence[Sample]) 
         expected = plain_outcome(twin, rows)
         if twin.supports_gradient_checkpointing:
             twin.gradient_checkpointing_enable({"use_reentrant": False})
+            twin.disable_input_require_grads()
         twin.get_decoder().train()
         return twin, expected
 
-    try:
-        return attempt(narrow=True)
-    except SetupError:
-        raise
-    except Exception:
-        return attempt(narrow=False)
+    for narrow in NARROWINGS[:-1]:
+        with suppress(Exception):
+            return attempt(narrow)
+    return attempt(NARROWINGS[-1])
 
 
 def _fault(twin: AnyModel, preparer: AutoPreparer, rows: Sequence[Sample], expected: Outcome, way: Verdict) -> str:

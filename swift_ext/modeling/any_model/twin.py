@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -14,10 +16,12 @@ WINDOWS = ("sliding_window", "attention_chunk_size", "floor_scale")
 WIDTH = 64
 LEAST_LAYERS = 4
 MOST_WEIGHTS = 1_500_000_000
+NARROWINGS = (("decoder", "tower"), ("decoder",), ())
+"""To be tried in this order, since a model may tie other sizes to a hidden size in ways that we do not know."""
 
 
-def build_twin(config: PreTrainedConfig, kernel: str | None, narrow: bool) -> PreTrainedModel:
-    """Without `narrow` the hidden sizes stay the real ones, which suits a model that ties other sizes to them."""
+def build_twin(config: PreTrainedConfig, kernel: str | None, narrow: Collection[str]) -> PreTrainedModel:
+    """`narrow` is one of `NARROWINGS`. A part that it does not name keeps its real hidden size."""
     keys = config.to_dict()
     text_name = next((name for name in config.sub_configs if getattr(config, name) is config.get_text_config()), "")
     text = keys.get(text_name, keys)
@@ -28,8 +32,10 @@ def build_twin(config: PreTrainedConfig, kernel: str | None, narrow: bool) -> Pr
             _shallow_tower(keys[name])
     for section in (keys, *(keys[name] for name in config.sub_configs if keys.get(name))):
         section.update({name: 0.0 for name, value in section.items() if _is_noise(name, value)}, dtype="float32")
-    if narrow:
-        _narrow(keys, text)
+    if "decoder" in narrow:
+        _narrow_decoder(keys, text)
+    if "tower" in narrow:
+        _narrow_tower(keys["vision_config"])
 
     small = type(config).from_dict(keys)
     with torch.device("meta"):
@@ -80,7 +86,20 @@ def _shallow_tower(tower: JsonObject) -> None:
             tower[name] = min(tower[name], depth)
 
 
-def _narrow(keys: JsonObject, text: JsonObject) -> None:
+def _narrow_tower(tower: JsonObject) -> None:
+    """Leave it two heads. Each size that is a multiple of its hidden size stays that multiple."""
+    heads = next(name for name in ("num_attention_heads", "num_heads", "attention_heads") if name in tower)
+    real = tower["hidden_size"]
+    width = 2 * real // tower[heads]
+    for name in ("hidden_size", "intermediate_size", "vision_output_dim"):
+        if name in tower and tower[name] % real == 0:
+            tower[name] = tower[name] // real * width
+        elif name in tower and name == "intermediate_size":
+            tower[name] = width
+    tower.update({name: 2 for name in (heads, "num_key_value_heads") if name in tower})
+
+
+def _narrow_decoder(keys: JsonObject, text: JsonObject) -> None:
     """The size of a head stays, since rotary sections count on it."""
     real, width = text["hidden_size"], WIDTH
     if not text.get("head_dim"):

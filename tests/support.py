@@ -34,6 +34,7 @@ EMBED = FAMILIES[3]
 SMOL = "smolvlm"
 QWEN = ["qwen2_5_vl_ext", "qwen3_vl_ext", "qwen3_5_ext"]
 """These need `model_type`, which `load` and `tests.training.train` give."""
+MOE = ["qwen3_vl_moe_ext", "qwen3_5_moe_ext"]
 ANSWERING = [*GENERATIVE, SMOL]
 """Every family that writes replies. Those in `GENERATIVE` also take video."""
 EVERY = [*FAMILIES, SMOL]
@@ -56,7 +57,7 @@ _built = tempfile.TemporaryDirectory(prefix="swift-ext-miniatures-")
 def checkpoint(family):
     if family in FOLDERS:
         return str(FOLDERS[family] / "checkpoint")
-    if family in QWEN:
+    if family in QWEN + MOE:
         return str(_qwen_miniature(family, Path(_built.name, family)))
     # Weights this large make a wrong position or feature show in the logits.
     return str(miniature.build(family, Path(_built.name, family), init_std=0.1, phrases=["\n\n"]))
@@ -72,7 +73,7 @@ def _qwen_miniature(family, folder):
             tensor += 0.1 * torch.randn(tensor.shape, generator=generator)
         if name.endswith("A_log"):
             tensor -= 4  # A recurrent state then lasts for dozens of tokens.
-        if family == QWEN[2] and re.search(r"(language_model\.|layer|[qk]_)norm\.weight", name):
+        if family in (QWEN[2], MOE[1]) and re.search(r"(language_model\.|layer|[qk]_)norm\.weight", name):
             tensor -= 1  # These norms multiply by one plus their weight.
     save_file(
         {(published_name(name) if family == QWEN[0] else name): tensor.clone() for name, tensor in weights.items()},
@@ -89,7 +90,7 @@ def published_name(name):
 
 def opt_in(family):
     """The option that chooses a family which ms-swift would not choose by itself."""
-    return {"model_type": family} if family in QWEN else {}
+    return {"model_type": family} if family in QWEN + MOE else {}
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from swift_ext.bridge.given import was_given
 from swift_ext.bridge.job import job_of
 from swift_ext.bridge.models import build_template, remembered_checkpoint
 from swift_ext.bridge.patches import family_of
+from swift_ext.bridge.training.experts import check_experts
 from swift_ext.bridge.training.grpo_arguments import check_grpo
 from swift_ext.bridge.training.task_metrics import set_up_task_metrics
 from swift_ext.bridge.training.tuners import refuse_tuner
@@ -60,6 +61,8 @@ def start_up(original: Callable[..., Any], args: BaseArguments) -> None:
         check_given_flags(args)
         if family is AUTO:
             start_auto(args)
+        elif args.model_info.is_moe_model:
+            check_experts(args)
         if isinstance(args, SftArguments) and (not torch.accelerator.is_available() or args.use_cpu):
             _run_on_cpu(args)
 

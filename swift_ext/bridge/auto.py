@@ -12,11 +12,11 @@ from swift.arguments import BaseArguments, DeployArguments, ExportArguments, Sft
 from swift.model import ModelInfo, ModelLoader, ModelMeta, register_model
 from swift.model.model_arch import MultiModelKeys
 from swift.template import TemplateMeta, register_template
-from swift.utils import json_parse_to_dict
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from swift_ext.bridge.templates.auto import AutoTemplate
 from swift_ext.bridge.training.costs import zero_config
+from swift_ext.bridge.training.experts import use_non_reentrant_checkpoints
 from swift_ext.errors import SetupError
 from swift_ext.families.auto.prepare import open_processor
 from swift_ext.families.registry import AUTO
@@ -90,13 +90,7 @@ def start_auto(args: BaseArguments) -> None:
     args.model_meta = _meta_for(args.model_meta, args.model_dir)
     if not isinstance(args, SftArguments):
         return
-    checkpointing = json_parse_to_dict(args.gradient_checkpointing_kwargs) or {}
-    if checkpointing.get("use_reentrant"):
-        raise SetupError(
-            "use_reentrant in --gradient_checkpointing_kwargs is not supported for auto_ext, since it loses the "
-            "gradient of keys and values that layers share. Leave it out."
-        )
-    args.gradient_checkpointing_kwargs = {**checkpointing, "use_reentrant": False}
+    use_non_reentrant_checkpoints(args, "for auto_ext, since it loses the gradient of keys that layers share")
     if args.ddp_find_unused_parameters is None and not args.freeze_vit:
         # Many towers have a last layer or a pooling head whose output the model never reads.
         args.ddp_find_unused_parameters = True

@@ -116,13 +116,18 @@ def _make(args: BaseArguments) -> Job:
         packing=bool(flag("packing")),
         pack_length=flag("packing_length") or flag("max_length"),
         packs_in_order=flag("packing_strategy") == "sequential",
-        # AdaLoRA adds its penalty to the model's own mean loss.
-        full_logits=any(map(flag, FULL_LOGITS_FLAGS))
-        or flag("use_logits_to_keep") is False
-        or flag("tuner_type") == "adalora",
+        full_logits=needs_full_logits(args),
         proof=str(verdict or ""),
         args=args,
     )
+
+
+def needs_full_logits(args: BaseArguments) -> bool:
+    """Whether the flags ask for a supervised loss that needs every logit."""
+    if any(getattr(args, name, None) for name in FULL_LOGITS_FLAGS):
+        return True
+    # AdaLoRA adds its penalty to the model's own mean loss.
+    return getattr(args, "use_logits_to_keep", None) is False or getattr(args, "tuner_type", None) == "adalora"
 
 
 def _method(args: BaseArguments) -> Method | None:

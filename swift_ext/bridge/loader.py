@@ -94,9 +94,13 @@ def recognise_first(
     if family or not matches:
         _refuse_look_alike(model_dir, architectures[0], config.get("model_type"))
     if family and config.get("model_type") != family.model.config_class.model_type:
+        fitting = [
+            name for name, each in FAMILIES.items() if each.opt_in and each.builtin_type == config.get("model_type")
+        ]
+        remedy = f"Give --model_type {fitting[0]}" if fitting else "Leave out --model_type"
         raise SetupError(
             f"{path} has model_type {config.get('model_type')!r}, but {family.name} is for "
-            f"{family.model.config_class.model_type!r}. Leave out --model_type, or check --model."
+            f"{family.model.config_class.model_type!r}. {remedy}, or check --model."
         )
     if family and family.builtin_type:
         _refuse_quantised(model_dir, config, family)
@@ -150,5 +154,4 @@ def _refuse_look_alike(model_dir: str, architecture: str | None, config_type: st
             raise SetupError(
                 f"{model_dir} is {other} ({architecture}), a different model from {family.hub_id}. "
                 "swift_ext does not support it."
-                + (" Leave out --model_type to use ms-swift's own." if family.builtin_type else "")
             )

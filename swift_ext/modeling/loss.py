@@ -58,6 +58,8 @@ class TokenScores(ModelOutput):
     entropy: Tensor = UNSET
     correct: Tensor = UNSET
     """Whether the token was the likeliest."""
+    router_loss: Tensor | None = None
+    """One value for the batch, with a gradient, if the model was asked for its routers' logits."""
 
 
 class ChunkedHead(nn.Linear):

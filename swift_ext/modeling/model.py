@@ -5,6 +5,7 @@ These classes add to a model and build none. `own_models` and `transformers_mode
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Any, ClassVar
 
 import torch
@@ -16,6 +17,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutpu
 from swift_ext.geometry.plan import IGNORE
 from swift_ext.modeling.attention import CuSeqLens
 from swift_ext.modeling.devices import avoid_cudnn_attention
+from swift_ext.modeling.experts import recording_routers, router_loss
 from swift_ext.modeling.inputs import BatchLayout, MediaBatch
 from swift_ext.modeling.loss import ChunkedHead, Scoring, TokenScores, token_scores
 from swift_ext.modeling.vision.encoder import VisionEncoder
@@ -133,6 +135,7 @@ class GenerativeModel(VisionLanguageModel, GenerationMixin):
         scoring: Scoring | None = None,
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
+        output_router_logits: bool | None = None,
         decoder_inputs: dict[str, object] | None = None,
         **others: object,
     ) -> CausalLMOutputWithPast | TokenScores:
@@ -151,21 +154,25 @@ class GenerativeModel(VisionLanguageModel, GenerationMixin):
                 inputs_embeds, decoder_inputs = self.embed(input_ids, media, pixel_values, tower_features, start=start)
             else:
                 inputs_embeds = self.get_input_embeddings()(input_ids)
-        decoded = self.decode(
-            inputs_embeds,
-            attention_mask,
-            CuSeqLens(layout.segments, causal=True) if layout and layout.packed else None,
-            position_ids=position_ids,
-            past_key_values=past_key_values,
-            use_cache=False if scoring else use_cache,
-            output_hidden_states=output_hidden_states,
-            output_attentions=output_attentions,
-            **(decoder_inputs or {}),
-        )
+        with recording_routers(self.get_decoder()) if output_router_logits else nullcontext() as router_logits:
+            decoded = self.decode(
+                inputs_embeds,
+                attention_mask,
+                CuSeqLens(layout.segments, causal=True) if layout and layout.packed else None,
+                position_ids=position_ids,
+                past_key_values=past_key_values,
+                use_cache=False if scoring else use_cache,
+                output_hidden_states=output_hidden_states,
+                output_attentions=output_attentions,
+                **(decoder_inputs or {}),
+            )
         hidden, head = decoded.last_hidden_state, self.get_output_embeddings()
         if scoring is not None and targets is not None:
             hidden = hidden.flatten(0, 1).index_select(0, targets["index"].to(hidden.device))
-            return token_scores(head, hidden, targets["ids"], scoring)
+            scores = token_scores(head, hidden, targets["ids"], scoring)
+            if router_logits and layout:
+                scores.router_loss = router_loss(router_logits, layout, self.get_decoder().config)
+            return scores
 
         logits = head(hidden[:, slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep])
         loss = None

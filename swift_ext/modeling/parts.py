@@ -12,6 +12,7 @@ from swift_ext.errors import SetupError
 from swift_ext.modeling.model import VisionLanguageModel
 
 TOWER, PROJECTOR, DECODER, EMBEDDINGS, HEAD = PARTS = ("vision tower", "projector", "decoder", "embeddings", "head")
+EXPERT_WEIGHTS = "mlp.experts.gate_up_proj mlp.experts.down_proj"
 FREEZE_FLAGS = {
     TOWER: "freeze_vit",
     PROJECTOR: "freeze_aligner",
@@ -56,7 +57,13 @@ def describe_learning(tuned: nn.Module) -> str:
     present = {part_of(model, name) for name, _ in model.named_parameters(remove_duplicate=False)}
     learning = ", ".join(f"{part} ({counts[part]:,} weights)" for part in PARTS if part in counts)
     frozen = ", ".join(part for part in PARTS if part in present and part not in counts)
-    return f"{learning}. Frozen: {frozen}" if frozen else learning
+    description = f"{learning}. Frozen: {frozen}" if frozen else learning
+    experts = [weight for name, weight in model.named_parameters() if ".experts." in name]
+    if any(weight.requires_grad for weight in experts):
+        return f"{description}. The experts learn"
+    if experts and DECODER in counts and not model.runs_own_forward:
+        return f"{description}. The experts are frozen: LoRA reaches them with --target_parameters {EXPERT_WEIGHTS}"
+    return description
 
 
 def unfrozen_targets(model: VisionLanguageModel, targets: Sequence[str], frozen_by: Sequence[str]) -> list[str]:

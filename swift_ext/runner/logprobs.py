@@ -18,16 +18,19 @@ def score_tokens(model: nn.Module, batch: Batch, scoring: Scoring | None = None)
 
 
 def supervised_loss(
-    model: nn.Module, batch: Batch, keep: Callable[[Tensor], None] | None = None
+    model: nn.Module, batch: Batch, keep: Callable[[Tensor], None] | None = None, router_weight: float = 0.0
 ) -> tuple[Tensor, Tensor]:
     """The weighted sum of the supervised tokens' losses, and whether the model predicted each.
 
-    `keep` is given the terms of the sum.
+    `keep` is given the terms of the sum. For a mixture of experts, the sum also has the batch's router loss, times
+    `router_weight`, once for each of those tokens.
     """
-    scores = score_tokens(model, batch)
+    scores = score_tokens(model, {**batch, "output_router_logits": True} if router_weight else batch)
     losses = -scores.logps * batch["targets"]["weights"].to(scores.logps.device)
     if keep is not None:
         keep(losses.detach())
+    if scores.router_loss is not None:
+        losses = losses + router_weight * scores.router_loss.to(losses.device)
     return losses.sum(), scores.correct
 
 

@@ -233,8 +233,8 @@ def test_without_the_flag_a_checkpoint_is_ms_swifts(family):
 @pytest.mark.parametrize(
     ("family", "change", "named"),
     [
-        (QWEN3, {"architectures": ["Qwen3VLMoeForConditionalGeneration"]}, "mixture-of-experts"),
-        (QWEN3_5, {"architectures": ["Qwen3_5MoeForConditionalGeneration"]}, "mixture-of-experts"),
+        (QWEN3, {"model_type": "qwen3_vl_moe"}, "--model_type qwen3_vl_moe_ext"),
+        (QWEN3_5, {"model_type": "qwen3_5_moe"}, "--model_type qwen3_5_moe_ext"),
         (QWEN2_5, {"quantization_config": {"quant_method": "awq", "bits": 4}}, "quantised with awq"),
         (QWEN3, {"quantization_config": {"quant_method": "fp8"}}, "quantised with fp8"),
         (QWEN2_5, {"use_sliding_window": True}, "use_sliding_window"),

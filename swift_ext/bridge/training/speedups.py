@@ -20,6 +20,7 @@ from swift_ext.job import Job
 from swift_ext.modeling.costs.memory import MemoryModel
 from swift_ext.modeling.costs.sizes import ModelSizes
 from swift_ext.modeling.devices import free_memory
+from swift_ext.modeling.experts import inner_size
 from swift_ext.modeling.speedups import fused_layers, saved_activations
 from swift_ext.modeling.speedups.allocator import keep_freed_memory
 from swift_ext.modeling.speedups.fused_layers import FusedLayers
@@ -91,7 +92,7 @@ class Speedups(TrainerCallback):
 
     def _fused_layers(self) -> bool:
         decoder, asked = self.model.get_decoder(), self.job.settings.fused_layers
-        sizes = len(decoder.layers), decoder.config.intermediate_size
+        sizes = len(decoder.layers), inner_size(decoder.config)
         pays = fused_layers.pays(self._tokens_to_come(), *sizes, self.trainer.args.device.type)
         if asked is False or not (asked or pays):
             return False

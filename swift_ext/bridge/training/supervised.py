@@ -62,7 +62,7 @@ class Supervised(TrainerMixin):
                 return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         rows = inputs["targets"]["rows"]
         keep = partial(self.loss_keeper.add_batch, self.batch_info, rows) if self.model.training else None
-        total, correct = supervised_loss(model, inputs, keep)
+        total, correct = supervised_loss(model, inputs, keep, self.args.router_aux_loss_coef)
         if num_items_in_batch is None:
             loss = total / len(rows)
         else:

@@ -1,4 +1,4 @@
-"""The three Qwen families. Each is opt-in, beside the model type that ms-swift has for it."""
+"""The Qwen families. Each is opt-in, beside the model type that ms-swift has for it."""
 
 from __future__ import annotations
 
@@ -40,7 +40,6 @@ QWEN3_VL = Family(
     trims_tools=True,
     image_text=IMAGE_TEXT,
     box_formats=BOX_FORMATS,
-    look_alikes={"Qwen3VLMoeForConditionalGeneration": "a mixture-of-experts Qwen3-VL"},
 )
 
 QWEN3_5 = Family(
@@ -61,5 +60,22 @@ QWEN3_5 = Family(
     ),
     image_text=IMAGE_TEXT,
     box_formats=BOX_FORMATS,
-    look_alikes={"Qwen3_5MoeForConditionalGeneration": "a mixture-of-experts Qwen3.5"},
+)
+
+QWEN3_VL_MOE = replace(
+    QWEN3_VL,
+    name="qwen3_vl_moe_ext",
+    hub_id="Qwen/Qwen3-VL-30B-A3B-Instruct",
+    builtin_type="qwen3_vl_moe",
+    model=model.Qwen3VLMoeForConditionalGeneration,
+    miniature=miniature.qwen3_vl_moe,
+)
+
+QWEN3_5_MOE = replace(
+    QWEN3_5,
+    name="qwen3_5_moe_ext",
+    hub_id="Qwen/Qwen3.5-35B-A3B",
+    builtin_type="qwen3_5_moe",
+    model=model.Qwen3_5MoeForConditionalGeneration,
+    miniature=miniature.qwen3_5_moe,
 )

@@ -12,6 +12,8 @@ TOKENS = (
     "image_pad video_pad"
 )
 WORDS = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>")
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+"""No expert's matrix is square, since transformers tells from its shape whether it is stored transposed."""
 
 
 def qwen2_5_vl(tokenizer: Tokenizer, text: JsonObject, vision: JsonObject) -> dict[str, JsonObject]:
@@ -52,6 +54,18 @@ def qwen3_5(tokenizer: Tokenizer, text: JsonObject, vision: JsonObject) -> dict[
     }
     # The real share is a quarter, which would leave a small head too few frequencies for three axes.
     return _qwen3(tokenizer, {**linear, **text}, vision, rotary_share=0.5)
+
+
+def qwen3_vl_moe(tokenizer: Tokenizer, text: JsonObject, vision: JsonObject) -> dict[str, JsonObject]:
+    """See `Family.miniature`."""
+    return qwen3_vl(tokenizer, {**EXPERTS, **text}, vision)
+
+
+def qwen3_5_moe(tokenizer: Tokenizer, text: JsonObject, vision: JsonObject) -> dict[str, JsonObject]:
+    """See `Family.miniature`. Every token also passes through a shared expert."""
+    decoder = {**EXPERTS, "shared_expert_intermediate_size": 40, **text}
+    del decoder["intermediate_size"]
+    return qwen3_5(tokenizer, decoder, vision)
 
 
 def _qwen3(tokenizer: Tokenizer, text: JsonObject, vision: JsonObject, rotary_share: float) -> dict[str, JsonObject]:

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
+from functools import partialmethod
 from pathlib import Path
 from typing import Any, ClassVar
 
 import transformers
+from torch import Tensor
 from transformers import PreTrainedConfig
+from transformers.core_model_loading import Transpose
 
 from swift_ext.errors import SetupError
 from swift_ext.families.qwen.linear_attention import SegmentDeltaNet
@@ -16,12 +20,13 @@ from swift_ext.families.qwen.tower import DeepStackEncoder, PatchProduct, PixelS
 from swift_ext.modeling import checkpoint
 from swift_ext.modeling.precision import Float32Frequencies
 from swift_ext.modeling.transformers_models import TransformersModel, mix_in
+from swift_ext.swapping import swapped
 
 MERGER = "model.visual.merger"
 
 
 class QwenModel(TransformersModel):
-    """What the three share."""
+    """What they all share."""
 
     tower_name, decoder_name, head_name = "model.visual", "model.language_model", "lm_head"
     projector_names: ClassVar[tuple[str, ...]] = (MERGER,)
@@ -61,8 +66,33 @@ class Qwen3VLForConditionalGeneration(QwenModel, transformers.Qwen3VLForConditio
     projector_names = (MERGER, "model.visual.deepstack_merger_list")
 
 
-class Qwen3_5ForConditionalGeneration(QwenModel, transformers.Qwen3_5ForConditionalGeneration):
-    config_class = transformers.Qwen3_5Config
+class Qwen3VLMoeForConditionalGeneration(QwenModel, transformers.Qwen3VLMoeForConditionalGeneration):
+    config_class = transformers.Qwen3VLMoeConfig
+    encoder_class = DeepStackEncoder
+    projector_names = Qwen3VLForConditionalGeneration.projector_names
+
+    @classmethod
+    def from_pretrained(cls, path: str | os.PathLike[str], **keywords: object) -> TransformersModel:
+        """The publisher stores the experts transposed, and transformers does not."""
+        with swapped(Transpose, "convert", partialmethod(_transpose_to_fit, Transpose.convert)):
+            return super().from_pretrained(path, **keywords)
+
+
+def _transpose_to_fit(
+    operation: Transpose, original: Callable[..., dict[str, Tensor]], *arguments: object, **keywords: Any
+) -> dict[str, Tensor]:
+    """transformers transposes what lacks its parameter's shape. Under ZeRO-3 all do, so that is undone here."""
+    converted = original(operation, *arguments, **keywords)
+    whole_shape = getattr(keywords["model"].get_parameter(keywords["full_layer_name"]), "ds_shape", None)
+    for name, tensor in converted.items():
+        if whole_shape is not None and tensor.shape != whole_shape:
+            converted[name] = tensor.transpose(operation.dim0, operation.dim1).contiguous()
+    return converted
+
+
+class LinearAttentionModel(QwenModel):
+    """What the dense Qwen3.5 and its mixture of experts share."""
+
     encoder_class = DeepStackEncoder
     # The published checkpoints store these two in float32.
     _keep_in_fp32_modules_strict = ["linear_attn.A_log", "linear_attn.norm.weight"]
@@ -79,3 +109,11 @@ class Qwen3_5ForConditionalGeneration(QwenModel, transformers.Qwen3_5ForConditio
         if draft_head and keywords.get("is_main_process", True):
             keywords["state_dict"] = {**(keywords.get("state_dict") or self.state_dict()), **draft_head}
         super().save_pretrained(save_directory, **keywords)
+
+
+class Qwen3_5ForConditionalGeneration(LinearAttentionModel, transformers.Qwen3_5ForConditionalGeneration):
+    config_class = transformers.Qwen3_5Config
+
+
+class Qwen3_5MoeForConditionalGeneration(LinearAttentionModel, transformers.Qwen3_5MoeForConditionalGeneration):
+    config_class = transformers.Qwen3_5MoeConfig

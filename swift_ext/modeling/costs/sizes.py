@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from swift_ext.geometry.load import Load
+from swift_ext.modeling.experts import inner_size
 from swift_ext.modeling.model import VisionLanguageModel
 from swift_ext.modeling.speedups.selective_recompute import saveable_linears
 
@@ -34,7 +35,7 @@ class Weights:
 
 @dataclass(frozen=True)
 class Layer:
-    """One decoder layer. The fields after `heads`, and `inner`, count values for each token."""
+    """One decoder layer. The fields from `query` to `dropped`, and `inner`, count values for each token."""
 
     weights: int
     """Of its linear modules, without adapters."""
@@ -53,6 +54,10 @@ class Layer:
     """The inputs of the modules that have an adapter."""
     dropped: int
     """Those of them that pass through dropout."""
+    experts: int = 0
+    """The weights of the experts that one token passes through."""
+    idle_learning: int = 0
+    """Those of the other experts, if they learn."""
 
     @classmethod
     def of(cls, layer: GradientCheckpointingLayer, config: PreTrainedConfig) -> Layer:
@@ -61,10 +66,14 @@ class Layer:
         query, key = (attention.o_proj.in_features, attention.k_proj.out_features) if attention else (0, 0)
         adapted = [each for each in layer.modules() if isinstance(each, lora.LoraLayer)]
         dropped = [each for each in adapted if any(isinstance(part, nn.Dropout) for part in each.modules())]
+        experts = Weights.of(each for name, each in layer.named_parameters() if _is_expert(name))
+        active = config.num_experts_per_tok / config.num_experts if experts.total else 0
         return cls(
+            experts=round(experts.total * active),
+            idle_learning=round(experts.learning * (1 - active)),
             weights=sum(each.in_features * each.out_features for each in _linears(layer)),
             adapters=Weights.of(each for name, each in layer.named_parameters() if "lora_" in name).total,
-            inner=config.intermediate_size,
+            inner=inner_size(config),
             heads=heads,
             query=query,
             key=key,
@@ -142,7 +151,9 @@ class ModelSizes:
 
     @cached_property
     def _summed(self) -> tuple[int, int]:
-        return sum(each.weights + each.adapters for each in self.layers), sum(each.query for each in self.layers)
+        return sum(each.weights + each.experts + each.adapters for each in self.layers), sum(
+            each.query for each in self.layers
+        )
 
     def flops(self, load: Load) -> float:
         """Of one batch's forward and backward pass, with nothing recomputed.
@@ -151,12 +162,17 @@ class ModelSizes:
         """
         tower, media_tokens = self.tower, load.patches / self.patches_per_token
         attention = 4 * load.pairs * self._summed[1]
-        total = 2 * self.forward_flops(load) + attention + 2 * self.decoder.learning * load.tokens
+        learning = self.decoder.learning - sum(each.idle_learning for each in self.layers)
+        total = 2 * self.forward_flops(load) + attention + 2 * learning * load.tokens
         total += 2 * (2 * self.head.total + self.head.learning) * load.supervised
         passes = 2 if tower.weights.learning else 1
         total += 2 * (passes * tower.weights.total + tower.weights.learning) * load.patches
         total += 4 * (2 * passes - 1) * tower.width * tower.unwindowed * load.patch_pairs
         return total + 2 * (self.projectors.total + 2 * self.projectors.learning) * media_tokens
+
+
+def _is_expert(name: str) -> bool:
+    return ".experts." in name and "lora_" not in name
 
 
 def _linears(layer: nn.Module) -> list[nn.Linear]:

@@ -142,6 +142,19 @@ def llava_next():
     return _llava(T.LlavaNextConfig, T.LlavaNextProcessor, images, {**TEXT, "model_type": "llama"}, **grids)
 
 
+def llava_onevision():
+    tokens = tokenizer_with(image_token="<image>", video_token="<video>")
+    grids = {"image_grid_pinpoints": [[28, 56], [56, 28], [56, 56]]}
+    images = T.LlavaOnevisionImageProcessor(size=SQUARE, **grids)
+    options = {"num_image_tokens": 16, "chat_template": _template("<image>")}
+    processor = T.LlavaOnevisionProcessor(images, tokens, T.LlavaOnevisionVideoProcessor(), **options)
+    tower = {**TILED, "model_type": "siglip_vision_model", "vision_use_head": False}
+    ids = {"image_token_index": tokens.image_token_id, "video_token_index": tokens.video_token_id}
+    return T.LlavaOnevisionConfig(
+        text_config={**TEXT, "model_type": "qwen2"}, vision_config=tower, **grids, **ids
+    ), processor
+
+
 def aya_vision():
     """Its head's output is scaled."""
     marks = "<|START_OF_IMG|>", "<|END_OF_IMG|>", "<|IMG_PATCH|>", "<|IMG_LINE_BREAK|>"
@@ -213,7 +226,13 @@ def mllama():
 
 
 SHARING = (gemma3, gemma4, internvl, glm4v, lfm2_vl, mistral3, llava, llava_next, aya_vision, qwen3_vl_moe, qwen3_5_moe)
-HOLDS = {**{each.__name__: "shared" for each in SHARING}, "paligemma": "packed", "llama4": "padded", "mllama": "padded"}
+HOLDS = {
+    **{each.__name__: "shared" for each in SHARING},
+    "paligemma": "packed",
+    "llava_onevision": "packed",
+    "llama4": "padded",
+    "mllama": "padded",
+}
 """For each architecture, the fastest way to compute a batch that gives the right results."""
 
 

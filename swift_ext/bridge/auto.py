@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from swift.arguments import BaseArguments, DeployArguments, ExportArguments, SftArguments
+from swift.arguments import BaseArguments, ExportArguments, SftArguments
 from swift.model import ModelInfo, ModelLoader, ModelMeta, register_model
 from swift.model.model_arch import MultiModelKeys
 from swift.template import TemplateMeta, register_template
@@ -119,7 +119,6 @@ def _refuse_unsupported(args: BaseArguments) -> None:
         ("--fsdp", given("fsdp"), "Use --deepspeed zero2."),
         ("--quant_method", given("quant_method"), leave_out),
         ("A quantised checkpoint", args.model_info.quant_method, "Use the unquantised one."),
-        ("`deploy`", isinstance(args, DeployArguments), elsewhere),
         ("--infer_backend vllm", given("infer_backend") == "vllm", elsewhere),
         ("--to_ollama", isinstance(args, ExportArguments) and given("to_ollama"), elsewhere),
         (f"--attn_impl {args.attn_impl}", args.attn_impl not in (None, "sdpa", "eager"), "Use sdpa, which also packs."),

@@ -130,7 +130,10 @@ def _parse(words: list[str]) -> SftArguments:
     if unknown and not args.ignore_args_error:
         raise SetupError(f"Training does not take {' '.join(unknown)}.")
     if not family_of(args):
-        raise SetupError(f"{args.model} is a {args.model_type} model. The checker reads {', '.join(FAMILIES)}.")
+        raise SetupError(
+            f"{args.model} is a {args.model_type} model. The checker reads {', '.join(FAMILIES)}, and with "
+            "--model_type auto_ext any other image-text model of transformers."
+        )
     if not args.dataset and not args.cached_dataset:
         raise SetupError("Give --dataset.")
     for dataset in (*args.dataset, *args.val_dataset):

@@ -18,11 +18,11 @@ def figure(preparer: Preparer, plan: MediaPlan, outlines: Sequence[Outline]) -> 
     """The resized image with its grid or tiles, or the sampled frames."""
     parts = (Image.fromarray(frame.permute(1, 2, 0).contiguous().numpy()) for frame in preparer.frames(plan))
     if preparer.runs_own_forward:
-        picture, frames = Picture.of(next(parts), outlines=outlines), list[Frame]()
+        whole = Picture.of(next(parts), outlines=outlines)
         caption = (
             f"{plan.original[0]} × {plan.original[1]}, shown before the processor resizes it, {plan.tokens:,} tokens"
         )
-        return Figure(plan.sources[0].name.rpartition("/")[2], caption, picture, frames)
+        return Figure(plan.sources[0].name.rpartition("/")[2], caption, whole, [])
     if plan.kind == "image":
         picture, frames, layout = _image(list(parts), plan, outlines)
     else:

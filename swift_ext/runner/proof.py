@@ -41,6 +41,7 @@ logger = logging.getLogger("swift_ext")
 
 TOLERANCE = 1e-3
 """Rounding in float32 stays near 1e-5, and rows that mix are off by 0.01 or far more."""
+WAYS = ("shared", "packed", "padded")
 DECIDING_FILES = ("config.json", "*processor_config.json", "chat_template.*", "tokenizer_config.json")
 
 _LONG = "Look closely, and then tell me in a few plain words"
@@ -65,9 +66,8 @@ def verdict_for(folder: str, kernel: str | None) -> Verdict:
     if key in _verdicts:
         return _verdicts[key]
     path = Settings.current().cache_home / "verdicts" / f"{key}.json"
-    try:
-        verdict = Verdict(**optional_json(path))
-    except (SetupError, TypeError):
+    verdict = _remembered(path)
+    if verdict is None:
         logger.info("Comparing packed rows with rows alone, on a small twin of the model. This is done once.")
         verdict = prove(folder, kernel)
         with dispensable(path):
@@ -76,6 +76,14 @@ def verdict_for(folder: str, kernel: str | None) -> Verdict:
                 write_json(new, asdict(verdict))
     _verdicts[key] = verdict
     return verdict
+
+
+def _remembered(path: Path) -> Verdict | None:
+    try:
+        stored = optional_json(path)
+    except SetupError:
+        return None
+    return Verdict(stored["holds"], str(stored.get("reason"))) if stored.get("holds") in WAYS else None
 
 
 def _key(folder: Path, kernel: str | None) -> str:

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -110,6 +111,19 @@ def test_a_batch_of_prompts_gets_transformers_greedy_tokens(name):
         assert response.choices[0].token_ids == expected.tolist()
 
 
+@pytest.mark.parametrize("name", ["internvl", "glm4v", "mllama"])
+def test_each_of_several_replies_sees_its_own_prompts_images(name):
+    model, template = opened(name)
+    engine = TransformersEngine(model, template=template.for_inference(), max_batch_size=2)
+    requests = [{**row, "messages": row["messages"][:1]} for row in ROWS[2:4]]
+    config = RequestConfig(max_tokens=2, temperature=1, top_k=1, logprobs=True)
+    one, several = (engine.infer(requests, replace(config, n=count), use_tqdm=False) for count in (1, 2))
+    for alone, together in zip(one, several, strict=True):
+        expected = alone.choices[0].logprobs["content"][0]["logprob"]
+        found = [choice.logprobs["content"][0]["logprob"] for choice in together.choices]
+        assert found == pytest.approx([expected] * 2, abs=1e-5)
+
+
 @pytest.mark.parametrize("name", ["gemma4", "mllama"])
 def test_a_padded_batch_has_each_rows_own_logits(name):
     (model, template), processor = opened(name), AutoProcessor.from_pretrained(miniature(name))
@@ -135,6 +149,19 @@ def test_a_way_that_failed_its_proof_is_never_computed():
     batch = collate([first, LoadedRow(second.plan, second.loaded, 17)], template.preparer, 0, packed=True)
     with pytest.raises(SetupError, match="Shared prefixes are off"):
         score_tokens(model, batch)
+
+
+def test_a_tokenizer_that_puts_a_space_after_special_tokens(tmp_path):
+    folder = shutil.copytree(miniature("llava"), tmp_path / "model")
+    stored = json.loads((folder / "tokenizer.json").read_text())
+    stored["pre_tokenizer"]["add_prefix_space"] = True
+    (folder / "tokenizer.json").write_text(json.dumps(stored))
+    template = template_for(load(None, folder, model_type="auto_ext", load_model=False)[1], env={})
+    processor, row = AutoProcessor.from_pretrained(folder), chat("<image> <image>Alike?", "No.", images=[TALL, ODD])
+    assert processor.decode(processor.tokenizer.encode("<image>a")) == "<image> a"
+    text = "<bos><turn>user\n<image> <image>Alike?<end>\n<turn>assistant\nNo.<end>"
+    expected = processor(text=text, images=[Image.open(TALL), Image.open(ODD)])["input_ids"][0]
+    assert template.encode(row)["input_ids"] == expected
 
 
 def test_a_verdict_is_remembered_for_its_configuration(tmp_path, monkeypatch):

@@ -1,9 +1,12 @@
 """The Qwen mixtures of experts against plain transformers."""
 
+import shutil
+
 import pytest
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from swift.arguments import SftArguments
 
 from swift_ext.bridge.templates.encoded import loaded_row
@@ -14,7 +17,8 @@ from swift_ext.geometry.plan import IGNORE
 from swift_ext.modeling.costs.sizes import ModelSizes
 from swift_ext.runner.collate import collate, share_start
 from swift_ext.runner.logprobs import supervised_loss
-from tests.support import MOE, ROOT, WIDE, assert_same, chat, checkpoint, gradients, load, template_for
+from tests.qwen import VIDEO_TOKENS, their_inputs, theirs
+from tests.support import CLIP, MOE, ROOT, WIDE, assert_same, chat, checkpoint, forward, gradients, load, template_for
 
 ROWS = [chat(f"<image>Question {number}?", "ab, cd and " * number + ".", images=[WIDE]) for number in (1, 2, 3)]
 
@@ -45,6 +49,21 @@ def test_the_loss_with_its_routers_part_is_transformers(family, shared):
     assert expected - plain_loss(family, ROWS, 0.0)[1] > 0.5
     assert_same(loss, expected, 1e-4)
     assert_same(gradients(model, loss), gradients(plain, expected), 1e-4)
+
+
+def test_a_clip_gives_transformers_logits():
+    model, tokenizer = load(MOE[0])
+    template, row = template_for(tokenizer, VIDEO_TOKENS), chat("<video>What moves?", "Boxes do.", videos=[CLIP])
+    logits = forward(model, template, template.data_collator([template.encode(row)])).logits
+    assert_same(logits, theirs(MOE[0])[0](**their_inputs(MOE[0], row)).logits, 1e-4)
+
+
+def test_experts_load_from_the_publishers_transposed_layout(tmp_path):
+    folder = shutil.copytree(checkpoint(MOE[0]), tmp_path / "model")
+    stored = load_file(folder / "model.safetensors")
+    transposed = {name: each.mT.contiguous() for name, each in stored.items() if ".experts." in name}
+    save_file({**stored, **transposed}, folder / "model.safetensors", {"format": "pt"})
+    assert_same(load(MOE[0], folder)[0].state_dict(), stored, 0)
 
 
 @pytest.mark.parametrize(

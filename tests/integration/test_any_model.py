@@ -14,7 +14,8 @@ from swift_ext.cli import main
 from tests import jobs
 from tests.architectures import miniature
 from tests.fidelity.test_any_model import ROWS, plain_inputs
-from tests.support import WIDE, assert_same, chat
+from tests.integration.test_openai import PICTURE, ask, client_of
+from tests.support import SMOL, WIDE, assert_same, chat
 from tests.training import FULL, PLAIN, Run, weights_in, write_rows
 
 SHARED = {"SWIFT_EXT_SHARE_PREFIX": 4}
@@ -109,6 +110,21 @@ def test_from_a_check_to_a_merged_model(tmp_path, capsys):
         ]
     )
     assert all(json.dumps(reply.strip())[1:-1] in json.dumps(json.loads(report.read_text())) for reply in expected)
+
+
+def test_deploy_gives_transformers_reply_whole_and_streamed():
+    folder = miniature("gemma3")
+    model, processor = AutoModelForImageTextToText.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
+    inputs = plain_inputs(processor, chat("<image>", "", images=[WIDE]), with_reply=False)
+    ids = model.generate(**inputs, max_new_tokens=6, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+    with client_of(SMOL, model=folder, model_type="auto_ext") as client:
+        whole = ask(client, PICTURE, temperature=0)
+        chunks = list(ask(client, PICTURE, temperature=0, stream=True))
+        several = ask(client, PICTURE, temperature=1, n=2, seed=0)
+    assert whole.usage.prompt_tokens == inputs["input_ids"].shape[1]
+    assert whole.choices[0].message.content == processor.decode(ids)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices) == processor.decode(ids)
+    assert len(several.choices) == 2
 
 
 def test_dpo_is_the_same_with_shared_prompts(tmp_path):

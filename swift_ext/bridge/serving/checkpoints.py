@@ -104,7 +104,8 @@ def _parse(checkpoint: Checkpoint, words: Sequence[str]) -> InferArguments:
     if not family_of(args):
         raise SetupError(
             f"{args.model} is a {args.model_type} model, and `swift-ext score` runs {', '.join(FAMILIES)}. Give "
-            "--model_type if it is one of those, or answer with `swift infer` and score its file with --predictions."
+            "--model_type if it is one of those, or --model_type auto_ext for another image-text model of "
+            "transformers. Or answer with `swift infer` and score its file with --predictions."
         )
     return args
 

@@ -27,6 +27,7 @@ from swift_ext.errors import SetupError
 from swift_ext.families.registry import FAMILIES
 from swift_ext.json_files import optional_json
 from swift_ext.launch import Event, Mode, as_argument, is_our_plugin
+from swift_ext.modeling.any_model.parts import is_image_text_type
 from swift_ext.modeling.parts import describe_learning
 from swift_ext.terminal import say
 
@@ -57,11 +58,14 @@ def narrate(pipeline: SwiftPipeline) -> None:
 def inactive_warning(args: BaseArguments) -> str:
     """Says that a job runs on stock ms-swift, with the flag that opts in where there is one."""
     warning = f"swift_ext is not active for this model ({args.model_type}), so ms-swift runs it as it would alone."
-    if "auto_map" in optional_json(Path(getattr(args, "model_dir", None) or "", "config.json")):
+    config = optional_json(Path(getattr(args, "model_dir", None) or "", "config.json"))
+    if "auto_map" in config:
         warning += " That runs the Python code in the checkpoint."
     for family in FAMILIES.values():
         if family.opt_in and family.builtin_type == args.model_type:
             return f"{warning} Add --model_type {family.name} to turn it on."
+    if is_image_text_type(config.get("model_type")):
+        return f"{warning} Add --model_type auto_ext to turn it on."
     return f"{warning} swift_ext's model types are {', '.join(FAMILIES)}."
 
 

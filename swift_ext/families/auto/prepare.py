@@ -57,12 +57,14 @@ def _processor(folder: str, options: str) -> ProcessorMixin:
             f"PROCESSOR_OPTIONS has {unknown[0]}, which {type(processor).__name__} does not read from its files. "
             f"It takes {', '.join(known)}."
         )
-    if chosen:
-        try:
+    try:
+        if chosen:
             processor.image_processor = type(images).from_dict({**images.to_dict(), **chosen})
-            _call(processor, [Image.new("RGB", DUMMY_SIZE)], ())
-        except Exception as error:
-            raise SetupError(f"{type(images).__name__} refuses PROCESSOR_OPTIONS {options}: {error}") from error
+        # The first call also sets the tokenizer's padding, which two threads must not do at once.
+        _call(processor, [Image.new("RGB", DUMMY_SIZE)], ())
+    except Exception as error:
+        refused = f"PROCESSOR_OPTIONS {options}" if chosen else "a plain image, so auto_ext cannot use it"
+        raise SetupError(f"{type(processor).__name__} refuses {refused}: {error}") from error
     return processor
 
 
@@ -105,7 +107,14 @@ def _outline(folder: str, options: str, sizes: tuple[Size, ...], touching: tuple
         elif isinstance(value, Tensor) and not value.is_floating_point() and value.numel() <= MOST_GEOMETRY:
             geometry[name] = value
     text = processor.tokenizer.decode(by_token["input_ids"], clean_up_tokenization_spaces=False)
-    return _Outline(by_token, geometry, str(text))
+    return _Outline(by_token, geometry, str(text).replace(_separator_as_decoded(processor), SEPARATOR))
+
+
+def _separator_as_decoded(processor: ProcessorMixin) -> str:
+    """Some SentencePiece tokenizers put a space before all text that follows a special token."""
+    tokenizer, token = processor.tokenizer, str(processor.image_token)
+    text = tokenizer.decode(tokenizer.encode(token + SEPARATOR, add_special_tokens=False))
+    return str(text).rpartition(token)[2]
 
 
 class AutoPreparer(Preparer):
@@ -130,9 +139,10 @@ class AutoPreparer(Preparer):
         self.writer = ChatWriter(PREFIX_TEMPLATE if self.takes_suffix else source, tokenizer)
 
         pads = {getattr(config, "image_token_id", None), *processor.image_token_ids}
-        self.pad_ids = tuple(sorted(pads - {None}))
+        self.pad_ids = tuple(sorted(each for each in pads if each is not None))
         others = [getattr(config, f"{kind}_token_id", None) for kind in ("video", "audio")]
-        self.marker_ids = tuple({*pads, *others, tokenizer.convert_tokens_to_ids(self.image_token)} - {None})
+        markers = {*pads, *others, tokenizer.convert_tokens_to_ids(self.image_token)}
+        self.marker_ids = tuple(each for each in markers if each is not None)
         self._marker_texts = list(filter(None, tokenizer.convert_ids_to_tokens(list(self.marker_ids))))
 
     @property

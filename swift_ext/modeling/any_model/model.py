@@ -27,6 +27,7 @@ from swift_ext.modeling.model import GenerativeModel
 from swift_ext.modeling.precision import Float32Frequencies
 from swift_ext.modeling.transformers_models import TransformersModel, mix_in
 from swift_ext.modeling.vision.stage import VisionStage
+from swift_ext.swapping import swapped
 
 RAMP = (2.0**-10, -50.0, -3.0, 1.0, 20.0, 2.0**20)
 """Put in place of the head's output, these show what the model does to it. The first gives a scale, the last a cap."""
@@ -64,15 +65,17 @@ class AnyModel(TransformersModel):
     runs_own_forward = True
     verdict: Verdict
     _head_rule: HeadRule | None = None
+    _prompts: Sequence[ProcessedRow] = ()
+    """Of the call of `generate` that is running."""
 
     @property
-    def batches_prompts(self) -> bool:  # type: ignore[override]
+    def batches_prompts(self) -> bool:
         return self.verdict.packs
 
     def get_input_embeddings(self) -> nn.Module:
         return self.get_decoder().get_input_embeddings()
 
-    def forward(
+    def forward(  # type: ignore[override]
         self,
         input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
@@ -210,15 +213,22 @@ class AnyModel(TransformersModel):
                 # The model could not be trained on a reply in which a pad token stands for no image.
                 config.suppress_tokens = [*(config.suppress_tokens or ()), *media.pad_ids]
             self._forget_positions()
-        return GenerationMixin.generate(self, *arguments, **keywords)
+        with swapped(self, "_prompts", media.processed if media else ()):
+            return GenerationMixin.generate(self, *arguments, **keywords)
 
     def _expand_inputs_for_generation(self, *arguments: Any, **keywords: Any) -> Any:
-        return super(GenerativeModel, self)._expand_inputs_for_generation(*arguments, **keywords)
+        """Beams and samples repeat each prompt's images whole. transformers would repeat each tile or patch."""
+        input_ids, repeated = super(GenerativeModel, self)._expand_inputs_for_generation(*arguments, **keywords)
+        if self._prompts and (copies := len(input_ids) // len(self._prompts)) > 1:
+            images = self._on_device(_joined([row.media for row in self._prompts for _ in range(copies)]))
+            repeated.update({name: value for name, value in images.items() if name in repeated})
+        return input_ids, repeated
 
 
 def adopt(model: PreTrainedModel, verdict: Verdict) -> AnyModel:
     """Make a model that transformers has built an `AnyModel`. Its class keeps its name, which checkpoints record."""
-    model.__class__ = _adopting(type(model), PartNames.of(model))
+    original: type = type(model)
+    model.__class__ = _adopting(original, PartNames.of(model))
     adopted = cast(AnyModel, model)
     adopted.verdict, adopted.vision_stage = verdict, VisionStage()
     adopted.set_output_embeddings(adopted.get_output_embeddings())

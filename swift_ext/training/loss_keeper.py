@@ -50,7 +50,8 @@ class LossKeeper:
     def add_batch(self, info: BatchInfo, rows: Tensor, losses: Tensor) -> None:
         """Note each supervised token's row and loss. This starts their copy to the host, and does not wait for it."""
         if info.origins and len(info.origins) == info.rows:
-            self._batches.append((info.origins, *(each.to("cpu", non_blocking=True) for each in (rows, losses))))
+            rows, losses = rows.to("cpu", non_blocking=True), losses.to("cpu", non_blocking=True)
+            self._batches.append((info.origins, rows, losses))
 
     def end_step(self, step: int, applied: bool) -> None:
         """Keep the losses of a step that changed the weights. The caller has read its loss, so the copies are done."""

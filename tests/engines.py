@@ -1,5 +1,7 @@
 """Engines on the reference checkpoints, with a record of what they compute."""
 
+from functools import wraps
+
 import numpy as np
 import torch
 from peft import LoraConfig, get_peft_model
@@ -62,15 +64,17 @@ class Rig:
         self.template = template_for(processor, {**SMALL_VIDEO, **(env or {})}, mode="transformers")
         self.engine = TransformersEngine(self.model, template=self.template, **options)
         self.fed, self.decoded, self._in_pieces = [], [], False
-        self.model.register_forward_pre_hook(self._record, with_kwargs=True)
+        forward = self.model.forward
+        # peft calls `forward` itself, which no hook would see.
+        self.model.forward = wraps(forward)(lambda **keywords: self._record(keywords) or forward(**keywords))
         pixels = self.template.preparer.pixels
         self.template.preparer.pixels = lambda plan: self.decoded.append(plan) or pixels(plan)
 
-    def _record(self, module, arguments, keywords):
+    def _record(self, keywords):
         """A prompt that is fed in pieces counts as one call. Only the last piece comes from `generate`."""
         earlier = self.fed.pop() if self._in_pieces else []
         self.fed.append(earlier + keywords["input_ids"][0].tolist())
-        self._in_pieces = "past_key_values" in keywords and "return_dict" not in keywords
+        self._in_pieces = "past_key_values" in keywords and not keywords.get("return_dict")
 
     def start_counting(self):
         with exclusive(self.model):

@@ -20,7 +20,7 @@ OWN_COMMANDS = {
     "check": "swift_ext.cli.check:main",
     "score": "swift_ext.cli.score:main",
     "audit": "swift_ext.cli.audit:main",
-    "convert": "swift_ext.convert.command:main",
+    "convert": "swift_ext.cli.convert:main",
     "split": "swift_ext.cli.split:main",
     "demo": "swift_ext.demo.command:main",
     "recipes": "swift_ext.cli.recipes:list_main",

@@ -140,6 +140,8 @@ def test_random_conversations_match_fresh_requests(family, tmp_path):
                 for pair in zip(found, wanted, strict=True):
                     assert_same_answer(*pair)
                 assert len(rig.fed[0]) >= length
+                if event == "batch":
+                    ledger.seen |= {(name, plan) for each in rows for plan in media_of(ledger.units(each))}
                 conversation.turns.append(found[0].choices[0].message.content)
                 continue
 

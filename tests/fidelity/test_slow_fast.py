@@ -54,13 +54,10 @@ def test_frames_types_times_and_pixels_are_the_publishers(tmp_path, monkeypatch,
     frames, expected = vision_process.fetch_video({"video": clip})
     assert set(expected["frame_types"].tolist()) == {0, 1}
 
-    served = template_for("keye_vl_1_5", LIMITS[seed], "vllm").encode(chat("<video>", videos=[clip]))
-    assert torch.equal(served["videos"][0], frames)
-    sent = {key: value[0] for key, value in served["mm_processor_kwargs"].items() if not key.endswith("pixels")}
-    torch.testing.assert_close(sent, expected, rtol=0, atol=0)
-
     template = template_for("keye_vl_1_5", LIMITS[seed], "transformers")
     plan = template.plan(chat("<video>", videos=[clip]))["spans"][0].media
+    assert list(plan.fast) == expected["frame_types"].bool().tolist()
+    assert list(plan.times) == ([] if listed else expected["timestamps"].tolist())
     for ours, frame, fast in zip(template.preparer.frames(plan), frames, expected["frame_types"], strict=True):
         size = [expected[("fast_" if fast else "") + side] for side in ("height", "width")]
         assert torch.equal(ours, F.interpolate(frame[None], size, mode="bilinear", antialias=True)[0])

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-VLLM = "vllm==0.35.0"
+VLLM = "vllm==0.36.0"
 TESTED = ("torch", "torchvision", "transformers", "tokenizers", "huggingface_hub", "numpy")
 """These stay the main environment's, whatever vLLM asks for."""
 UNUSED = re.compile(

@@ -3,7 +3,9 @@
 import multiprocessing
 import shutil
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 
@@ -37,7 +39,7 @@ def host(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Flaky) as server:
         server.url = f"http://127.0.0.1:{server.server_port}/a.png?signature=secret"
         server.faults, server.requests, server.retry_after, server.pauses = [], 0, None, []
-        monkeypatch.setattr(download.time, "sleep", server.pauses.append)
+        monkeypatch.setattr(download, "time", SimpleNamespace(sleep=server.pauses.append, monotonic=time.monotonic))
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()

@@ -15,6 +15,8 @@ SOURCE_KEY = "swift_ext_source"
 """The dataset column that holds, under their own names, the columns from which a row's messages were made."""
 NOT_BROKEN = ("too_long", "no_supervised_tokens")
 """Causes for which a row is left out and counted even under `--strict true`: it is sound, but does not fit."""
+FILTERED = "filtered"
+"""The cause of a row that the user's own preprocessor, flag or review leaves out. It is never fatal."""
 
 
 @dataclass(frozen=True)

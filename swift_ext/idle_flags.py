@@ -261,7 +261,7 @@ def _in_rlhf(args: SwiftArguments, grpo_flags: Sequence[str]) -> Iterator[Idle]:
 def _in_serving(command: str, args: SwiftArguments) -> Iterator[Idle]:
     flags_of_backends = {
         "transformers": "max_batch_size",
-        "vllm": "vllm_* structured_outputs_regex",
+        "vllm": "vllm_*",
         "sglang": "sglang_*",
         "lmdeploy": "lmdeploy_*",
     }

@@ -22,6 +22,8 @@ CACHE_REMEDY = (
     "If your home folder is read-only, set HOME to a folder that you can write, "
     "or set MODELSCOPE_CACHE, HF_HOME and XDG_CACHE_HOME to such folders."
 )
+PYTHON_MODULE = (sys.executable, "-Pm" if sys.version_info >= (3, 11) else "-m")
+"""With -P, Python imports nothing from the working directory, which may be a downloaded checkpoint."""
 EVENT_MARK = "\x1eswift-ext "
 
 
@@ -78,9 +80,7 @@ def swift_command(command: str, arguments: Sequence[str]) -> list[str]:
     restoring = (config.values("load_args") or [str(command in RESTORING_COMMANDS)])[0].lower() in ("true", "1")
     theirs = [plugin for plugin in config.values("external_plugins") if not is_our_plugin(plugin)]
     words = [*arguments, *hub_flags(arguments)] if restoring else arguments
-    # With -P, Python imports nothing from the working directory, which may be a downloaded checkpoint.
-    python = [sys.executable, "-Pm" if sys.version_info >= (3, 11) else "-m"]
-    return [*python, "swift_ext.bridge.launcher", command, *words, "--external_plugins", plugin_path(), *theirs]
+    return [*PYTHON_MODULE, "swift_ext.bridge.launcher", command, *words, "--external_plugins", plugin_path(), *theirs]
 
 
 def remember_secrets(arguments: Sequence[str]) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from swift_ext.errors import RowError, SetupError
 from swift_ext.json_files import optional_json, read_json, write_json
 from swift_ext.nesting import parse_nested
-from swift_ext.settings import Settings, positive, positive_integer
+from swift_ext.settings import Settings, positive, positive_integer, switch
 
 SAVED_FILE = "swift_ext.json"
 SAVED_FORMAT = 1
@@ -43,6 +43,8 @@ class Limits:
     fps_max_frames: int = 0
     min_num: int = 0
     max_num: int = 0
+    llama_cpp_layout: int = 0
+    """1 where an image of one tile follows a blank line, as llama.cpp writes SmolVLM's. It has no default."""
     processor_options: str = ""
     """For `auto_ext`: what is set in the checkpoint's image processor, as JSON with sorted keys."""
     resized: tuple[int, int] | None = None
@@ -69,6 +71,8 @@ def chosen_limits(defaults: Limits, settings: Settings, max_pixels: int | None) 
     if settings.text("PROCESSOR_OPTIONS") and not defaults.processor_options:
         raise SetupError("PROCESSOR_OPTIONS is only for --model_type auto_ext. This model has limits of its own.")
     chosen = {name: _parse(name, name.upper(), text) for name, text in texts.items() if text}
+    if layout := settings.text("LLAMA_CPP_LAYOUT"):
+        chosen["llama_cpp_layout"] = int(switch("LLAMA_CPP_LAYOUT", layout))
     if max_pixels is not None:
         if not defaults.max_pixels:
             raise SetupError("--max_pixels would do nothing for this model, which cuts tiles. Set MAX_NUM instead.")
@@ -81,6 +85,7 @@ def resolve_limits(defaults: Limits, saved: Limits | None, chosen: Mapping[str, 
     """The limits in force: what the user has chosen, else what training saved, else the checkpoint's defaults."""
     saved = saved or Limits()
     values = {name: chosen.get(name, getattr(saved, name) or default) for name, default in defaults.in_force().items()}
+    values["llama_cpp_layout"] = chosen.get("llama_cpp_layout", saved.llama_cpp_layout)
     for low, high, floor in _RANGES:
         if values.get(low, 0) <= values.get(high, math.inf):
             continue

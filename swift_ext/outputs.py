@@ -24,6 +24,7 @@ REPORT_MARKS = (f'{{\n  "generator": "{GENERATOR}",', f"<!doctype html>\n<!-- ge
 STAGING = ".swift-ext-partial"
 """The ending of what is still being written."""
 LOCK_FILE = ".swift-ext-lock"
+BEST_LINK = "best-checkpoint"
 OWN_STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/fd/")
 
 logger = logging.getLogger("swift_ext")
@@ -270,7 +271,16 @@ class RunFolder:
         with _writing(self.path):
             return _lock(self.path / LOCK_FILE, self.path)
 
+    def link_best(self, checkpoint: str) -> None:
+        """Point `best-checkpoint` at one of the folder's checkpoints. Some file systems have no links."""
+        link = self.path / BEST_LINK
+        if link.is_symlink() or not link.exists():
+            with suppress(OSError), whole_file(link) as partial:
+                partial.symlink_to(os.path.relpath(checkpoint, self.path))
+
     def remove_earlier_checkpoints(self) -> None:
+        if self.earlier_checkpoints and (self.path / BEST_LINK).is_symlink():
+            (self.path / BEST_LINK).unlink()
         for checkpoint in self.earlier_checkpoints:
             if checkpoint.is_symlink():
                 checkpoint.unlink()

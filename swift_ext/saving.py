@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
 from transformers import PreTrainedTokenizerBase
 
-from swift_ext.data.chat_templates import set_default
+from swift_ext import hub
+from swift_ext.data.chat_templates import set_default, set_default_system
+from swift_ext.data.entries import as_list
 from swift_ext.data.reply_style import ReplyStyle
 from swift_ext.errors import SetupError
 from swift_ext.families.spec import ChatFormat, Preparer
@@ -31,6 +34,9 @@ class ExportNotes:
     """The folder under which that template looks for relative media paths."""
     style: ReplyStyle = ReplyStyle()
     chat_format: ChatFormat = ChatFormat()
+    system: str | None = None
+    """The system prompt of rows that have none."""
+    end_of_turn: int | None = None
 
 
 _notes: WeakKeyDictionary[PreTrainedTokenizerBase, ExportNotes] = WeakKeyDictionary()
@@ -41,8 +47,11 @@ def export_notes(tokenizer: PreTrainedTokenizerBase) -> ExportNotes:
     return _notes.setdefault(tokenizer, ExportNotes())
 
 
-def complete(folder: str, processor: PreTrainedTokenizerBase) -> None:
-    """Add the media limits and root. Beside whole weights, also set the limits where servers read them."""
+def complete(folder: str, processor: PreTrainedTokenizerBase, log: Sequence[JsonObject] = ()) -> None:
+    """Add what the checkpoint remembers, and its card. Beside whole weights, also set all that where servers read it.
+
+    `log` is the trainer's history, with the validation scores.
+    """
     target, source = Path(folder), Path(processor.model_info.model_dir)
     notes = export_notes(processor)
     if notes.preparer is None:
@@ -50,6 +59,7 @@ def complete(folder: str, processor: PreTrainedTokenizerBase) -> None:
     write_saved(target, notes.preparer.limits)
     root = {ROOT_KEY: notes.root} if notes.root else {}
     write_json(target / SAVED_FILE, {**read_json(target / SAVED_FILE), **root, **notes.style.chosen()})
+    hub.make_ready(target, notes.preparer, notes.style, log)
     if not (target / "config.json").is_file():
         return
     # transformers 5 writes tokenizer files that version 4, on which the publishers' code runs, cannot read.
@@ -64,10 +74,21 @@ def complete(folder: str, processor: PreTrainedTokenizerBase) -> None:
         set_default(target, "enable_thinking", bool(reasons))
     if notes.style.preserve_thinking is notes.chat_format.drops_reasoning:
         set_default(target, "preserve_thinking", notes.chat_format.drops_reasoning)
+    if notes.system and notes.system != notes.chat_format.server_system:
+        set_default_system(target, notes.system)
+    if notes.end_of_turn is not None:
+        _end_generation_at(target / "generation_config.json", notes.end_of_turn)
     for name, limits in notes.preparer.server_settings().items():
         stored = optional_json(target / name)
         if any(stored.get(key) != value for key, value in limits.items()):
             write_json(target / name, {**stored, **limits})
+
+
+def _end_generation_at(path: Path, token: int) -> None:
+    stored = optional_json(path)
+    ends = as_list(stored.get("eos_token_id"))
+    if token not in ends:
+        write_json(path, {**stored, "eos_token_id": [token, *ends]})
 
 
 def _with_added_tokens(config: JsonObject, tokenizer: PreTrainedTokenizerBase) -> JsonObject:

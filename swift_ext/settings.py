@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -31,6 +32,7 @@ LIMIT_VARIABLES = (
 """A family reads only those that it has a default for. `swift_ext.limits` resolves them."""
 VARIABLES = (
     *LIMIT_VARIABLES,
+    "LLAMA_CPP_LAYOUT",
     "PROCESSOR_OPTIONS",
     "QWENVL_BBOX_FORMAT",
     "ROOT_IMAGE_DIR",
@@ -240,6 +242,22 @@ def verbose() -> bool:
 def overwrite() -> bool:
     """Whether a `swift` command may replace an output that exists. `swift-ext` sets the variable for `--overwrite`."""
     return switch("SWIFT_EXT_OVERWRITE", os.environ.get("SWIFT_EXT_OVERWRITE", "").strip())
+
+
+def form_flags() -> tuple[list[str], str | None]:
+    """`--choices` and `--schema` of `swift-ext infer`, which sets the variable since ms-swift lacks the flags."""
+    choices, schema = json.loads(os.environ.get("SWIFT_EXT_FORM_FLAGS") or "[[], null]")
+    return choices, schema
+
+
+def api_key() -> str:
+    """What `score --endpoint` sends to a server. It is no part of `Settings`, which may be printed."""
+    return os.environ.get("OPENAI_API_KEY", "").strip()
+
+
+def is_vllm_trial() -> bool:
+    """Whether this process tries out an untested vLLM, for the one that started it."""
+    return bool(os.environ.get("SWIFT_EXT_VLLM_TRIAL"))
 
 
 def launch_mode() -> str:

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from swift_ext.bridge.serving.checkpoints import CheckpointSettings, SharedModel
 from swift_ext.bridge.serving.token_losses import TokenLosses
 from swift_ext.data.in_order import RowOrError
 from swift_ext.errors import RowError
+from swift_ext.runner.reply import spelled
 from swift_ext.score.answers import Answer
 from swift_ext.score.asking import Asking
 from swift_ext.score.judging import Judge
 from swift_ext.score.replies import Questions
-
-MOST_TOKENS_IN_A_CHARACTER = 4
 
 
 @dataclass(frozen=True)
@@ -34,23 +33,15 @@ def gather(
 ) -> list[Evidence]:
     """Ask the checkpoint each row's question, and put its answer beside the row's `losses`."""
     questions = Questions(rows, shared.template, Judge(["exact"], False))
-    outputs = Asking(batch_size, fresh=False).ask(shared, {member: questions.prompts(False)}, questions.most_tokens())
+    asking = Asking(shared, shared.request(questions.most_tokens()), batch_size, fresh=False)
+    outputs = asking.ask({member: questions.prompts(False)})
     evidence = []
     for row, answer, pieces in zip(rows, questions.answers(outputs[member], False), losses, strict=True):
         if isinstance(pieces, RowError):
             evidence.append(Evidence(row, answer.failed(pieces, row), []))
         else:
-            tokens = [token for piece in pieces for token in spelled(piece, shared.template.tokenizer.decode)]
+            tokens = []
+            for piece in pieces:
+                tokens += spelled(piece.ids.tolist(), piece.losses.tolist(), shared.template.tokenizer.decode)
             evidence.append(Evidence(row, answer, tokens))
     return evidence
-
-
-def spelled(piece: TokenLosses, decode: Callable[[list[int]], str]) -> list[tuple[str, float]]:
-    """Each token's text and loss. Tokens that are parts of one character stand together, with their highest loss."""
-    tokens, start = [], 0
-    for end in range(1, len(piece.ids) + 1):
-        text = decode(piece.ids[start:end].tolist())
-        if not text.endswith("\ufffd") or end - start == MOST_TOKENS_IN_A_CHARACTER or end == len(piece.ids):
-            tokens.append((text, float(piece.losses[start:end].max())))
-            start = end
-    return tokens

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -23,7 +22,7 @@ from swift_ext.job import Job
 from swift_ext.json_files import optional_json
 from swift_ext.redaction import redact
 from swift_ext.runner.row_losses import RowLosses
-from swift_ext.score.folders import find_checkpoints
+from swift_ext.score.folders import one_checkpoint
 
 
 @dataclass
@@ -73,19 +72,10 @@ def audit(job: Job, options: AuditOptions, with_evidence: bool = False) -> Audit
 
     `job`, from `read_scoring_job`, holds the flags of `swift infer` that the checkpoint runs under.
     """
-    checkpoint = _last_checkpoint(options)
+    checkpoint = one_checkpoint(options.run or options.adapters, options.model)
     if options.dataset:
         return _from_model(job, checkpoint, options, with_evidence)
     return _from_training(job, checkpoint, options, with_evidence)
-
-
-def _last_checkpoint(options: AuditOptions) -> Checkpoint:
-    def numbers(checkpoint: Checkpoint) -> list[int]:
-        """The version of its run, if the output folder holds several, and then its step."""
-        return list(map(int, re.findall(r"\d+", _folder(checkpoint))))
-
-    tuned = options.run or options.adapters
-    return max(find_checkpoints([tuned] if tuned else [], [options.model] if options.model else [], None), key=numbers)
 
 
 def _folder(checkpoint: Checkpoint) -> str:

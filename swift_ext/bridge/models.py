@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from swift.infer_engine import TransformersEngine
+from swift.infer_engine import InferEngine, TransformersEngine
+from swift.pipelines.infer.infer import SwiftInfer
 from swift.pipelines.utils import prepare_adapter
 from swift.template import TEMPLATE_MAPPING, update_generation_config_eos_token
 from transformers import PreTrainedTokenizerBase
@@ -30,9 +31,11 @@ class OpenModel:
     with_adapters: bool
 
     @cached_property
-    def engine(self) -> TransformersEngine:
+    def engine(self) -> InferEngine:
         args = self.job.args
         with lent_variables(self.job.variables), self.job.settings.in_force():
+            if getattr(args, "infer_backend", None) == "vllm":
+                return SwiftInfer.get_infer_engine(args, self.template)
             model, _ = args.get_model_processor(model=self.weights)
             if self.with_adapters:
                 model = prepare_adapter(args, model)

@@ -8,6 +8,7 @@ import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import cast
 
 from datasets import Dataset
 from swift.arguments import BaseArguments, ExportArguments, InferArguments, SftArguments
@@ -24,6 +25,7 @@ from swift_ext.bridge.patches import extend, family_of
 from swift_ext.config import FILE_VARIABLE
 from swift_ext.data.inputs import files_of_rows, paths_in
 from swift_ext.data.records import Record
+from swift_ext.json_files import optional_json
 from swift_ext.limits import SAVED_FILE
 from swift_ext.logs import dispensable
 from swift_ext.modeling.checkpoint import MODEL_FILES
@@ -207,7 +209,11 @@ def complete_export(
     """Complete what `swift export` has saved."""
     original(model, processor, output_dir, **keywords)
     if family := family_of(processor):
-        complete(output_dir, processor)
+        states = (
+            optional_json(Path(each, "trainer_state.json"))
+            for each in cast(list[str], keywords.get("model_dirs") or ())
+        )
+        complete(output_dir, processor, next(states, {}).get("log_history", ()))
         if (preparer := export_notes(processor).preparer) and not preparer.runs_own_forward:
             folder = Path(output_dir)
             print(how_to_serve(folder, family, preparer, OutputFolder.destination(folder)))

@@ -35,6 +35,7 @@ from swift_ext.bridge.patches import Patch, extend, family_of
 from swift_ext.bridge.serving import engine, restored, vllm_backend
 from swift_ext.bridge.serving.deploy import DeployPipeline
 from swift_ext.bridge.serving.infer import InferPipeline
+from swift_ext.bridge.serving.sampling import check_form
 from swift_ext.bridge.training import trainer, tuners
 from swift_ext.bridge.training.narration import narrate
 from swift_ext.bridge.training.pipeline import TrainingPipeline
@@ -52,6 +53,10 @@ def extend_pipeline(original: Callable[[SwiftPipeline], None], pipeline: SwiftPi
         pipeline.job = job_of(pipeline.args)
     outputs.protect_outputs(pipeline)
     narrate(pipeline)
+    if isinstance(pipeline, InferPipeline):
+        pipeline.take_form()
+    if isinstance(pipeline, DeployPipeline):
+        check_form(pipeline.args, None)
     if isinstance(pipeline, TrainingPipeline):
         # The job must draw the same random numbers with and without the test.
         with torch.random.fork_rng(devices=[]):

@@ -18,8 +18,8 @@ from swift_ext.check.plan import Plan, obstacle_to_plan, plan
 from swift_ext.check.problems import Problem, Severity
 from swift_ext.data.records import FileError
 from swift_ext.data.shares import FileShare, shares_of
-from swift_ext.data.skipped import FILTERED
 from swift_ext.data.summary import sum_up
+from swift_ext.errors import FILTERED
 from swift_ext.runner.prefixes import Tokens
 
 TOKEN_KINDS: Final = ("total", "text", "image", "video", "supervised")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from swift_ext.check.findings import Findings
 from swift_ext.data.shares import describe_shares
+from swift_ext.report.text import printable
 
 SHOWN = {"error": 20, "warning": 5}
 
@@ -20,7 +21,7 @@ def render(found: Findings) -> str:
         counts = [f"{cause}: {len(problems):,}" for _, cause, problems in found.causes()]
         lines.append(f"Problems {', '.join(counts)}")
     lines += ["", found.verdict]
-    return "\n".join(map(_printable, lines))
+    return "\n".join(map(printable, lines))
 
 
 def _problem_lines(found: Findings) -> Iterator[str]:
@@ -55,8 +56,3 @@ def facts(found: Findings) -> Iterator[tuple[str, str]]:
         yield "Serving", sentence
     for sentence in found.summaries:
         yield "Errors", sentence
-
-
-def _printable(line: str) -> str:
-    """Messages quote the dataset, which must not steer the terminal."""
-    return line if line.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)

@@ -20,6 +20,7 @@ OWN_COMMANDS = {
     "check": "swift_ext.cli.check:main",
     "score": "swift_ext.cli.score:main",
     "audit": "swift_ext.cli.audit:main",
+    "label": "swift_ext.cli.label:main",
     "convert": "swift_ext.cli.convert:main",
     "split": "swift_ext.cli.split:main",
     "demo": "swift_ext.demo.command:main",
@@ -70,8 +71,11 @@ def _dispatch(command: str, words: list[str]) -> int:
 
 
 def _run(command: str, words: list[str]) -> int:
-    from swift_ext.cli import job
+    from swift_ext.cli import gguf, job
 
+    if command == "export" and gguf.is_asked_for(words):
+        with killing_children_at_signal():
+            return gguf.main(words)
     return job.run(command, words)
 
 
@@ -81,9 +85,9 @@ def _run_own(command: str, words: list[str], wants_help: bool) -> int:
     if command == "demo":
         with killing_children_at_signal():
             return int(run(words))
-    if command not in ("check", "score", "audit") or wants_help:
+    if command not in ("check", "score", "audit", "label") or wants_help:
         return int(run(words))
-    if command != "audit":
+    if command in ("check", "score"):
         words = recipes.resolved(words)
         words += hub_flags(words)
     machine.require_cache(Config.of(words))

@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 from dataclasses import fields
-from itertools import pairwise
 from pathlib import Path
 
 from swift_ext.audit.options import AuditOptions
+from swift_ext.cli.parsing import parse_with_infer_flags
 from swift_ext.config import flags_in
 from swift_ext.data.inputs import files_of_rows, named_files
 from swift_ext.errors import SetupError
@@ -70,11 +70,7 @@ def main(argv: Sequence[str]) -> int:
 
 def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     """The command's own arguments, and the words for `swift infer`."""
-    parser = _parser()
-    given, words = parser.parse_known_args(argv)
-    if any(word == given.run and before in words and "=" not in before for before, word in pairwise(argv)):
-        # argparse has taken the value of a flag that it does not know for RUN.
-        given, words = parser.parse_known_args(["", *argv])
+    given, words = parse_with_infer_flags(_parser(), argv)
     if idle := [name for name in flags_in(words) if is_idle(name)]:
         raise SetupError(f"`swift-ext audit` does not take --{idle[0]}, which would do nothing.")
     return given, words

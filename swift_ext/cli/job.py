@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import argparse
+import json
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -11,6 +13,7 @@ from swift_ext.cli import machine, process, recipes, usage
 from swift_ext.cli.relay import Relay
 from swift_ext.config import Config
 from swift_ext.errors import SetupError
+from swift_ext.forms import ReplyForm, add_form_flags
 from swift_ext.launch import Mode, remember_secrets, swift_command
 
 TRAINING_COMMANDS = ("sft", "pt", "rlhf")
@@ -23,6 +26,8 @@ def run(command: str, words: Sequence[str]) -> int:
     training = command in TRAINING_COMMANDS
     own_flags = OWN_FLAGS if command != "deploy" else {}
     switches, words = _take_switches(words, own_flags)
+    if command == "infer":
+        switches["SWIFT_EXT_FORM_FLAGS"], words = _take_form(words)
     arguments = recipes.resolved(words)
     remember_secrets(arguments)
     config = Config.of(arguments)
@@ -73,6 +78,15 @@ def _take_switches(words: Sequence[str], flags: Mapping[str, str]) -> tuple[dict
             value = waiting.pop(0)
         switches[flags[flag]] = str(int(settings.switch(flag, value or "1")))
     return switches, rest
+
+
+def _take_form(words: Sequence[str]) -> tuple[str, list[str]]:
+    """`--choices` and `--schema` as JSON, once they are known to be in order, and the other words."""
+    parser = argparse.ArgumentParser("swift-ext infer", add_help=False, allow_abbrev=False)
+    add_form_flags(parser)
+    given, rest = parser.parse_known_args(words)
+    ReplyForm.of_flags(given.choices, given.schema)
+    return json.dumps([given.choices, given.schema]), rest
 
 
 def _refuse_wrong_usage(command: str, config: Config) -> None:

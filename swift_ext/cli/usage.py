@@ -24,11 +24,12 @@ train:
   rlhf        training on preferences or rewards
   pt          continued pre-training
 use:
-  score       measure a checkpoint's answers against held-out rows
+  score       measure a checkpoint's or a server's answers against held-out rows
   audit       rank a run's rows by how likely their label is wrong
+  label       answer a pile of files, with a confidence and what needs review
   infer       chat with a checkpoint, or answer a dataset
   deploy      serve a checkpoint behind an OpenAI-compatible API
-  export      merge an adapter into its model
+  export      merge an adapter into its model, also for llama.cpp and Ollama
 other:
   demo        train a small model on a CPU, from start to end
   plugin      print the path to give to swift's --external_plugins
@@ -132,6 +133,8 @@ PAGES = {
             "--val_dataset FILE...": "answer these rows, in place of a chat",
             "--result_path FILE": "where the answers go, as JSON lines",
             "--overwrite": "replace that file if it exists",
+            "--choices ANSWER...": "the only answers; the likeliest is the reply",
+            "--schema FILE": "a JSON Schema that every reply obeys",
             **GENERATION,
         },
         SERVING_VARIABLES,
@@ -157,6 +160,9 @@ PAGES = {
             "--merge_lora true": "write the model with the adapter merged in",
             "--output_dir DIR": "CHECKPOINT-merged by default",
             "--overwrite": "replace an older export in that folder",
+            "--to gguf": "write the merged model for llama.cpp and Ollama, in CHECKPOINT-gguf by default",
+            "--llama_cpp FOLDER": "for that, llama.cpp's source, which has the converter",
+            "--quantize TYPE": "for that, the weights' type: F16 by default, Q8_0, Q4_K_M and others",
             "--to_cached_dataset true": "in place of merging, store --dataset with its rows' lengths",
         },
         {},

@@ -5,11 +5,10 @@ from __future__ import annotations
 import json
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from swift_ext.convert.labels import Remarks
-from swift_ext.data.entries import EXTENSIONS
 from swift_ext.errors import RowError, SetupError
 from swift_ext.nesting import parse_nested
 
@@ -19,7 +18,6 @@ SPLITS = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 """Our name for each split, by its folder's."""
-SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini")
 SAMPLE = 200
 """How many of the named images decide which folder holds them."""
 
@@ -40,36 +38,6 @@ def parse(path: Path, parser: Callable[[str], object], form: str) -> object:
         raise SetupError(f"{path} is not UTF-8 text ({error}). Unpack it, or save it as UTF-8.") from error
     except (OSError, ValueError) as error:
         raise SetupError(f"{path} cannot be read as {form}: {error}") from error
-
-
-def kind_of(name: Path | str) -> str | None:
-    """Whether a file's name is that of an "image", a "video" or an "audio" file."""
-    ending = os.path.splitext(name)[1][1:].lower()
-    return next((kind for kind, endings in EXTENSIONS.items() if ending in endings), None)
-
-
-def is_hidden(name: str) -> bool:
-    """Whether a file or folder is one that a system adds by itself."""
-    return name.startswith(".") or name.lower() in SYSTEM_FILES
-
-
-def walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """The files below `folder`, in order. Links are followed, except back into a folder `above`."""
-    if (real := folder.resolve()) in above:
-        return
-    for path in children(folder):
-        if path.is_dir():
-            yield from walk(path, above | {real})
-        else:
-            yield path
-
-
-def children(folder: Path) -> list[Path]:
-    """What is in `folder` and not hidden, in order."""
-    try:
-        return [folder / name for name in sorted(os.listdir(folder)) if not is_hidden(name)]
-    except OSError as error:
-        raise SetupError(f"{folder} cannot be read as a folder: {error.strerror}.") from error
 
 
 def tails(name: str) -> list[str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from swift_ext.convert import files
 from swift_ext.convert.labels import Labelled, Remarks
+from swift_ext.data import file_tree
 from swift_ext.errors import SetupError
 
 MOST_OFFERED = 20
@@ -41,7 +42,7 @@ def read(source: Path, images_folder: Path | None, remarks: Remarks) -> list[Lab
 
 def _subfolders(folder: Path, remarks: Remarks) -> list[Path]:
     found = []
-    for path in files.children(folder):
+    for path in file_tree.children(folder):
         if path.is_dir():
             found.append(path)
         else:
@@ -53,11 +54,11 @@ def _classes(folders: list[Path], split: str, remarks: Remarks) -> Iterator[Labe
     for folder in folders:
         # macOS stores an accent apart from its letter, which is not how anyone types the answer.
         name = unicodedata.normalize("NFC", folder.name).strip()
-        paths = list(files.walk(folder))
+        paths = list(file_tree.walk(folder))
         if not paths:
             remarks.add("empty class folders", folder)
         for path in paths:
-            if files.kind_of(path) in ("image", "video"):
+            if file_tree.kind_of(path) in ("image", "video"):
                 yield Labelled(path, split, answers={"class": name})
             else:
                 remarks.add("files that are not named as images or videos, left out", path)

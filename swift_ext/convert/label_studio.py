@@ -27,7 +27,7 @@ from swift_ext.convert.labels import (
     scaled,
     size_of,
 )
-from swift_ext.data import readers
+from swift_ext.data import file_tree, readers
 from swift_ext.data.records import FileError, Record, own_columns
 from swift_ext.errors import RowError, SetupError
 from swift_ext.geometry.plan import Size
@@ -124,7 +124,7 @@ def _chosen_results(task: Record, where: str, remarks: Remarks) -> list[Record] 
 
 
 def _names_media(value: object) -> bool:
-    return isinstance(value, str) and files.kind_of(_spellings(value)[0]) in ("image", "video")
+    return isinstance(value, str) and file_tree.kind_of(_spellings(value)[0]) in ("image", "video")
 
 
 def _media_name(data: Record, where: str, remarks: Remarks) -> str | None:

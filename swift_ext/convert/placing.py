@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from swift_ext import media
-from swift_ext.convert import files
 from swift_ext.convert.labels import Corners, Labelled, Remarks, Shape, bounds, scaled
+from swift_ext.data import file_tree
 from swift_ext.errors import RowError
 from swift_ext.geometry.plan import Size
 
@@ -93,7 +93,7 @@ def _measure(image: Labelled, remarks: Remarks) -> _Measured | None:
         return None
     try:
         source = media.resolve(Path(image.file).absolute())
-        if files.kind_of(image.file) == "video":
+        if file_tree.kind_of(image.file) == "video":
             clip = media.video_header(source)
             return _Measured(image, (clip.width, clip.height), 1)
         # An answer holds for a whole document, but a box needs its page.

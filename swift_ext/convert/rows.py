@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from swift_ext import media
-from swift_ext.convert import files
 from swift_ext.convert.labels import Labelled, Remarks, Shape
+from swift_ext.data import file_tree
 from swift_ext.data.records import Record
 from swift_ext.errors import SetupError
 
@@ -93,13 +93,13 @@ class RowWriter:
 
 
 def _page_count(image: Labelled) -> int:
-    if isinstance(image.file, str) or files.kind_of(image.file) == "video":
+    if isinstance(image.file, str) or file_tree.kind_of(image.file) == "video":
         return 1
     return media.page_count(media.resolve(image.file.absolute()))
 
 
 def _row(image: Labelled, folder: Path, question: str, reply: str) -> Record:
-    kind = "video" if files.kind_of(image.file) == "video" else "image"
+    kind = "video" if file_tree.kind_of(image.file) == "video" else "image"
     if f"<{kind}>" not in question:
         question = f"<{kind}>{question}"
     path = image.file

@@ -14,6 +14,7 @@ import yaml
 
 from swift_ext.convert import files
 from swift_ext.convert.labels import Corners, Labelled, Remarks, Shape, bounds, numbers
+from swift_ext.data import file_tree
 from swift_ext.data.records import Record
 from swift_ext.errors import SetupError
 
@@ -81,7 +82,7 @@ def _yaml(path: Path) -> Record:
 
 
 def _config_in(folder: Path) -> Record:
-    paths = [path for path in files.children(folder) if path.suffix.lower() in (".yaml", ".yml")]
+    paths = [path for path in file_tree.children(folder) if path.suffix.lower() in (".yaml", ".yml")]
     paths = [path for path in paths if path.stem in ("data", "dataset")] or paths
     configs = {path: config for path in paths if "names" in (config := _yaml(path))}
     if len(configs) > 1:
@@ -102,7 +103,7 @@ def _class_names(layout: _Layout) -> dict[str, str]:
 def _names_in_a_file(root: Path) -> list[str]:
     for depth in ("", "*/", "*/*/"):
         for path in (path for pattern in NAME_FILES for path in sorted(root.glob(depth + pattern))):
-            if files.is_hidden(path.name):
+            if file_tree.is_hidden(path.name):
                 continue
             names = _lines(path) or [""]
             if "" in names:
@@ -168,7 +169,9 @@ def _locate(layout: _Layout, place: str) -> Path | None:
 
 
 def _images_below(folder: Path) -> Iterator[Path]:
-    return (path for path in files.walk(folder) if files.kind_of(path) == "image" and path.suffix.lower() != ".pdf")
+    return (
+        path for path in file_tree.walk(folder) if file_tree.kind_of(path) == "image" and path.suffix.lower() != ".pdf"
+    )
 
 
 def _label_file(layout: _Layout, image: Path) -> Path | None:
@@ -225,7 +228,7 @@ def _corners(values: list[float], keypoints: int) -> Corners:
 def _name_unread(layout: _Layout, read_files: set[Path], remarks: Remarks) -> None:
     folders = {path.parent for path in read_files}
     root = Path(os.path.abspath(layout.root))
-    for path in files.walk(root):
+    for path in file_tree.walk(root):
         among_labels = path.parent in folders or "labels" in path.relative_to(root).parts
         is_list = path.name in NAME_FILES or path.stem in files.SPLITS
         if path.suffix == ".txt" and among_labels and not is_list and path not in read_files:

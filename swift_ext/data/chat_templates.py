@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -70,11 +71,15 @@ class PublishedTemplate:
                 return cls(path, source, special_tokens or {})
         return None
 
+    @property
+    def needs_parts(self) -> bool:
+        """Whether it reads a message only as a list of parts, as SmolVLM's does."""
+        return _QUESTION["content"] not in self._render([_QUESTION], None, {})
+
     def render(self, messages: Sequence[Message], tools: list[Record] | None = None, **options: bool) -> str:
         """The conversation's text. Unless it ends with a reply, the next one is opened."""
         try:
-            # SmolVLM's template reads only lists of parts.
-            if _QUESTION["content"] not in self._render([_QUESTION], None, {}):
+            if self.needs_parts:
                 messages = list(map(_in_parts, messages))
             return self._render(messages, tools, options)
         except (TemplateError, TypeError, ValueError) as error:
@@ -188,10 +193,24 @@ def default_system(family: Family, chat_format: ChatFormat) -> str | None:
 
 def set_default(folder: Path, option: str, value: bool) -> None:
     """Give the templates in `folder` that read `option` this value for it, unless a request says otherwise."""
-    line = f"{{%- set {option} = {option} | default({str(value).lower()}) -%}}\n"
+    _put_first(folder, f"{{%- set {option} = {option} | default({str(value).lower()}) -%}}\n", where=option)
+
+
+def set_default_system(folder: Path, system: str) -> None:
+    """Have the templates in `folder` add this system prompt to a conversation that has none."""
+    if published := PublishedTemplate.of(folder):
+        message: Message = {"role": "system", "content": system}
+        if published.needs_parts:
+            message["content"] = [{"type": "text", "text": system}]
+        added = f"{{%- set messages = [{json.dumps(message, ensure_ascii=False)}] + messages -%}}"
+        _put_first(folder, f"{{%- if messages[0]['role'] != 'system' -%}}{added}{{%- endif -%}}\n", where="messages")
+
+
+def _put_first(folder: Path, line: str, where: str) -> None:
+    """Begin each template in `folder` that holds the text `where` with `line`."""
     for path in (folder / name for name in FILES):
         source = _source_in(path) or ""
-        if option not in source:
+        if where not in source or source.startswith(line):
             continue
         if path.suffix == ".json":
             write_json(path, {**optional_json(path), "chat_template": line + source})

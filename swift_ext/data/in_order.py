@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from datasets import Dataset
 
 from swift_ext.data.records import Record
-from swift_ext.data.skipped import FILTERED
-from swift_ext.errors import ORIGIN_KEY, Origin, RowError
+from swift_ext.errors import FILTERED, ORIGIN_KEY, Origin, RowError
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from swift_ext.data import entries, unused
+from swift_ext.data import entries, reviewed, unused
 from swift_ext.data.answers import as_votes, commonest_first, is_list_of_texts, listed_in_cell
 from swift_ext.data.pages import take_page_column
 from swift_ext.data.parts import is_conversation
@@ -49,6 +49,8 @@ def parse_table_cells(given: Record) -> Record:
     """The row with the answers and messages that its CSV cells spell. In any other format, such a text is text."""
     row = dict(given)
     if _FROM_TABLE.search(row.get(ORIGIN_KEY) or ""):
+        if reviewed.is_reviewed(row):
+            return reviewed.without_guards(row)
         for name, cell in given.items():
             if name in _TURN_COLUMNS and _spells_turns(cell):
                 row[name] = _parsed(name, cell)
@@ -80,7 +82,10 @@ def convert(given: Record, aliases: Mapping[str, str]) -> Record:
 
     `aliases` gives ms-swift's name for each column that it knows by another, such as "images" for "image".
     """
-    row = without_nulls(parse_cells(parse_table_cells(given)))
+    row = parse_table_cells(given)
+    if reviewed.is_reviewed(row) and row.get("answer") is not None:
+        row = reviewed.as_row(row)
+    row = without_nulls(parse_cells(row))
     if "__key__" in row:
         _unpack_sample(row)
     _list_answers(row)

@@ -11,13 +11,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from swift_ext.data.summary import likely_fix, sum_up
-from swift_ext.errors import NOT_BROKEN, Facts, Origin, RowError, SetupError
+from swift_ext.errors import FILTERED, NOT_BROKEN, Facts, Origin, RowError, SetupError
 from swift_ext.logs import dispensable
 
 FILE = "skipped_rows.jsonl"
 MOST_LOGGED = 200
-FILTERED = "filtered"
-"""The cause of a row that the user's own preprocessor or flag leaves out. That is a choice, so it is never fatal."""
 MOST_UNFIT_PERCENT = 5
 """Under `--strict`, how much of a split may be too long or teach nothing."""
 

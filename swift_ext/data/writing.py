@@ -25,10 +25,10 @@ def write_rows(rows_by_file: Mapping[OutputFile, Iterable[Record]]) -> None:
         for output, rows in rows_by_file.items():
             file = stack.enter_context(output.open())
             for row in rows:
-                file.write(json.dumps(row, ensure_ascii=False, default=_as_text) + "\n")
+                file.write(json.dumps(row, ensure_ascii=False, default=as_text) + "\n")
             file.flush()
 
 
-def _as_text(value: object) -> str:
+def as_text(value: object) -> str:
     """What Parquet and WebDataset hold and JSON does not: media as base64, and the likes of dates as they print."""
     return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)

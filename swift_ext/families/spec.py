@@ -100,6 +100,18 @@ class ServerMedia:
     """For vLLM's `mm_processor_kwargs`. Lists have one entry for each clip, and are joined."""
 
 
+@dataclass(frozen=True)
+class LlamaCppSettings:
+    """What llama.cpp needs to prepare a model's images as in training."""
+
+    flags: list[str] = field(default_factory=list)
+    """For `llama-server`."""
+    processor: JsonObject = field(default_factory=dict)
+    """Keys of the image processor, as the converter is to read them."""
+    differences: list[str] = field(default_factory=list)
+    """What no setting mends, each with how to train so that it does not arise."""
+
+
 class Preparer(ABC):
     """Turns media into plans, tokens and pixels for one checkpoint. It is small, and pickles with each batch."""
 
@@ -119,6 +131,8 @@ class Preparer(ABC):
     """Whether a prompt shows the `times` of a video file's plan."""
     joined_frames: ClassVar[bool] = False
     """Whether the frames of one grid attend to each other in the tower."""
+    has_llama_cpp_layout: ClassVar[bool] = False
+    """Whether it obeys `LLAMA_CPP_LAYOUT`."""
     runs_own_forward: ClassVar[bool] = False
     """Whether it is an `AutoPreparer`, whose `pixels` are whole images for the checkpoint's processor."""
 
@@ -160,6 +174,10 @@ class Preparer(ABC):
     def serving_notes(self, has_video: bool) -> list[str]:
         """Where a server differs from training whatever its settings, a sentence for each."""
         return []
+
+    def on_llama_cpp(self) -> LlamaCppSettings:
+        """How llama.cpp comes closest to training, and where it still differs."""
+        return LlamaCppSettings(differences=["This model's images were not compared with training's on llama.cpp."])
 
     @property
     def patches_per_token(self) -> int:

@@ -137,8 +137,6 @@ def _weight(draws: Sequence[Share]) -> float:
 
 def _end(draws: Sequence[Share], extreme: float, span: tuple[float, float], quantile: float) -> float:
     """Return one end of the interval, with a draw of the value `extreme` added. All values lie within `span`."""
-    from scipy.special import betaincinv
-
     if not (weight := _weight(draws)):
         return extreme
     counted = [*(draw for draw in draws if any(draw)), Share(extreme * weight, weight)]
@@ -146,10 +144,15 @@ def _end(draws: Sequence[Share], extreme: float, span: tuple[float, float], quan
     mean, width = amount / total, span[1] - span[0]
     squares = sum((draw.amount - mean * draw.total) ** 2 for draw in counted)
     variance = squares / (total * width) ** 2 * len(counted) / (len(counted) + 1)
-    share = (mean - span[0]) / width
     if variance < 1e-18:
         return mean
-    size = share * (1 - share) / variance - 1
-    if size <= 0:
-        return extreme
-    return span[0] + width * float(betaincinv(share * size, (1 - share) * size, quantile))
+    end = beta_quantile((mean - span[0]) / width, variance, quantile)
+    return extreme if end is None else span[0] + width * end
+
+
+def beta_quantile(mean: float, variance: float, quantile: float) -> float | None:
+    """A quantile of the beta distribution that has these two moments. None if there is no such distribution."""
+    from scipy.special import betaincinv
+
+    size = mean * (1 - mean) / variance - 1 if variance > 0 else 0
+    return float(betaincinv(mean * size, (1 - mean) * size, quantile)) if size > 0 else None

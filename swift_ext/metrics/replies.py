@@ -27,12 +27,17 @@ def final_answer(reply: str) -> str:
     return unboxed(without_reasoning(reply))
 
 
+def after_reasoning(reply: str) -> str:
+    """Return a reply as it is written, but for its `<think>` block."""
+    return reply.rpartition("</think>")[2].strip()
+
+
 def without_reasoning(reply: str) -> str:
     """Return what follows a reply's reasoning, or what the last `<answer>` block there holds."""
     text = composed(reply).strip()
     if text.startswith("<analysis>") and "</analysis>" in text:
         text = text.partition("</analysis>")[2]
-    text = text.rpartition("</think>")[2].strip()
+    text = after_reasoning(text)
     if text.startswith("<think>"):
         return ""
     if "</answer>" not in text:

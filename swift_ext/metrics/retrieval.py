@@ -27,8 +27,8 @@ class Query(NamedTuple):
     """The keys of the passages that it should find."""
 
 
-def search(queries: Sequence[Query], passages: Mapping[K, np.ndarray]) -> Iterator[tuple[list[int], K]]:
-    """For each query, the places of its relevant passages, from 1, and the passage that comes first.
+def search(queries: Sequence[Query], passages: Mapping[K, np.ndarray]) -> Iterator[tuple[list[int], dict[K, float]]]:
+    """For each query, the places of its relevant passages, from 1, and the first `DEPTH` passages' similarities.
 
     Of equally near passages the relevant come last, so that a tie earns nothing. What another row with the same query
     calls relevant is no mistake, and is passed over.
@@ -44,9 +44,11 @@ def search(queries: Sequence[Query], passages: Mapping[K, np.ndarray]) -> Iterat
         also_right[query.key].update(numbers[key] for key in query.relevant)
     for query in queries:
         own = np.isin(np.arange(len(keys)), [numbers[key] for key in query.relevant])
-        order = np.lexsort((own, -np.nan_to_num(distinct @ query.vector, nan=-np.inf)[inverse.ravel()]))
+        similarities = np.nan_to_num(distinct @ query.vector, nan=-np.inf)[inverse.ravel()]
+        order = np.lexsort((own, -similarities))
         order = order[own[order] | ~np.isin(order, list(also_right[query.key]))]
-        yield (np.flatnonzero(own[order]) + 1).tolist(), keys[order[0]]
+        first = {keys[number]: float(similarities[number]) for number in order[:DEPTH]}
+        yield (np.flatnonzero(own[order]) + 1).tolist(), first
 
 
 def ranking_tally(places: Sequence[int], relevant: int) -> Tally:

@@ -109,6 +109,11 @@ class GenerativeModel(VisionLanguageModel, GenerationMixin):
         """Whether a prompt gets the same reply in a batch as alone."""
         return True
 
+    @property
+    def shares_prefixes(self) -> bool:
+        """Whether a row gets the same scores in a prefix tree as alone."""
+        return self.get_decoder().rotary_emb.rope_type not in ("dynamic", "longrope")
+
     def get_output_embeddings(self) -> nn.Module:
         return self.get_submodule(self.head_name)
 

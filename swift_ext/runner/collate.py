@@ -50,7 +50,12 @@ def share_start(rows: Sequence[LoadedRow]) -> list[LoadedRow]:
 
 def on_device(batch: Batch, device: torch.device) -> Batch:
     """The batch with its tensors on `device`."""
-    return {name: value.to(device) if isinstance(value, Tensor) else value for name, value in batch.items()}
+    moved = {}
+    for name, value in batch.items():
+        if isinstance(value, dict):
+            value = on_device(value, device)
+        moved[name] = value.to(device) if isinstance(value, Tensor) else value
+    return moved
 
 
 @dataclass(frozen=True)

@@ -9,25 +9,38 @@ import copy
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import Cache, DynamicCache, GenerationConfig, StoppingCriteria, StoppingCriteriaList
+from transformers import (
+    Cache,
+    DynamicCache,
+    GenerationConfig,
+    LogitsProcessorList,
+    StoppingCriteria,
+    StoppingCriteriaList,
+)
 from transformers.cache_utils import DynamicLayer
 from transformers.generation import GenerateDecoderOnlyOutput
 from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 
 from swift_ext.errors import SetupError
+from swift_ext.forms import ReplyForm
 from swift_ext.runner import recurrent
+from swift_ext.runner.choices import choose, score_endings
 from swift_ext.runner.collate import Batch, LoadedRow, collate, on_device
+from swift_ext.runner.guidance import HeldToForm
 from swift_ext.runner.logprobs import with_tower_outputs
 from swift_ext.runner.media import Loaded, MediaStore
 from swift_ext.runner.prefix_cache import PrefixCache
 from swift_ext.runner.prefixes import Tokens, common_start
 from swift_ext.runner.prompts import Prompt
+from swift_ext.runner.reply import LogprobRecorder, Reply
 from swift_ext.runner.template import Template
 
 PREFILL_TOKENS = 1024
@@ -43,6 +56,8 @@ class Decoding:
     """Unused so far. Each call of the model's `generate` gets copies, since they keep a state for each row."""
     observers: Mapping[str, object] = field(default_factory=dict)
     """Further keywords of `generate`, such as a streamer. They see the batch whole and padded on the left."""
+    form: ReplyForm | None = None
+    with_logprobs: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,17 +68,6 @@ class History:
     adapter: Hashable
     reply_opening: int
     """How many of a prompt's last tokens open the reply, and will be written otherwise in the next turn."""
-
-
-@dataclass(frozen=True)
-class Reply:
-    """The tokens that were generated, with the end token or stop word."""
-
-    ids: list[int]
-    ended: bool
-    """False if the limit on new tokens cut it."""
-    logits: Tensor | None = None
-    """`[tokens, vocabulary]`, if the configuration asks for them."""
 
 
 def generate(
@@ -78,6 +82,10 @@ def generate(
     """A reply to each prompt, or `num_return_sequences` to each. Without `share`, each computes all its tokens."""
     run = _Generation(model, template, decoding, media)
     with torch.no_grad():
+        if decoding.form and decoding.form.choices:
+            reason = partial(generate, model, template, decoding=replace(decoding, form=ReplyForm()), media=media)
+            score = partial(score_endings, model, template, media)
+            return choose(template, prompts, decoding.form.choices, reason, score)
         if history is None or not run.can_go_on_from_cache():
             return run.batch(prompts, share)
         media.tower_outputs = history.cache.tower_outputs(history.adapter, prompts)
@@ -106,7 +114,7 @@ class _Generation:
             config.use_cache is False,
             config.cache_implementation,
             config.prefill_chunk_size,
-            self.base.get_decoder().rotary_emb.rope_type in ("dynamic", "longrope"),
+            not self.base.shares_prefixes,
             getattr(tuner, "is_prompt_learning", False),
             getattr(tuner, "alora_invocation_tokens", None),
             # There every call of the model is a collective, so no rank may make one more.
@@ -255,10 +263,17 @@ class _Generation:
         config.return_dict_in_generate = True
         ends = _ReplyEnds(config, StoppingCriteriaList(map(copy.copy, self.decoding.stopping_criteria)))
         criteria = ends.criteria if (config.num_beams or 1) > 1 else StoppingCriteriaList([ends])
+        keywords: dict[str, Any] = {**batch, **self.decoding.observers}
+        processors = keywords["logits_processor"] = LogitsProcessorList(keywords.get("logits_processor", ()))
+        if self.decoding.form:
+            processors.append(HeldToForm(self.template, self.decoding.form))
+        if self.decoding.with_logprobs:
+            processors.append(recorder := LogprobRecorder())
         output = self.model.generate(  # type: ignore[operator]
-            **batch, **self.decoding.observers, generation_config=config, stopping_criteria=criteria
+            **keywords, generation_config=config, stopping_criteria=criteria
         )
-        return ends.replies(output, batch["input_ids"].shape[1]), output
+        replies = ends.replies(output, batch["input_ids"].shape[1])
+        return recorder.added_to(replies, output.sequences) if self.decoding.with_logprobs else replies, output
 
 
 class _ReplyEnds(StoppingCriteria):

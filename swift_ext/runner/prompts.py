@@ -9,9 +9,12 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TypeVar
 
+from swift_ext.errors import RowError
 from swift_ext.families.spec import media_key
 from swift_ext.geometry.plan import RowPlan
 from swift_ext.runner.prefixes import Tokens
+
+REMEDY = "Lower the media limits, or shorten the row."
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +39,15 @@ class Prompt:
     def key(self) -> str:
         """Equal only where the model's whole input is."""
         return hashlib.sha256(repr((self.plan.ids, self.media_keys)).encode()).hexdigest()
+
+
+def overlong(prompt: Prompt, most: int | None) -> RowError | None:
+    """The error for a prompt that leaves a model of `most` tokens no room to reply."""
+    if not most or len(prompt.plan) < most:
+        return None
+    return RowError(
+        "not_answered", f"The prompt has {len(prompt.plan):,} tokens, and the model takes {most:,}.", REMEDY
+    )
 
 
 AnyPrompt = TypeVar("AnyPrompt", bound=Prompt)

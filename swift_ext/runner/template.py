@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from torch import nn
+from transformers import PreTrainedTokenizerBase
 
 from swift_ext.data.records import Record
 from swift_ext.families.spec import Preparer
@@ -35,9 +36,18 @@ class Template(Protocol):
     """Turns rows into token sequences for one checkpoint."""
 
     preparer: Preparer
+    tokenizer: PreTrainedTokenizerBase
 
     @property
     def pad_id(self) -> int: ...
+
+    @property
+    def reply_opening(self) -> str:
+        """What a model writes before its reply's own text, such as a space."""
+
+    @property
+    def reply_closing(self) -> str:
+        """The end of the turn."""
 
     def examples(self, row: Record) -> list[Example]:
         """What the row becomes. Raises a `RowError` if it cannot be used."""

@@ -34,8 +34,8 @@ def find_groups(rows: Sequence[Tokens], lengths: Sequence[int], most: int, capac
     common = array("q", [0])
     for place, (before, row) in enumerate(pairwise(order), 1):
         tokens, longer = rows[row], max(lengths[before], lengths[row])
-        common.append(_worth_sharing(common_length(rows[before], tokens), tokens, longer))
-        forks[place] = _worth_sharing(forks[place], tokens, longer)
+        common.append(worth_sharing(common_length(rows[before], tokens), tokens, longer))
+        forks[place] = worth_sharing(forks[place], tokens, longer)
 
     sizes = _best_sizes(common, forks, [lengths[row] for row in order], most, capacity)
     groups, end = [], len(order)
@@ -69,7 +69,7 @@ def groups_by_row(
     return groups
 
 
-def _worth_sharing(count: int, tokens: Tokens, row_length: int) -> int:
+def worth_sharing(count: int, tokens: Tokens, row_length: int) -> int:
     """`count` if the first `count` of `tokens` hold media or a good part of a row's text, and otherwise 0."""
     has_media = bool(tokens.spans) and tokens.spans[0].end <= count
     return count if has_media or count >= max(LEAST_TEXT, row_length // 4) else 0

@@ -32,8 +32,8 @@ class Answer:
     """The metrics that were chosen for other kinds of row."""
     places: tuple[int, ...] = ()
     """For an embedder: where the row's own passages rank, from 1."""
-    nearest: RowOrError | None = None
-    """For an embedder: the passage that ranks first."""
+    found: tuple[tuple[RowOrError, float], ...] = ()
+    """For an embedder: the passages that rank first, each with its similarity."""
 
     @property
     def is_scored(self) -> bool:
@@ -53,18 +53,34 @@ class Answer:
         return replace(self, reply=None, error=error.at(row.origin))
 
 
-@dataclass
+@dataclass(frozen=True)
+class Comparison:
+    """A server's replies beside those of the checkpoint that it should be serving."""
+
+    rows: int
+    """How many rows both have answered."""
+    unlike: int | None
+    """Of those, how many prompts have another length. None if the server does not count its tokens."""
+    same_answers: int
+    gap: float | None
+    """For the median row, the largest difference in log-probability among the likeliest first tokens."""
+    causes: tuple[str, ...]
+
+
+@dataclass(eq=False)
 class Run:
     """One column of the results."""
 
     name: str
     answers: list[Answer]
-    role: Literal["scored", "baseline", "control"] = "scored"
+    role: Literal["scored", "baseline", "control", "served"] = "scored"
     template: MediaTemplate | None = None
     path: str | None = None
     """The checkpoint's folder, or the file of replies."""
     control: Run | None = None
     """The same model on blank media."""
+    comparison: Comparison | None = None
+    """For a server that was scored beside the checkpoint that it should serve."""
     tallies: dict[str, list[Tally]] = field(default_factory=dict)
     """For each metric, what each row adds to it."""
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from functools import cached_property
 
 from tqdm import tqdm
 
-from swift_ext.bridge.serving.batches import BatchGenerator, Output
+from swift_ext.bridge.serving.batches import BatchGenerator, Output, VllmGenerator
 from swift_ext.bridge.serving.checkpoints import CheckpointSettings, SharedModel
+from swift_ext.bridge.serving.sampling import Sampling
 from swift_ext.bridge.templates.question import Question
 from swift_ext.errors import RowError
 from swift_ext.runner.prompts import in_batches
@@ -17,38 +18,52 @@ from swift_ext.score.journal import Journal
 
 Outputs = dict[str, Output | RowError]
 """By the prompts' keys."""
+Prompts = Mapping[CheckpointSettings, Sequence[Question]]
 
 
-@dataclass(frozen=True)
 class Asking:
-    """How to go through the prompts."""
+    """Goes through prompts with the members of `shared`. With `fresh` it passes over what earlier runs have kept."""
 
-    batch_size: int
-    fresh: bool
-    """Whether to pass over what earlier runs have kept."""
+    def __init__(self, shared: SharedModel, request: Sampling | None, batch_size: int, fresh: bool) -> None:
+        self.shared, self.request, self.batch_size, self.fresh = shared, request, batch_size, fresh
+        self.journals = {member: Journal.of_checkpoint(shared, member, request) for member in shared.members}
+        self.kept = 0
+        """How many answers so far have come from an earlier run."""
 
-    def ask(
-        self, shared: SharedModel, prompts: Mapping[CheckpointSettings, Sequence[Question]], most_tokens: int = 0
-    ) -> dict[CheckpointSettings, Outputs]:
+    @cached_property
+    def _generator(self) -> BatchGenerator | VllmGenerator:
+        """Making it loads the model."""
+        return (VllmGenerator if self.shared.is_on_vllm else BatchGenerator)(self.shared, self.request)
+
+    def ask(self, prompts: Prompts, quiet: bool = False) -> dict[CheckpointSettings, Outputs]:
         """Each member's outputs for its own prompts. The model is loaded only if some are not yet known."""
-        request = shared.request(most_tokens)
-        journals = {member: Journal(shared, member, request, self.fresh) for member in prompts}
-        keys = {member: {prompt.key for prompt in own} for member, own in prompts.items()}
-        missing = {member: keys[member] - journals[member].outputs.keys() for member in prompts}
-        results: dict[CheckpointSettings, Outputs] = {member: dict(journals[member].outputs) for member in prompts}
-        total, left = sum(map(len, keys.values())), sum(map(len, missing.values()))
-        if left < total:
-            print(f"Resuming: {total - left:,} of {total:,} answers are kept from an earlier run.", file=sys.stderr)
+        results: dict[CheckpointSettings, Outputs] = {}
+        missing = {}
+        for member, own in prompts.items():
+            keys = {prompt.key for prompt in own}
+            results[member] = {} if self.fresh else dict(self.journals[member].get(keys))
+            missing[member] = keys - results[member].keys()
+        kept, left = sum(map(len, results.values())), sum(map(len, missing.values()))
+        self.kept += kept
+        if kept and not quiet:
+            say_resuming(kept, kept + left)
         if not left:
             return results
         waiting = {each.key: each for member, own in prompts.items() for each in own if each.key in missing[member]}
-        generator = BatchGenerator(shared, request)
-        with tqdm(desc="Answering", total=total, initial=total - left, unit="row", dynamic_ncols=True) as bar:
+        generator = self._generator
+        with tqdm(
+            desc="Answering", total=kept + left, initial=kept, unit="row", dynamic_ncols=True, disable=quiet
+        ) as bar:
             for batch in in_batches(waiting.values(), self.batch_size):
                 generator.decode(batch)
-                for member, journal in journals.items():
+                for member in prompts:
                     found = generator.answer(member, [prompt for prompt in batch if prompt.key in missing[member]])
-                    results[member].update({prompt.key: output for prompt, output in found.items()})
-                    journal.add({prompt.key: output for prompt, output in found.items() if isinstance(output, Output)})
+                    outputs = {prompt.key: output for prompt, output in found.items()}
+                    results[member].update(outputs)
+                    self.journals[member].add({key: each for key, each in outputs.items() if isinstance(each, Output)})
                     bar.update(len(found))
         return results
+
+
+def say_resuming(kept: int, total: int) -> None:
+    print(f"Resuming: {kept:,} of {total:,} answers are kept from an earlier run.", file=sys.stderr)

@@ -91,7 +91,7 @@ def marked_differences(reference: str, reply: str) -> tuple[Pieces, Pieces]:
 def _search_card(row: RowOrError, index: int, runs: Sequence[Run]) -> Card:
     shown = [("Query", row, ""), ("Right passage", passages(row, "positive")[0], "")]
     for run in runs:
-        if nearest := run.answers[index].nearest:
+        for nearest, _ in run.answers[index].found[:1]:
             shown.append((f"First for {run.name}", nearest, f"the right one is number {run.answers[index].places[0]}"))
     figures = [
         replace(figure, name=f"{label}:", caption=figure.name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from swift_ext.bridge.serving.checkpoints import Checkpoint
 from swift_ext.errors import SetupError
 from swift_ext.json_files import optional_json
 from swift_ext.limits import SAVED_FILE
+from swift_ext.outputs import BEST_LINK
 from swift_ext.score.labels import BASE, CHECKPOINT, checkpoint_names
 
 logger = logging.getLogger("swift_ext")
@@ -42,6 +44,20 @@ def find_checkpoints(adapters: Sequence[str], models: Sequence[str], against: st
     if against == BASE:
         checkpoints.append(Checkpoint(BASE, checkpoints[0].model, checkpoints[0].adapter, untuned=True))
     return checkpoints
+
+
+def one_checkpoint(tuned: str | None, model: str | None, best: bool = False) -> Checkpoint:
+    """The checkpoint that a folder stands for: of a run's, the last, or with `best` its best on validation."""
+
+    def numbers(checkpoint: Checkpoint) -> list[int]:
+        """The version of its run, if the output folder holds several, and then its step."""
+        return list(map(int, re.findall(r"\d+", str(checkpoint.adapter or checkpoint.model))))
+
+    found = find_checkpoints([tuned] if tuned else [], [model] if model else [], None)
+    last = max(found, key=numbers)
+    link = Path(str(last.adapter or last.model)).parent / BEST_LINK
+    linked = [each for each in found if os.path.realpath(str(each.adapter or each.model)) == os.path.realpath(link)]
+    return linked[0] if best and linked else last
 
 
 def _is_adapter(folder: str, given_as_one: bool) -> bool:

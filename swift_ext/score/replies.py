@@ -15,7 +15,7 @@ from swift_ext.score.answers import Answer, expected
 from swift_ext.score.asking import Outputs
 from swift_ext.score.judging import Judge
 from swift_ext.score.scales import on_stored_scale
-from swift_ext.score.stored import stored_replies
+from swift_ext.score.stored import StoredReply
 
 
 class Questions:
@@ -31,6 +31,10 @@ class Questions:
                     self._asked[index] = Question.of(template, row.record)
             except RowError as error:
                 self.expected[index] = self.expected[index].failed(error, row)
+
+    def question(self, index: int) -> Question | None:
+        """What the row at `index` asks. None if it has failed."""
+        return self._asked.get(index)
 
     def prompts(self, blank: bool) -> list[Question]:
         return [prompt.blanked() if blank else prompt for prompt in self._asked.values()]
@@ -52,10 +56,11 @@ class Questions:
         return answers
 
 
-def stored_answers(path: str, rows: Sequence[RowOrError], judge: Judge, box_scale: str | None) -> list[Answer]:
-    """Each row's answer from a file of replies."""
-    replies = stored_replies(path, rows)
-    answers = judge.checked([expected(row, None) for row in rows])
+def stored_answers(
+    path: str, rows: Sequence[RowOrError], answers: list[Answer], replies: Sequence[StoredReply], box_scale: str | None
+) -> list[Answer]:
+    """The rows' `answers` so far, with the `replies` of a model that is not known. `path` says where those are from."""
+    answers = list(answers)
     references = on_stored_scale(path, [None if each.error else each.reference for each in answers], replies, box_scale)
     for index, (row, reply, reference) in enumerate(zip(rows, replies, references, strict=True)):
         if answers[index].error:
@@ -66,5 +71,5 @@ def stored_answers(path: str, rows: Sequence[RowOrError], judge: Judge, box_scal
                 replace(answer, error=reply.error) if reply.error.origin else answer.failed(reply.error, row)
             )
         else:
-            answers[index] = answer.replied(reply.text or "", row)
+            answers[index] = answer.replied(reply.text or "", row, reply.cut)
     return answers

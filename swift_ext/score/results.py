@@ -7,10 +7,11 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import product
 
 from swift_ext import media, metrics
 from swift_ext.bridge.templates.references import find_media, notation_of
-from swift_ext.data.entries import MediaEntry, as_list
+from swift_ext.data.entries import LONGEST_PATH, MediaEntry, as_list
 from swift_ext.data.in_order import RowOrError
 from swift_ext.errors import SOURCE_KEY, RowError, SetupError
 from swift_ext.metrics import Score
@@ -20,7 +21,9 @@ from swift_ext.metrics.objects import Notation
 from swift_ext.metrics.replies import final_answer
 from swift_ext.metrics.retrieval import NAME as RETRIEVAL
 from swift_ext.metrics.tally import MAIN
+from swift_ext.redaction import redact
 from swift_ext.score.answers import Answer, Run
+from swift_ext.score.gate import Change
 
 Scores = dict[str, Score]
 """By metric. One that applies to none of the rows is left out."""
@@ -67,6 +70,10 @@ class Results:
     chosen_from_rows: bool
     splits: dict[str, Split]
     """By column."""
+    datasets: Split = field(default_factory=dict)
+    """The rows of each dataset."""
+    margin: float | None = None
+    """The largest fall from the baseline that `--no_worse_than` allows."""
     _summaries: dict[Hashable, Scores] = field(default_factory=dict)
 
     @cached_property
@@ -93,6 +100,7 @@ class Results:
 
     def scores(self, run: Run, minus: Run | None = None, among: Sequence[int] | None = None) -> Scores:
         """The run's scores on the rows `among`, or on all. With `minus`, the paired differences from that run's."""
+        among = among if among and len(among) < len(self.rows) else None
         key = (id(run), id(minus), among and tuple(among))
         if key not in self._summaries:
             rows = among or range(len(self.rows))
@@ -114,9 +122,9 @@ class Results:
             return metrics.get(metric).reward(tally)
         return tally[MAIN].amount / (tally[MAIN].total or 1) if tally else None
 
-    def is_right(self, run: Run, row: int) -> bool | None:
-        """Whether the row is wholly right by the first metric. None where that does not apply to it."""
-        name, answer = self.metrics[0], run.answers[row]
+    def is_right(self, run: Run, row: int, name: str | None = None) -> bool | None:
+        """Whether the row is wholly right by the metric `name`, or the first. None where that does not apply to it."""
+        name, answer = name or self.metrics[0], run.answers[row]
         if not (tally := run.tallies[name][row]):
             return None
         if answer.error:
@@ -135,7 +143,7 @@ class Results:
     def ranking(self) -> list[Run]:
         """The scored runs, best first by the first metric. Of equal ones, the earlier comes first."""
         first, sign = self.metrics[0], -1 if self.higher_is_better(self.metrics[0]) else 1
-        scored = [run for run in self.runs if run.role == "scored"]
+        scored = [run for run in self.runs if run.role in ("scored", "served")]
         return sorted(scored, key=lambda run: sign * score.value if (score := self.scores(run).get(first)) else 0)
 
     @property
@@ -143,8 +151,22 @@ class Results:
         """How far the best run is from the next, by the first metric."""
         return self.scores(self.ranking[0], self.ranking[1]).get(self.metrics[0]) if len(self.ranking) > 1 else None
 
+    @cached_property
+    def changes(self) -> list[Change]:
+        """With a margin: how each run differs from the baseline on each dataset, by the first metric that applies."""
+        changes: list[Change] = []
+        if self.margin is None:
+            return changes
+        for run, (dataset, rows) in product(self.ranking, self.datasets.items()):
+            differences = self.scores(run, self.baseline, rows) if rows else {}
+            metric, difference = next(iter(differences.items()), (self.metrics[0], None))
+            changes.append(Change(run.name, dataset, metric, difference, self.higher_is_better(metric), self.margin))
+        return changes
+
     def as_json(self) -> Json:
+        gate = {"no_worse_than": self.margin, "passed": all(each.passes for each in self.changes)}
         return {
+            **(gate if self.changes else {}),
             "rows": len(self.rows),
             "metrics": list(self.metrics),
             "runs": [self._run_json(run) for run in self.runs],
@@ -154,8 +176,13 @@ class Results:
 
     def _run_json(self, run: Run) -> Json:
         found: Json = {"name": run.name, "role": run.role, "path": run.path, "scores": _scores_json(self.scores(run))}
-        if self.baseline and run.role == "scored":
+        if self.baseline and run in self.ranking:
             found["difference"] = _scores_json(self.scores(run, self.baseline), counts=False)
+        found["datasets"] = {name: self._dataset_json(run, name) for name, rows in self.datasets.items() if rows}
+        if run.role == "served":
+            found["prompts_unlike_training"] = run.comparison and run.comparison.unlike
+        if each := run.comparison:
+            found.update(same_answers=each.same_answers, first_token_gap=each.gap, likely_causes=each.causes)
         if run.control:
             found["difference_from_blank"] = _scores_json(self.scores(run, run.control), counts=False)
         if self.splits:
@@ -169,12 +196,25 @@ class Results:
         failed = [{"row": str(each.origin), "cause": each.cause, "message": each.message} for each in run.failures]
         return {**found, "failed": failed, "replies": [self._row_json(run, row) for row in range(len(self.rows))]}
 
+    def _dataset_json(self, run: Run, name: str) -> Json:
+        rows = self.datasets[name]
+        found: Json = {"rows": len(rows), "scores": _scores_json(self.scores(run, among=rows))}
+        if self.baseline and run in self.ranking:
+            found["difference"] = _scores_json(self.scores(run, self.baseline, rows), counts=False)
+        for change in self.changes:
+            if (change.run, change.dataset) == (run.name, name):
+                found["verdict"] = change.verdict
+        return found
+
     def _row_json(self, run: Run, row: int) -> Json:
         answer = run.answers[row]
         found: Json = {"row": str(self.rows[row].origin), "response": answer.reply}
         found["scores"] = {name: self.row_value(run, row, name) for name in self.metrics}
+        if answer.cut:
+            found["cut"] = True
         if RETRIEVAL in self.metrics:
             found["ranks"] = answer.places
+            found["found"] = [_passage_json(*each) for each in answer.found]
         if "iou" in self.metrics:
             found["boxes"] = boxes_in_pixels(run, answer, self.rows[row])
         return found
@@ -201,6 +241,16 @@ def boxes_in_pixels(run: Run, answer: Answer, row: RowOrError) -> list[Json]:
         place = {"image": image, "bbox": pixels and [round(value, 2) for value in pixels]}
         boxes.append({"name": match.box.name, **place, "iou": match.overlap})
     return boxes
+
+
+def _passage_json(passage: RowOrError, similarity: float) -> Json:
+    text = " ".join(str(message["content"]) for message in passage.record["messages"]).replace("<image>", "").strip()
+    images = []
+    for entry in map(MediaEntry.of, as_list(passage.record.get("images"))):
+        name = redact(entry.name[:LONGEST_PATH]) if isinstance(entry.name, str) else None
+        page = entry.file.get("page") if isinstance(entry.file, dict) else None
+        images.append({"path": name, "page": page} if page else name)
+    return {"row": passage.origin and str(passage.origin), "text": text, "images": images, "similarity": similarity}
 
 
 def _scores_json(scores: Scores, counts: bool = True) -> Json:

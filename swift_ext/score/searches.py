@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,6 +28,17 @@ def passages(row: RowOrError, side: str) -> list[RowOrError]:
     ]
 
 
+def _in_corpus(row: RowOrError) -> list[RowOrError]:
+    """The passages that a row of a corpus holds. One that is broken stops the command, as it might have come first."""
+    if row.error:
+        raise row.error
+    if pairs := [*passages(row, "positive"), *passages(row, "negative")]:
+        return pairs
+    # A row of text alone is read as a reply.
+    messages = [{**message, "role": "user"} for message in row.record["messages"]]
+    return [RowOrError(row.origin, {**row.record, "messages": messages})]
+
+
 def tally(answer: Answer) -> Tally:
     """A pair that is labelled 0 has no passage to find."""
     if not answer.error and not answer.places:
@@ -43,9 +54,9 @@ class _Search:
 
 
 class Searches:
-    """A dataset's queries and passages as one template encodes them."""
+    """A dataset's queries and passages as one template encodes them. `corpus` holds further passages."""
 
-    def __init__(self, rows: Sequence[RowOrError], template: MediaTemplate) -> None:
+    def __init__(self, rows: Sequence[RowOrError], template: MediaTemplate, corpus: Iterable[RowOrError] = ()) -> None:
         self.rows, self.template = rows, template
         self.expected = [Answer(error=row.error) for row in rows]
         self._searches: dict[int, _Search] = {}
@@ -56,6 +67,11 @@ class Searches:
                     self._searches[index] = self._plan(row)
             except RowError as error:
                 self.expected[index] = Answer().failed(error, row)
+        self._corpus: dict[str, RowOrError] = {}
+        for passage in (passage for row in corpus for passage in _in_corpus(row)):
+            prompt = Question.of(template, passage.record, passage=True)
+            self._passages.setdefault(prompt.key, (prompt, passage))
+            self._corpus[prompt.key] = passage
 
     def _plan(self, row: RowOrError) -> _Search:
         with self.template.adding_origin(row.record):
@@ -81,6 +97,9 @@ class Searches:
             for prompt, asked in zip(self.prompts(False), self.prompts(blank), strict=True)
         }
         vectors = {key: output.vector for key, output in found.items() if isinstance(output, Output)}
+        for key, passage in self._corpus.items():
+            if isinstance(output := found[key], RowError):
+                raise output.at(passage.origin)
         answers, queries = list(self.expected), {}
         for index, each in self._searches.items():
             used = (found[prompt.key] for prompt in (each.query, *each.passages))
@@ -90,7 +109,8 @@ class Searches:
                 queries[index] = Query(each.query.key, vectors[each.query.key], {one.key for one in each.relevant})
         pool = {key: vectors[key] for key in self._passages if key in vectors}
         for index, (places, first) in zip(queries, search(list(queries.values()), pool), strict=True):
-            answers[index] = Answer(places=tuple(places), nearest=self._passages[first][1])
+            nearest = tuple((self._passages[key][1], similarity) for key, similarity in first.items())
+            answers[index] = Answer(places=tuple(places), found=nearest)
         return answers
 
 

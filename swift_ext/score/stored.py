@@ -29,6 +29,7 @@ class StoredReply:
     error: RowError | None = None
     labels: str | None = None
     """The right reply in the notation of the model that answered, which `infer` writes beside its own."""
+    cut: bool = False
 
 
 def stored_replies(path: str, rows: Sequence[RowOrError]) -> list[StoredReply]:

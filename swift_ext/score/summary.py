@@ -10,7 +10,8 @@ from swift_ext.metrics.fields import FAULTS
 from swift_ext.metrics.intervals import LEAST_DRAWS
 from swift_ext.metrics.reference import truth_column
 from swift_ext.metrics.retrieval import DEPTH
-from swift_ext.score.answers import Run
+from swift_ext.score.answers import Comparison, Run
+from swift_ext.score.gate import Change
 from swift_ext.score.results import Results, Scores
 
 MOST_PARTS = 30
@@ -70,10 +71,12 @@ def tables(results: Results) -> list[Table]:
         columns.append((results.ranking[0], results.baseline))
         names.append(f"{results.ranking[0].name} - {results.baseline.name}")
     found = [Table("All rows", names, list(_lines(results, columns, None)))]
-    for column, split in results.splits.items():
+    by_dataset = {"dataset": results.datasets} if len(results.datasets) > 1 else {}
+    for column, split in [*by_dataset.items(), *results.splits.items()]:
         lines = [
             Line(f"{value} ({_count(len(rows), 'row')}): {line.label}", line.cells)
             for value, rows in split.items()
+            if rows
             for line in _lines(results, columns, rows)
             if not line.is_part
         ]
@@ -140,7 +143,38 @@ def verdicts(results: Results) -> list[str]:
             looks = _difference(gain, higher).verdict == "better"
             how = "uses the media: it is better" if looks else "may not use the media: it is not clearly better"
             found.append(f"{run.name} {how} than on blank media, {_points(gain, metric)}.")
-    return found
+        if run.comparison:
+            found += _as_trained(run.comparison)
+    return [*found, *map(_gated, results.changes)]
+
+
+def _as_trained(compared: Comparison) -> list[str]:
+    rows = _count(compared.rows, "row")
+    facts = ["it does not count a prompt's tokens"]
+    if compared.unlike is not None:
+        facts = [f"{compared.unlike:,} of {rows} have a prompt of another length than in training"]
+    facts.append(f"{compared.same_answers:,} of {compared.rows:,} answers are the checkpoint's")
+    if compared.gap is not None:
+        facts.append(f"the first token's log-probabilities differ by {compared.gap:.2g} in the median row")
+    verdict = "serves what was trained"
+    if compared.causes:
+        verdict = "does NOT serve what was trained"
+    elif (
+        not compared.rows or compared.unlike is None or (compared.gap is None and compared.same_answers < compared.rows)
+    ):
+        verdict = "may or may not serve what was trained"
+    return [f"The server {verdict}: {'; '.join(facts)}.", *(f"Likely cause: {cause}" for cause in compared.causes)]
+
+
+def _gated(change: Change) -> str:
+    fall = f"a fall of more than {100 * change.margin:g} points"
+    findings = {
+        "no worse": f"Passed: on {change.dataset}, {fall} is ruled out for {change.run}",
+        "worse": f"Failed: on {change.dataset}, {change.run} is worse, and {fall} is not ruled out",
+        "too few rows": f"Failed: {change.dataset} has too few rows to rule out {fall} for {change.run}",
+    }
+    figure = _points(change.difference, change.metric) if change.difference else "no row can be scored"
+    return f"{findings[change.verdict]}: {figure}."
 
 
 def cautions(results: Results) -> list[str]:

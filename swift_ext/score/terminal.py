@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from swift_ext.report.text import printable
 from swift_ext.score import summary
 from swift_ext.score.results import Results
 
@@ -15,7 +16,7 @@ def render(results: Results) -> str:
         named.append(f"... and {len(failures) - MOST_FAILURES:,} more, which --json lists.")
     tables = map(_table, summary.tables(results))
     blocks = [named, [summary.heading(results)], *tables, summary.verdicts(results), summary.cautions(results)]
-    return "\n\n".join("\n".join(map(_printable, block)) for block in blocks if block)
+    return "\n\n".join("\n".join(map(printable, block)) for block in blocks if block)
 
 
 def _table(table: summary.Table) -> list[str]:
@@ -25,8 +26,3 @@ def _table(table: summary.Table) -> list[str]:
         rows.append([label, *(str(cell or "") for cell in line.cells)])
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return ["   ".join([label.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for label, *cells in rows]
-
-
-def _printable(text: str) -> str:
-    """A dataset's text must not move the cursor or change the colours."""
-    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)

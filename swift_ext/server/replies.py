@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from swift_ext.data.records import Record
+from swift_ext.server.call_forms import with_typed_arguments
 
 TOOL_CALL = "<tool_call>"
 """Opens a call in every family's format."""
@@ -25,6 +26,9 @@ class Reply:
     stops: Sequence[str] = ()
     most_calls: int | None = 0
     """How many tool calls the client takes. None for any number."""
+    tools: Sequence[Record] = ()
+    notation: str | None = None
+    """The agent template that the calls are written in."""
     _held: str = ""
     """Text that what follows may yet take out of the reply."""
     _has_begun: bool = False
@@ -35,6 +39,7 @@ class Reply:
         key = "delta" if "delta" in generated else "message"
         message, reason = generated[key], generated["finish_reason"]
         calls = (message["tool_calls"] or [])[: self.most_calls]
+        calls = [with_typed_arguments(call, self.tools, self.notation) for call in calls]
         text: str | None = self._release(message["content"] or "", is_last=reason is not None)
         if self._has_stopped:
             reason, calls = "stop", []

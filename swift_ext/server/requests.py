@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from swift_ext.data.records import Record
+from swift_ext.errors import SetupError
+from swift_ext.forms import ReplyForm
 from swift_ext.nesting import parse_nested
+from swift_ext.server.call_forms import form_of_calls
 from swift_ext.server.errors import ApiError
 
 MOST_SEQUENCES = 128
@@ -86,6 +91,10 @@ class Generation(Body):
             raise ApiError("Beams cannot be streamed, and give at most num_beams replies.", param="num_beams")
         return self
 
+    def form(self, notation: str | None) -> ReplyForm | None:
+        """The form that the reply must have, bar `structured_outputs_regex`."""
+        return None
+
 
 class Prompts(Body):
     """What every OpenAI route takes: the model's name, and ms-swift's lists of media."""
@@ -111,7 +120,8 @@ class Function(Body):
     model_config = ConfigDict(extra="allow")
 
     name: str
-    strict: Literal[False] = False
+    parameters: Record | None = None
+    strict: bool = False
 
 
 class Tool(Body):
@@ -119,8 +129,26 @@ class Tool(Body):
     function: Function
 
 
-class TextFormat(Body):
-    type: Literal["text"]
+class NamedSchema(Body):
+    name: str = ""
+    description: str = ""
+    definition: Record = Field({"type": "object"}, alias="schema")
+    strict: bool = False
+    """The schema is obeyed either way."""
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema | None = None
+
+    def form(self) -> ReplyForm | None:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise SetupError('response_format needs a json_schema for the type "json_schema", and for no other.')
+        if self.type == "text":
+            return None
+        return ReplyForm.of_schema(
+            self.json_schema.definition if self.json_schema else {"type": "object"}, "The schema"
+        )
 
 
 class ChatRequest(Generation, Prompts):
@@ -128,12 +156,12 @@ class ChatRequest(Generation, Prompts):
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     tools: list[Record] = []
     """As the client wrote them, since even the order of their keys reaches the prompt."""
-    tool_choice: Literal["auto", "none"] = "auto"
+    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    response_format: ResponseFormat = ResponseFormat()
     parallel_tool_calls: bool = True
     chat_template_kwargs: Record = {}
 
     # Only the value that asks for nothing
-    response_format: TextFormat | None = None
     modalities: list[Literal["text"]] = []
     service_tier: Literal["auto", "default"] = "auto"
     store: Literal[False] = False
@@ -146,12 +174,38 @@ class ChatRequest(Generation, Prompts):
     @model_validator(mode="after")
     def _settle(self) -> ChatRequest:
         self.max_tokens = self.max_completion_tokens or self.max_tokens
-        for index, tool in enumerate(self.tools):
-            # ms-swift also takes a function without its wrapper.
-            _validated(Tool, tool if "function" in tool or "type" in tool else {"function": tool}, "tools", index)
         if self.tool_choice == "none":
             self.tools = []
         return self
+
+    def form(self, notation: str | None) -> ReplyForm | None:
+        """What `response_format` and `tool_choice` allow. `notation` is the model's agent template."""
+        with _blaming("response_format"):
+            answer = self.response_format.form()
+            if answer and self.structured_outputs_regex:
+                raise SetupError("Give response_format or structured_outputs_regex, and not both.")
+        functions = self._functions()
+        is_required = self.tool_choice not in ("auto", "none")
+        if not is_required and not (answer and functions):
+            if any(function.strict for function in functions):
+                raise ApiError("A tool can be strict only where a call is required. Set tool_choice.", param="tools")
+            return answer
+        with _blaming("tool_choice"):
+            if isinstance(self.tool_choice, Tool):
+                functions = [each for each in functions if each.name == self.tool_choice.function.name]
+            if not functions or self.structured_outputs_regex:
+                raise SetupError("A required call needs its function in tools, and no structured_outputs_regex.")
+            several = self.parallel_tool_calls and not isinstance(self.tool_choice, Tool)
+            allowed = [function.model_dump() for function in functions]
+            return form_of_calls(allowed, notation, several, None if is_required else answer)
+
+    def _functions(self) -> list[Function]:
+        functions = []
+        for index, tool in enumerate(self.tools):
+            # ms-swift also takes a function without its wrapper.
+            wrapped = tool if "function" in tool or "type" in tool else {"function": tool}
+            functions.append(_validated(Tool, wrapped, "tools", index).function)
+        return functions
 
     def row(self) -> Record:
         """The conversation as a dataset holds it."""
@@ -195,6 +249,14 @@ class BatchRequest(Body):
     request_config: Generation = Generation()
     model: str | None = None
     use_tqdm: bool = False
+
+
+@contextmanager
+def _blaming(param: str) -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        raise ApiError(str(error), param=param) from None
 
 
 Kind = TypeVar("Kind", bound=Body)

@@ -6,7 +6,7 @@ rest is loaded only for a checkpoint that the plugin serves. `support`, `prepare
 
 import logging
 
-TESTED_VERSION = "0.35.0"
+TESTED_VERSION = "0.36.0"
 """The classes that the plugin derives from change with every release of vLLM."""
 CONFIG_FORMAT = "swift_ext"
 """The value of vLLM's `--config-format` that asks for the plugin."""
@@ -21,15 +21,17 @@ def untested_version() -> str | None:
 
 def register() -> None:
     """The entry point in the group `vllm.general_plugins`."""
-    if version := untested_version():
+    try:
+        from swift_ext.vllm.registration import register_all
+
+        register_all()
+    except Exception as error:
+        if not (version := untested_version()):
+            raise
+        # Other models must still be served.
         logging.getLogger("swift_ext").warning(
-            "swift_ext's plugin is off: it was tested on vLLM %s, and this is vLLM %s. "
-            "To serve a model through it, install vllm==%s.",
-            TESTED_VERSION,
+            "swift_ext's plugin is off: it does not load in vLLM %s (%s). To serve a model through it, install vllm==%s.",
             version,
+            error,
             TESTED_VERSION,
         )
-        return
-    from swift_ext.vllm.registration import register_all
-
-    register_all()

@@ -11,6 +11,9 @@ from swift_ext.vllm import CONFIG_FORMAT, TESTED_VERSION
 from swift_ext.vllm.chat_template import trained_system
 from swift_ext.vllm.support import YARN, decoder_architecture, has_other_rope
 
+TOOL_PARSERS: dict[str | None, str] = {"hermes": "hermes", "qwen3_5": "qwen3_coder"}
+"""vLLM's name for each notation of tool calls."""
+
 
 def how_to_serve(folder: Path, family: Family, preparer: Preparer, destination: Path | None = None) -> str:
     """The text that ends an export to `folder`, which may be about to move to `destination`."""
@@ -18,14 +21,17 @@ def how_to_serve(folder: Path, family: Family, preparer: Preparer, destination: 
     config = family.model.config_class.from_pretrained(folder)
     if has_other_rope(config):
         return YARN
+    if family.task == "causal_lm":
+        words += ["--enable-auto-tool-choice", "--tool-call-parser", TOOL_PARSERS[family.prompt.agent_template]]
+    chat_format = chat_format_of(family, folder)
+    if chat_format.reasons_by_default:
+        words += ["--reasoning-parser", "qwen3"]
     if decoder_architecture(config):
         words += ["--config-format", CONFIG_FORMAT]
         needs += ", with swift_ext installed beside it"
         differences = _with_plugin(family)
     else:
-        differences = _without_plugin(
-            preparer, trained_system(family, folder), chat_format_of(family, folder).server_system
-        )
+        differences = _without_plugin(preparer, trained_system(family, folder), chat_format.server_system)
     lines = [f"To serve it on {needs}:", "", f"    {shlex.join(words)}", "", "What still differs from training:"]
     lines += [f"- {each}" for each in differences]
     lines.append("`swift-ext deploy --infer_backend vllm` has none of these.")
@@ -35,7 +41,7 @@ def how_to_serve(folder: Path, family: Family, preparer: Preparer, destination: 
 def _with_plugin(family: Family) -> list[str]:
     if family.task == "embedding":
         return ["No prefix is added. Begin a text with that of its side, and put a space on each side of an image."]
-    return ["Requests with tools are refused.", "A media token in a request's text is not spelled out as text."]
+    return ["A media token in a request's text is not spelled out as text."]
 
 
 def _without_plugin(preparer: Preparer, system: str | None, served_system: str | None) -> list[str]:

@@ -113,7 +113,10 @@ class Info(BaseProcessingInfo):
     def preparer(self) -> Preparer:
         """Its limits are those of `--mm-processor-kwargs`, else of the variables, else those saved in training."""
         preparer = self.family.preparer(self.folder, self.get_hf_config(), self.get_tokenizer())
-        given, known = self.ctx.get_mm_config().mm_processor_kwargs or {}, preparer.defaults.in_force()
+        given, known = (
+            self.ctx.get_mm_config().mm_processor_kwargs or {},
+            [*preparer.defaults.in_force(), "llama_cpp_layout"],
+        )
         if unknown := set(given) - set(known):
             raise SetupError(f"--mm-processor-kwargs takes {', '.join(known)}, but not {', '.join(sorted(unknown))}.")
         chosen = {**preparer.chosen_limits(Settings.read(), None), **given}

@@ -14,6 +14,7 @@ from vllm.transformers_utils.repo_utils import get_non_weight_snapshot_path
 from swift_ext.errors import SetupError
 from swift_ext.json_files import read_json
 from swift_ext.vllm import CONFIG_FORMAT
+from swift_ext.vllm.trust import require_trust
 
 DROPPED = {"Keye": "KeyeForConditionalGeneration", "KeyeVL1_5": "KeyeVL1_5ForConditionalGeneration"}
 """The model types that vLLM no longer has, with their architectures. The plugin always serves them."""
@@ -49,6 +50,7 @@ class FamilyParser(configs.HFConfigParser):
         config = family.model.config_class.from_pretrained(folder)
         if not decoder_architecture(config):
             raise not_served(config.model_type)
+        require_trust(family.name)
         config.architectures = [DROPPED.get(config.model_type, GENERATOR)]
         if family.task == "embedding":
             config.architectures = [EMBEDDER]

@@ -133,15 +133,22 @@ RELIED_ON = (
         for name in names.split()
     ),
 )
-NEEDS_VLLM = "swift_ext.bridge.serving.vllm_engine"
-VLLM_ENGINE = ("_prepare_engine", "_get_hf_config_overrides", "_add_adapter", "_prepare_generation_config")
+NEEDS_VLLM = ("swift_ext.bridge.serving.vllm_engine", "swift_ext.bridge.serving.vllm_batches")
+VLLM_ENGINE = (
+    "_prepare_engine",
+    "_get_hf_config_overrides",
+    "_add_adapter",
+    "_prepare_generation_config",
+    "_add_request",
+    "infer",
+)
 """ms-swift's vLLM engine cannot be imported without vLLM either, so these methods are read from its file."""
 GUARDS = ("_get_grad_norm", "_run_epoch", "_load_from_checkpoint", "_maybe_log_save_evaluate", "_save_checkpoint")
 
 
 def classes_in(package):
     for module in pkgutil.walk_packages(import_module(package).__path__, f"{package}."):
-        if module.name == NEEDS_VLLM:
+        if module.name in NEEDS_VLLM:
             continue
         classes = inspect.getmembers(import_module(module.name), inspect.isclass)
         yield from (each for _, each in classes if each.__module__ == module.name)

@@ -38,6 +38,7 @@ def test_the_installed_demo_learns_to_read(tmp_path):
     earlier = Workspace(output)
     earlier.write_rows("after-responses", [{"response": "stale"}] * 2000)
     (earlier.folder / "merged").mkdir()
+    del earlier  # It holds the folder's lock.
     env = {"PYTHONPATH": site, "NPROC_PER_NODE": 8, "ROOT_IMAGE_DIR": tmp_path / "elsewhere"}
     result = jobs.cli("demo", output="my demo", program=site / "bin" / "swift-ext", cwd=tmp_path, env=env, deadline=900)
 

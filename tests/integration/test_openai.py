@@ -2,56 +2,31 @@
 
 import base64
 import json
-import socket
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import jsonschema
 import numpy as np
 import openai
 import pytest
-import uvicorn
 from swift.infer_engine import InferClient, InferRequest, RequestConfig
-from swift.pipelines.infer.deploy import SwiftDeploy
 
 from swift_ext import SetupError
 from swift_ext.limits import write_saved
 from swift_ext.server.sampling import Penalties
-from tests import jobs
 from tests.engines import write_adapter
-from tests.support import EMBED, QWEN, WIDE, checkpoint, environment, opt_in, template_for
+from tests.forms import PATTERN, SCHEMA
+from tests.servers import client_of, pipeline
+from tests.support import EMBED, QWEN, WIDE, template_for
 
 FAMILY = QWEN[2]
 HELLO = [{"role": "user", "content": "Hello."}]
 IMAGE = "data:image/png;base64," + base64.b64encode(Path(WIDE).read_bytes()).decode()
 PICTURE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": IMAGE}}]}]
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object", "properties": {}}}}]
-
-
-def pipeline(family, **flags):
-    options = {"model": checkpoint(family), **opt_in(family), "torch_dtype": "float32", "device_map": "cpu"}
-    options |= {"served_model_name": "base", "api_key": "key", "log_interval": -1, "verbose": False}
-    return SwiftDeploy(jobs.flags({**options, **flags}))
-
-
-@contextmanager
-def client_of(family, **flags):
-    with environment({"SWIFT_EXT_MAX_REQUESTS": 3}):
-        deploy = pipeline(family, **flags)
-    deploy.jsonl_writer = None
-    server = uvicorn.Server(uvicorn.Config(deploy.app, log_level="warning"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        thread.start()
-        url, http = f"http://127.0.0.1:{listener.getsockname()[1]}/v1", openai.DefaultHttpxClient(trust_env=False)
-        try:
-            with openai.OpenAI(base_url=url, api_key="key", max_retries=0, timeout=120, http_client=http) as client:
-                yield client
-        finally:
-            server.should_exit = True
-            thread.join()
 
 
 @pytest.fixture(scope="module")
@@ -267,3 +242,32 @@ def test_an_embedder_takes_lists():
             client.embeddings.create(model="base", input="A", dimensions=4)
         with pytest.raises(openai.BadRequestError, match="forbidden_path"):
             client.embeddings.create(model="base", input="<image>", extra_body={"images": [WIDE]})
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reply_has_the_form_that_is_asked_for(client, stream):
+    options = {"max_tokens": 500, "temperature": 1, "seed": 0, "n": 2, "stream": stream}
+    form = {"type": "json_schema", "json_schema": {"name": "receipt", "schema": SCHEMA, "strict": True}}
+    for text in texts(ask(client, PICTURE, "small", response_format=form, **options)):
+        jsonschema.validate(json.loads(text), SCHEMA)
+    for text in texts(ask(client, extra_body={"structured_outputs_regex": PATTERN}, **options)):
+        assert re.fullmatch(PATTERN, text)
+    (cut,) = ask(client, response_format={"type": "json_object"}, max_tokens=1).choices
+    assert (cut.message.content, cut.finish_reason) == ("{", "length")
+
+
+@pytest.mark.parametrize("family", [FAMILY, "keye_vl"])
+def test_a_required_call_is_made_with_arguments_that_fit(family):
+    parameters = {**SCHEMA, "properties": {**SCHEMA["properties"], "note": {"type": "string", "maxLength": 3}}}
+    tools = [*TOOLS, {"type": "function", "function": {"name": "read", "parameters": parameters, "strict": True}}]
+    named = {"type": "function", "function": {"name": "read"}}
+    with client_of(family) as client:
+        for seed in range(3):
+            options = {"tools": tools, "max_tokens": 900, "temperature": 1, "seed": seed}
+            (choice,) = ask(client, tool_choice=named, **options).choices
+            (call,) = choice.message.tool_calls
+            assert (choice.finish_reason, choice.message.content, call.function.name) == ("tool_calls", None, "read")
+            jsonschema.validate(json.loads(call.function.arguments), parameters)
+        options["tools"] = tools[1:]
+        (choice,) = ask(client, tool_choice="required", parallel_tool_calls=False, **options).choices
+        assert choice.message.tool_calls[0].function.name == "read"

@@ -11,10 +11,9 @@ import torch
 from peft import PeftModel
 
 from swift_ext import cli
-from swift_ext.audit.evidence import spelled
 from swift_ext.audit.ranking import rank
-from swift_ext.bridge.serving.token_losses import TokenLosses
 from swift_ext.errors import Origin
+from swift_ext.runner.reply import spelled
 from swift_ext.runner.row_losses import LOSSES_FILE, RowLosses
 from swift_ext.training.batch_info import FILLER, BatchInfo
 from swift_ext.training.loss_keeper import LossKeeper
@@ -153,8 +152,8 @@ def test_any_rows_are_ranked_by_the_losses_of_full_logits(audit):
 
 
 def test_the_bytes_of_one_character_are_shown_together():
-    piece = TokenLosses(np.array(list("a猫b".encode())), np.array([1.0, 2.0, 5.0, 3.0, 4.0]))
-    assert spelled(piece, lambda ids: bytes(ids).decode(errors="replace")) == [("a", 1), ("猫", 5), ("b", 4)]
+    found = spelled(list("a猫b".encode()), [1, 2, 5, 3, 4], lambda ids: bytes(ids).decode(errors="replace"))
+    assert found == [("a", 1), ("猫", 10), ("b", 4)]
 
 
 @pytest.mark.parametrize("epochs", [1, 2])

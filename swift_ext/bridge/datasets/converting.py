@@ -18,8 +18,7 @@ from swift_ext.data.form import check_form
 from swift_ext.data.messages import before_swift
 from swift_ext.data.options import with_span_columns
 from swift_ext.data.records import Record
-from swift_ext.data.skipped import FILTERED
-from swift_ext.errors import ORIGIN_KEY, SOURCE_KEY, RowError, SetupError
+from swift_ext.errors import FILTERED, ORIGIN_KEY, SOURCE_KEY, RowError, SetupError
 
 ColumnBatch = dict[str, list[Any]]
 Outcome = tuple[str, Record | RowError]

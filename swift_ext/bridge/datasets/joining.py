@@ -8,12 +8,12 @@ from typing import Any, TypeAlias
 
 from datasets import Dataset, IterableDataset, interleave_datasets
 
-from swift_ext.bridge.datasets.skipping import FILTERED, READING
+from swift_ext.bridge.datasets.skipping import READING
 from swift_ext.bridge.datasets.splitting import Splitting
 from swift_ext.bridge.patches import extend
 from swift_ext.data import arrow_column
 from swift_ext.data.shares import FileShare, shares_by_count, shares_of
-from swift_ext.errors import ORIGIN_KEY, Origin, RowError, SetupError
+from swift_ext.errors import FILTERED, ORIGIN_KEY, Origin, RowError, SetupError
 
 Table: TypeAlias = Dataset | IterableDataset
 

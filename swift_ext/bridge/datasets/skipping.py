@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from swift.utils import is_master
 
 from swift_ext.data.groups import Splitter
-from swift_ext.data.skipped import FILTERED, SkippedRows
+from swift_ext.data.skipped import SkippedRows
 from swift_ext.errors import RowError
 from swift_ext.job import Job
 
-__all__ = ["FILTERED", "READING", "Skip", "reading", "skipped_on_all_ranks"]
+__all__ = ["READING", "Skip", "reading", "skipped_on_all_ranks"]
 
 Skip = Callable[[RowError], None]
 

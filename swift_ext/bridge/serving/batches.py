@@ -8,17 +8,18 @@ from __future__ import annotations
 import base64
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from swift.infer_engine import RequestConfig
+from swift.infer_engine import AdapterRequest, RequestConfig
 from torch import Tensor
 
 from swift_ext.bridge.serving.checkpoints import CheckpointSettings, SharedModel
 from swift_ext.bridge.templates.question import Question
+from swift_ext.bridge.templates.rows import MediaTemplate
 from swift_ext.errors import RowError
 from swift_ext.geometry.plan import MediaPlan
 from swift_ext.runner.adapters import switched
@@ -26,8 +27,8 @@ from swift_ext.runner.collate import LoadedRow, collate
 from swift_ext.runner.generate import generate
 from swift_ext.runner.logprobs import with_tower_outputs
 from swift_ext.runner.media import Loaded, MediaLoader, MediaStore
-
-REMEDY = "Lower the media limits, or shorten the row."
+from swift_ext.runner.prompts import REMEDY, overlong
+from swift_ext.runner.reply import Reply, spelled
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,22 @@ class Output:
     text: str
     cut: bool = False
     """Whether the limit on new tokens ended it."""
+    tokens: Sequence[tuple[str, float]] = ()
+    """Each token's text and log-probability, if they were asked for."""
+    first_token: Mapping[str, float] = field(default_factory=dict)
+    """With those, the log-probabilities of the likeliest first tokens."""
+    probabilities: Sequence[float] = ()
+    """Each choice's, if the reply is one of some."""
+    prompt_tokens: int | None = None
+    """The prompt's length, as another program's server counted it."""
+
+    @classmethod
+    def of(cls, template: MediaTemplate, question: Question, reply: Reply) -> Output:
+        ids = [token for token in reply.ids if token != template.pad_id]
+        text, decode = template.decode_generate_ids(ids, template_inputs=question.inputs), template.tokenizer.decode
+        tokens = spelled(reply.ids, reply.logprobs, decode) if reply.logprobs else ()
+        first_token = {decode([token]): value for token, value in reversed(list(reply.first_token.items()))}
+        return cls(text, not reply.ended, tokens, first_token, reply.probabilities)
 
     @property
     def vector(self) -> np.ndarray:
@@ -98,10 +115,7 @@ class BatchGenerator:
         for key in question.media_keys:
             if isinstance(fault := self._media[key], RowError):
                 return fault
-        length, most = len(question.plan), self.engine.max_model_len
-        if self.request is not None and most and length >= most:
-            return RowError("not_answered", f"The prompt has {length:,} tokens, and the model takes {most:,}.", REMEDY)
-        return None
+        return None if self.request is None else overlong(question, self.engine.max_model_len)
 
     def _store(self, adapter: str | None) -> MediaStore:
         loaded = {key: media for key, media in self._media.items() if isinstance(media, Loaded)}
@@ -131,9 +145,25 @@ class BatchGenerator:
     def _generate(self, questions: Sequence[Question], media: MediaStore) -> list[Output]:
         decoding = self.engine.decoding(self.request, questions)
         replies = generate(self.engine.model, self.template, questions, decoding, media)
-        outputs = []
-        for question, reply in zip(questions, replies, strict=True):
-            ids = [token for token in reply.ids if token != self.template.pad_id]
-            text = self.template.decode_generate_ids(ids, template_inputs=question.inputs)
-            outputs.append(Output(text, cut=not reply.ended))
-        return outputs
+        return [Output.of(self.template, *pair) for pair in zip(questions, replies, strict=True)]
+
+
+class VllmGenerator:
+    """The same on vLLM, for one checkpoint. It prepares and batches the media by itself."""
+
+    def __init__(self, shared: SharedModel, request: RequestConfig | None) -> None:
+        self.shared, self.request = shared, request
+
+    def decode(self, questions: Sequence[Question]) -> None:
+        """There is nothing to share among checkpoints."""
+
+    def answer(self, member: CheckpointSettings, questions: Sequence[Question]) -> Outputs:
+        adapter = AdapterRequest("tuned", member.adapter) if member.adapter else None
+        results: Outputs = {}
+        for question, reply in zip(
+            questions, self.shared.engine.replies(questions, self.request, adapter), strict=True
+        ):
+            results[question] = (
+                reply if isinstance(reply, RowError) else Output.of(self.shared.template, question, reply)
+            )
+        return results

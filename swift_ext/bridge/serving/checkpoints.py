@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from swift.arguments import InferArguments
-from swift.infer_engine import AdapterRequest, RequestConfig, TransformersEngine
+from swift.infer_engine import AdapterRequest, InferEngine
 from swift.utils import seed_everything
 
 from swift_ext import limits
@@ -16,9 +16,11 @@ from swift_ext.bridge.job import parse_flags, read_job
 from swift_ext.bridge.models import open_model
 from swift_ext.bridge.patches import family_of
 from swift_ext.bridge.serving.adapters import load_adapter
+from swift_ext.bridge.serving.sampling import Sampling, check_form, with_form
 from swift_ext.data.reply_style import ReplyStyle
 from swift_ext.errors import SetupError
 from swift_ext.families.registry import FAMILIES
+from swift_ext.forms import ReplyForm
 from swift_ext.json_files import optional_json
 from swift_ext.launch import swift_command
 
@@ -100,10 +102,10 @@ def _parse(checkpoint: Checkpoint, words: Sequence[str]) -> InferArguments:
     except (AssertionError, OSError, ValueError) as error:
         raise SetupError(f"{checkpoint.adapter or checkpoint.model} cannot be opened: {error}") from error
     if unknown:
-        raise SetupError(f"Neither `swift-ext score` nor `swift infer` takes {' '.join(unknown)}.")
+        raise SetupError(f"Neither this command nor `swift infer` takes {' '.join(unknown)}.")
     if not family_of(args):
         raise SetupError(
-            f"{args.model} is a {args.model_type} model, and `swift-ext score` runs {', '.join(FAMILIES)}. Give "
+            f"{args.model} is a {args.model_type} model, and this command runs {', '.join(FAMILIES)}. Give "
             "--model_type if it is one of those, or --model_type auto_ext for another image-text model of "
             "transformers. Or answer with `swift infer` and score its file with --predictions."
         )
@@ -123,15 +125,27 @@ class SharedModel:
     def embeds(self) -> bool:
         return self._model.job.embeds
 
-    def request(self, most_tokens: int) -> RequestConfig | None:
+    @property
+    def is_on_vllm(self) -> bool:
+        return bool(self.args.infer_backend == "vllm")
+
+    def request(
+        self, most_tokens: int, form: ReplyForm | None = None, with_confidence: bool = False
+    ) -> Sampling | None:
         """How to generate, with `most_tokens` unless the user gave a limit. None for an embedder."""
-        request = self.args.get_request_config()
-        return request and replace(request, max_tokens=request.max_tokens or most_tokens)
+        check_form(self.args, form)
+        if (config := self.args.get_request_config()) is None:
+            return None
+        request = with_form(config, form)
+        request.max_tokens, request.with_confidence = config.max_tokens or most_tokens, with_confidence
+        return request
 
     @cached_property
-    def engine(self) -> TransformersEngine:
+    def engine(self) -> InferEngine:
         seed_everything(self._model.job.seed)
         engine = self._model.engine
+        if self.is_on_vllm:
+            return engine
         for member in self.members:
             load_adapter(engine, self._adapter_request(member))
         engine.model.eval()

@@ -21,8 +21,10 @@ from swift.infer_engine import AdapterRequest, InferEngine, RequestConfig
 from swift.infer_engine.protocol import Model
 from swift.pipelines.infer.deploy import SwiftDeploy
 
-from swift_ext.bridge.serving.served import Sampling, ServedModel, ServedRequest, prepare_engine, served_template
+from swift_ext.bridge.serving.sampling import Sampling, form_of
+from swift_ext.bridge.serving.served import ServedModel, ServedRequest, prepare_engine, served_template
 from swift_ext.bridge.templates.rows import MediaTemplate
+from swift_ext.data.entries import as_list
 from swift_ext.data.records import Record
 from swift_ext.job import Job
 from swift_ext.redaction import redact_urls
@@ -33,7 +35,7 @@ from swift_ext.server.requests import BatchRequest, ChatRequest, CompletionReque
 
 PROMPTS_AT_ONCE = 16
 """Of one request's list, so that it cannot fill the memory or the queue."""
-ONLY_ON = {"transformers": ("num_beams", "length_penalty"), "vllm": ("prompt_logprobs", "structured_outputs_regex")}
+ONLY_ON = {"transformers": ("num_beams", "length_penalty"), "vllm": ("prompt_logprobs",)}
 """The fields that one backend alone obeys."""
 ROLLOUT_KEYS = ("data_dict", "uuid", "add_eos")
 """What ms-swift's client adds to each conversation of a batch, for its own books."""
@@ -151,7 +153,7 @@ class DeployPipeline(SwiftDeploy):
             raise ApiError(message, HTTPStatus.NOT_FOUND, "model", "model_not_found")
         return self.models[name]
 
-    def _sampling(self, asked: Generation) -> Sampling:
+    def _sampling(self, model: ServedModel, asked: Generation) -> Sampling:
         """The request's settings over the server's, or an `ApiError` for one that this server cannot obey."""
         for backend, names in ONLY_ON.items():
             for name in names:
@@ -168,11 +170,15 @@ class DeployPipeline(SwiftDeploy):
         if config.temperature == 0 and config.n > 1 and config.num_beams == 1:
             config.temperature, config.top_k = 1.0, 1  # Greedy, in the only way that gives several replies.
         own_batch = "" if config.seed is None else uuid.uuid4().hex
-        return Sampling(**asdict(config), logit_bias=asked.logit_bias, own_batch=own_batch)
+        form = asked.form(model.template.agent_notation)
+        sampling = Sampling(**asdict(config), logit_bias=asked.logit_bias, own_batch=own_batch, form=form)
+        if form_of(sampling) and (config.num_beams > 1 or self.job.embeds):
+            raise ApiError("A reply in a given form cannot come from beams or from an embedder.", param="num_beams")
+        return sampling
 
     async def _whole(self, model: ServedModel, row: Record, asked: Generation, most_calls: int | None) -> Record:
         """The response to one conversation."""
-        request, sampling = _request(row), self._sampling(asked)
+        request, sampling = _request(row), await asyncio.to_thread(self._sampling, model, asked)
         record = _record(model, request, sampling)
         response = await model.answer(self.infer_engine, request, sampling)
         if self.job.embeds:
@@ -180,7 +186,7 @@ class DeployPipeline(SwiftDeploy):
         body = asdict(self._post_process(record, response))
         choices = []
         for index, choice in enumerate(body["choices"]):
-            choices.append(replies.Reply(sampling.stop, most_calls).choice(choice, index))
+            choices.append(_reply(model, row, sampling, most_calls).choice(choice, index))
         return {**body, "model": model.name, "choices": choices}
 
     async def _stream(
@@ -189,14 +195,15 @@ class DeployPipeline(SwiftDeploy):
         """None once the first conversation has been accepted, and then the chunks of each reply in turn."""
         if self.job.embeds:
             raise ApiError("Embeddings cannot be streamed.", param="stream")
-        settings, head, usage = self._sampling(asked), replies.envelope(kind, model.name), replies.total_usage([])
+        settings = await asyncio.to_thread(self._sampling, model, asked)
+        head, usage = replies.envelope(kind, model.name), replies.total_usage([])
         for index in range(len(rows) * asked.n):
             number, repeat = divmod(index, asked.n)
             request, sampling = _request(rows[number]), copy.copy(settings)
             sampling.n, sampling.best_of = 1, None
             if settings.seed is not None:
                 sampling.seed = (settings.seed + repeat) % 2**63
-            record, reply = _record(model, request, sampling), replies.Reply(sampling.stop, most_calls)
+            record, reply = _record(model, request, sampling), _reply(model, rows[number], sampling, most_calls)
             earlier, length = usage, 0
             async with aclosing(await model.answer(self.infer_engine, request, sampling)) as chunks:
                 if index == 0:
@@ -222,6 +229,11 @@ def _request(row: Record) -> ServedRequest:
         return ServedRequest(**copy.deepcopy(row))
     except (AssertionError, TypeError) as error:
         raise ApiError(f"A conversation is malformed: {error}") from None
+
+
+def _reply(model: ServedModel, row: Record, sampling: Sampling, most_calls: int | None) -> replies.Reply:
+    tools = [tool for tool in as_list(row.get("tools")) if isinstance(tool, dict)]
+    return replies.Reply(sampling.stop, most_calls, tools, model.template.agent_notation)
 
 
 def _record(model: ServedModel, request: ServedRequest, sampling: Sampling) -> Record:

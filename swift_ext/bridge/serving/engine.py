@@ -24,14 +24,17 @@ from transformers import GenerationConfig, StoppingCriteria
 from swift_ext.bridge.models import remembered_checkpoint
 from swift_ext.bridge.patches import extend, family_of
 from swift_ext.bridge.serving.adapters import load_adapter
+from swift_ext.bridge.serving.sampling import form_of
 from swift_ext.bridge.templates.chat import ChatTemplate
 from swift_ext.bridge.templates.encoded import Encoded, row_plan
 from swift_ext.bridge.templates.rows import MediaTemplate
+from swift_ext.forms import ReplyForm
 from swift_ext.runner.adapters import exclusive, switched
-from swift_ext.runner.generate import Decoding, History, Reply, generate
+from swift_ext.runner.generate import Decoding, History, generate
 from swift_ext.runner.media import Loaded, MediaLoader, MediaStore
 from swift_ext.runner.prefix_cache import PrefixCache
 from swift_ext.runner.prompts import Prompt
+from swift_ext.runner.reply import Reply
 
 COLLATED = ("input_ids", "attention_mask", "position_ids", "layout", "media")
 """What ms-swift collates for `generate`. It reads lengths from these, and the runner lays out its own."""
@@ -53,6 +56,7 @@ class _Requests(StoppingCriteria):
     media: MediaStore
     prompts: list[Prompt] = field(default_factory=list)
     """Of the requests that could be planned."""
+    form: ReplyForm | None = None
 
     @property
     def is_queued(self) -> bool:
@@ -91,7 +95,8 @@ class Engine(TransformersEngine):
         config = self._prepare_generation_config(request)
         self._add_stop_words(config, request)
         keywords = self.template.prepare_generate_kwargs({"generation_config": config}, model=self.model)
-        return Decoding(config, keywords["stopping_criteria"])
+        with_logprobs = getattr(request, "with_confidence", False)
+        return Decoding(config, keywords["stopping_criteria"], form=form_of(request), with_logprobs=with_logprobs)
 
     def _get_adapter_names(self, adapter_request: AdapterRequest | None) -> None:
         """Load the adapter, but name none: `adapters.switched` makes it the active one."""
@@ -118,6 +123,7 @@ class Engine(TransformersEngine):
 
         def add_answer(call: dict[str, Any]) -> dict[str, Any]:
             call = pre_infer_hook(call) if pre_infer_hook else call
+            requests.form = form_of(call["request_config"])
             answer = partial(self._answer, requests, load_adapter(self, call["adapter_request"]))
             return {**call, "inputs": {**call["inputs"], "answer": answer}}
 
@@ -181,7 +187,7 @@ class Engine(TransformersEngine):
         **keywords: object,
     ) -> list[Reply]:
         observers = {name: value for name, value in keywords.items() if name not in COLLATED}
-        decoding = Decoding(generation_config, [*stopping_criteria, requests], observers)
+        decoding = Decoding(generation_config, [*stopping_criteria, requests], observers, requests.form)
         base, history = self.template.get_base_model(self.model), None
         with exclusive(base):
             if self.prefix_cache is not None:

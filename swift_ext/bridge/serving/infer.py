@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import cast
+from typing import Any, cast
 
 from swift.dataset import RowPreprocessor
 from swift.infer_engine import RequestConfig
@@ -16,14 +16,18 @@ from swift.pipelines.infer.infer import SwiftInfer
 from swift.utils import is_master
 from tqdm import tqdm
 
+from swift_ext import settings
 from swift_ext.bridge.datasets.questions import last_reply, question, taught_reply
 from swift_ext.bridge.datasets.skipping import reading, skipped_on_all_ranks
+from swift_ext.bridge.serving.sampling import check_form, with_form
 from swift_ext.data.in_order import RowOrError, RowsWithErrors
 from swift_ext.data.records import Record, own_columns
 from swift_ext.data.summary import sum_up
 from swift_ext.errors import Origin, RowError
+from swift_ext.forms import ReplyForm
 from swift_ext.job import Job
 from swift_ext.media import keeping_downloads
+from swift_ext.metrics.replies import after_reasoning
 from swift_ext.redaction import redact_urls
 from swift_ext.runner.survey import from_all_ranks
 
@@ -43,6 +47,7 @@ class Outcome:
     response: object = None
     logprobs: object = None
     error: RowError | None = None
+    cut: bool = False
 
     def result(self, generative: bool) -> Record:
         """The row's line in `--result_path`. A column whose name is taken gets `row_` in front."""
@@ -50,11 +55,13 @@ class Outcome:
         result["file"], result["line"] = (self.origin.file, self.origin.line) if self.origin else (None, None)
         if self.error:
             result["error"] = f"[{self.error.cause}] {self.error.message}"
+        if self.cut:
+            result["cut"] = True
         row = cast(Record, redact_urls(self.row))
         if generative and row.get("messages"):
             reply = [] if self.error else [{"role": "assistant", "content": self.response}]
             row = {**row, "messages": [*question(row)["messages"], *reply]}
-        taken = {*result, "error"}
+        taken = {*result, "error", "cut"}
         return result | {f"row_{name}" if name in taken else name: value for name, value in own_columns(row).items()}
 
 
@@ -62,6 +69,19 @@ class InferPipeline(SwiftInfer):
     """Answers each row of a dataset. One that fails gets an `error`, and ends the job only under `--strict true`."""
 
     job: Job
+    form: ReplyForm | None = None
+
+    def take_form(self) -> None:
+        """Read `--choices` or `--schema`, and check the flags against it, before the model loads."""
+        self.form = ReplyForm.of_flags(*settings.form_flags())
+        check_form(self.args, self.form)
+        if self.form and self.form.choices:
+            # A choice comes whole.
+            self.args.stream = False
+
+    def infer(self, requests: list[Record], config: RequestConfig | None, **keywords: object) -> list[Any]:
+        """Every reply, in a chat too, is asked for here."""
+        return self.infer_engine.infer(requests, with_form(config, self.form) if self.form else config, **keywords)
 
     @keeping_downloads()
     def infer_dataset(self) -> list[Record]:
@@ -161,6 +181,9 @@ class InferPipeline(SwiftInfer):
                 outcome.response = reply.data[0].embedding
             else:
                 outcome.response, outcome.logprobs = reply.choices[0].message.content, reply.choices[0].logprobs
+                # A choice may be longer than the limit on new tokens, by which ms-swift judges.
+                is_choice = self.form is not None and after_reasoning(str(outcome.response)) in self.form.choices
+                outcome.cut = reply.choices[0].finish_reason == "length" and not is_choice
 
     def _show(self, outcomes: list[Outcome], config: RequestConfig) -> None:
         """Answer under `--stream true`, printing each reply as it grows."""
@@ -171,15 +194,22 @@ class InferPipeline(SwiftInfer):
                 print(f"[LABELS] {outcome.labels}")
             print("[RESPONSE] ", end="")
             try:
-                outcome.response = self.infer_single(request, config)
+                outcome.response = ""
+                for chunk in self.infer([request], config, use_tqdm=False, **self.infer_kwargs)[0]:
+                    print(piece := chunk.choices[0].delta.content, end="", flush=True)
+                    outcome.response += piece
+                    outcome.cut = chunk.choices[0].finish_reason == "length"
             except RowError as error:
-                outcome.error, error.origin = error, outcome.origin
+                outcome.response, outcome.error, error.origin = None, error, outcome.origin
+            print("\n" + "-" * 50)
 
     def _report(self, results: list[Record], errors: list[RowError]) -> None:
         """Count the failures, and compute `--metric`. There a row that has a label and no answer is wrong."""
         if causes := Counter(error.cause for error in errors):
             listed = ", ".join(f"{cause}: {count}" for cause, count in sorted(causes.items()))
             logger.warning("Rows not answered: %d of %d (%s).", causes.total(), len(results), listed)
+        if cut := sum("cut" in each for each in results):
+            logger.warning("Replies cut short: %d of %d. --max_new_tokens raises the limit.", cut, len(results))
         for paragraph in sum_up(errors):
             logger.warning("%s", paragraph)
         pairs = [(each["response"] or "", each["labels"]) for each in results if each["labels"] is not None]

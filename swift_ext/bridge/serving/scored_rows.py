@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from swift.arguments.base_args.data_args import DataArguments
@@ -88,11 +88,24 @@ def _parse(words: Sequence[str]) -> RowArguments:
 
 def load_rows(job: Job, datasets: Sequence[str]) -> list[RowOrError]:
     """Read `datasets` as training does, but keep every column and the order."""
-    with lent_variables(job.variables):
-        return [row for dataset in datasets for row in _load(dataset, job.args)]
+    return [row for dataset in datasets for row in StoredRows(job, dataset)]
 
 
-def _load(dataset: str, args: RowArguments) -> list[RowOrError]:
+class StoredRows:
+    """One dataset's rows in their order. They stay on disk until they are gone through."""
+
+    def __init__(self, job: Job, dataset: str) -> None:
+        with lent_variables(job.variables):
+            self._rows = _load(dataset, job.args)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __iter__(self) -> Iterator[RowOrError]:
+        return (replace(row, record=records.without_nulls(row.record)) for row in self._rows)
+
+
+def _load(dataset: str, args: RowArguments) -> RowsWithErrors:
     require_dataset(dataset)
     errors: list[RowError] = []
     try:
@@ -111,4 +124,4 @@ def _load(dataset: str, args: RowArguments) -> list[RowOrError]:
     except (AssertionError, OSError, ValueError) as error:
         first = f" The first fault: {errors[0]}" if errors else ""
         raise SetupError(f"{dataset} cannot be loaded: {error}{first}") from error
-    return [replace(row, record=records.without_nulls(row.record)) for row in RowsWithErrors(loaded, errors)]
+    return RowsWithErrors(loaded, errors)

@@ -7,7 +7,7 @@ import copy
 import random
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from swift_ext.bridge.serving.adapters import load_adapter
 from swift_ext.bridge.serving.admission import ServerGuard
 from swift_ext.bridge.serving.engine import Engine
 from swift_ext.bridge.serving.restored import flags_alone
+from swift_ext.bridge.serving.sampling import Sampling
 from swift_ext.bridge.templates.encoded import Encoded
 from swift_ext.bridge.templates.rows import MediaTemplate, RowInput
 from swift_ext.job import Job
@@ -32,15 +33,6 @@ class ServedRequest(InferRequest):
     """A conversation, with its plan if that has been made ahead."""
 
     plan: Encoded | None = None
-
-
-@dataclass
-class Sampling(RequestConfig):
-    """ms-swift's settings for one reply, and those that it lacks. The engine batches only requests with equal ones."""
-
-    logit_bias: dict[int, float] = field(default_factory=dict)
-    own_batch: str = ""
-    """Set it to something unique where the reply must not depend on other requests."""
 
 
 class ServedTemplate(MediaTemplate):

@@ -39,6 +39,10 @@ class AutoTemplate(ChatTemplate):
         self.template_meta.suffix = [AutoPreparer(Path(info.model_dir), info.config, processor).writer.closing]
         FamilyTemplate.init_processor(self, processor)
 
+    @property
+    def reply_opening(self) -> str:
+        return self.preparer.writer.opening
+
     def splits_turns(self, rows: Dataset) -> bool:
         return False
 

@@ -90,6 +90,8 @@ class FamilyTemplate(Template):
         model_dir = self.model_info.model_dir
         saved = limits.read_saved(folder) or limits.read_saved(model_dir)
         chosen = self.preparer.chosen_limits(self.settings, self.max_pixels)
+        if chosen.get("llama_cpp_layout") and not self.preparer.has_llama_cpp_layout:
+            raise SetupError(f"LLAMA_CPP_LAYOUT is for SmolVLM, and would do nothing for {self.family.name}. Unset it.")
         self.preparer = self.preparer.with_limits(limits.resolve_limits(self.preparer.defaults, saved, chosen))
 
         root = self.settings.media_root

@@ -22,6 +22,7 @@ from swift_ext.data.turns import TurnWriter, turns_of
 from swift_ext.errors import SetupError
 from swift_ext.families.registry import FAMILIES
 from swift_ext.families.spec import ChatFormat, Family
+from swift_ext.runner.guidance import closing_ids
 
 logger = logging.getLogger("swift_ext")
 
@@ -88,6 +89,8 @@ class TextTemplate(FamilyTemplate):
             self.enable_thinking = self.chat_format.reasons_by_default
         notes = saving.export_notes(self.processor)
         notes.style, notes.chat_format = style, self.chat_format
+        if self.use_chat_template and self.family.task == "causal_lm":
+            notes.system, notes.end_of_turn = self.template_meta.default_system, closing_ids(self)[-1]
 
     def for_rows(self: T, rows: Dataset | IterableDataset, resumes: bool = False) -> T:
         """A template that reasons if these training rows do, unless a flag or the run that it `resumes` has decided."""
@@ -122,6 +125,25 @@ class TextTemplate(FamilyTemplate):
     @property
     def _spaces_turns(self) -> bool:
         return self.family.spaces_turns and self._writes_chat
+
+    @property
+    def reply_opening(self) -> str:
+        return " " if self._spaces_turns else ""
+
+    @property
+    def reply_prefix(self) -> str:
+        """What a prompt gives of the reply, such as an empty `<think>` block."""
+        return str(self._get_response_prefix())
+
+    @property
+    def reply_closing(self) -> str:
+        pieces = self.template_meta.suffix
+        return "".join(piece if isinstance(piece, str) else self.tokenizer.decode(piece) for piece in pieces)
+
+    @property
+    def agent_notation(self) -> str | None:
+        """The name of the agent template, which writes tool calls."""
+        return self._agent_template
 
     def turn_writer(self, row_options: Record) -> TurnWriter:
         """What writes the replies of a row with these `chat_template_kwargs`."""

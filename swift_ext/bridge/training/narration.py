@@ -29,6 +29,7 @@ from swift_ext.json_files import optional_json
 from swift_ext.launch import Event, Mode, as_argument, is_our_plugin
 from swift_ext.modeling.any_model.parts import is_image_text_type
 from swift_ext.modeling.parts import describe_learning
+from swift_ext.outputs import BEST_LINK
 from swift_ext.terminal import say
 
 logger = logging.getLogger("swift_ext")
@@ -44,6 +45,8 @@ def narrate(pipeline: SwiftPipeline) -> None:
     args, launched = pipeline.args, bool(settings.launch_mode())
     if launched and settings.overwrite() and not family_of(args):
         raise SetupError(f"--overwrite would do nothing. {inactive_warning(args)}")
+    if any(settings.form_flags()) and not family_of(args):
+        raise SetupError(f"--choices and --schema would do nothing. {inactive_warning(args)}")
     if not is_local_master():
         return
     training = isinstance(pipeline, SwiftSft) and isinstance(args, SftArguments)
@@ -122,6 +125,16 @@ class _Narrator(TrainerCallback):
         if state.is_world_process_zero and settings.launch_mode() == Mode.RELAYED:
             Event("say", describe_metrics(logs, state.global_step, state.max_steps)).send()
 
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **keywords: object
+    ) -> None:
+        patience = getattr(args, "early_stop_interval", None)
+        if patience and state.global_step < state.max_steps and state.is_world_process_zero:
+            say(
+                f"Training stopped early, at step {state.global_step} of {state.max_steps}: "
+                f"{args.metric_for_best_model} has not improved over {patience} checkpoints (--early_stop_interval)."
+            )
+
     def _summary(self, args: TrainingArguments, state: TrainerState, weights: int) -> str:
         job, rows = job_of(self.pipeline.args), self.pipeline.rows_read
         flags = job.args
@@ -131,6 +144,7 @@ class _Narrator(TrainerCallback):
         lines = {
             "Model": f"{flags.model} ({flags.model_type}, {str(flags.torch_dtype).removeprefix('torch.')})",
             "Tuning": f"{job.method}, {job.tuner}, {weights:,} weights learn",
+            "From": f"{', '.join(_started_from(flags))}, whose adapter trains on" if _started_from(flags) else "",
             "Learns": describe_learning(self.pipeline.model) if job.family else "",
             "Data": data if rows is None else f"{data}, {rows:,} rows read",
             "Files": describe_shares(self.pipeline.shares) if len(self.pipeline.shares) > 1 else "",
@@ -172,14 +186,17 @@ def closing(args: SftArguments, last: str | None, best: str | None) -> str:
     """Says where the checkpoint is, and gives the commands to score, try and merge it."""
     if not last:
         return "Training has ended, and saved no checkpoint. Set --save_strategy epoch or steps to keep one."
-    checkpoint = ["--adapters" if args.is_adapter else "--model", as_argument(best or last)]
+    link = Path(args.output_dir, BEST_LINK)
+    chosen = link if best and link.resolve() == Path(best).resolve() else best or last
+    checkpoint = ["--adapters" if args.is_adapter else "--model", as_argument(chosen)]
     # A checkpoint's own plugins are never loaded.
     if plugins := [plugin for plugin in args.external_plugins if not is_our_plugin(plugin)]:
         checkpoint += ["--external_plugins", *map(as_argument, plugins)]
     rows, held_out = _rows_to_try(args)
     commands = {}
     if family_of(args) and rows:
-        against = ["--against", "base"] if args.is_adapter else []
+        before = next(map(as_argument, _started_from(args)), "base")
+        against = ["--against", before] if args.is_adapter else []
         commands["Score it:"] = ["score", *checkpoint, "--dataset", *rows, *against]
     # Only a generative model can chat.
     if args.task_type == "causal_lm":
@@ -191,14 +208,20 @@ def closing(args: SftArguments, last: str | None, best: str | None) -> str:
     lines = [f"The checkpoint is {_quoted(last)}"]
     if best and best != last:
         lines = [f"The last checkpoint is {_quoted(last)}, and the best on validation is {_quoted(best)}"]
-    # Of the variables that shape a row, a checkpoint remembers all but this one.
-    box_format = settings.Settings.read().text("QWENVL_BBOX_FORMAT")
-    program = [f"QWENVL_BBOX_FORMAT={box_format}", "swift-ext"] if box_format else ["swift-ext"]
     for label, words in commands.items():
-        lines.append(f"  {label:<10}{shlex.join([*program, *words])}")
+        lines.append(f"  {label:<10}{shlex.join(['swift-ext', *words])}")
+    if "Score it:" in commands and _started_from(args):
+        lines.append(
+            "To make sure that it has not got worse, add the earlier validation rows and --no_worse_than 0.02."
+        )
     if "Score it:" in commands and not held_out:
         lines.append("That scores the rows that it was trained on. For a fair score, give --dataset other rows.")
     return "\n".join(lines)
+
+
+def _started_from(args: SftArguments) -> list[str]:
+    """The adapters that the job trains on."""
+    return list(args.adapters) if args.is_adapter else []
 
 
 def _rows_to_try(args: SftArguments) -> tuple[list[str], bool]:

@@ -50,6 +50,7 @@ from swift_ext.data.skipped import SkippedRows
 from swift_ext.errors import SetupError
 from swift_ext.geometry.plan import IGNORE
 from swift_ext.job import Job
+from swift_ext.outputs import RunFolder
 from swift_ext.runner.collate import Batch
 from swift_ext.swapping import swapped
 from swift_ext.training import ranks
@@ -307,6 +308,8 @@ class Trainer(TrainerMixin):
             return
         with swapped(args, "save_total_limit", None):
             super()._save_checkpoint(*arguments, **keywords)
+        if args.should_save and self.state.best_model_checkpoint:
+            RunFolder(Path(args.output_dir)).link_best(self.state.best_model_checkpoint)
         if args.should_save:
             rotate_checkpoints(args.output_dir, limit, self.state.best_model_checkpoint, use_mtime=True)
 
@@ -322,7 +325,10 @@ class Trainer(TrainerMixin):
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
         super()._save(output_dir, state_dict)
-        saving.complete(output_dir or self.args.output_dir, self.template.processor)
+        saving.complete(output_dir or self.args.output_dir, self.template.processor, self.state.log_history)
+
+    def create_model_card(self, *arguments: object, **keywords: object) -> None:
+        """`_save` has written the card, which the trainer would replace with a form of blanks before an upload."""
 
     def _finalize_training(self, *arguments: object, **keywords: object) -> TrainOutput:
         """With a limit of one checkpoint, the trainer is about to delete all but the best."""

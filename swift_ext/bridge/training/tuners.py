@@ -94,7 +94,11 @@ def open_adapter(
         return original(model, model_id, *arguments, **keywords)
     parts.refuse_separate_tower(model_id)
     with with_current_names(parts.own_model(model), Path(model_id)) as folder:
-        return original(model, str(folder), *arguments, **keywords)
+        tuned = original(model, str(folder), *arguments, **keywords)
+    for config in getattr(tuned, "peft_config", {}).values():
+        # The file names a hub id, about which peft would ask Hugging Face at every save.
+        config.base_model_name_or_path = model.name_or_path
+    return tuned
 
 
 def load_whole_adapter(

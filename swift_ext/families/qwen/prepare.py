@@ -20,7 +20,7 @@ from swift_ext.errors import RowError, SetupError
 from swift_ext.families.frames import bicubic, evenly, first_header, read
 from swift_ext.families.native import NativePreparer, in_pairs, resize_frame
 from swift_ext.families.qwen import processor_files
-from swift_ext.families.spec import ServerMedia, VideoInput, token_id
+from swift_ext.families.spec import LlamaCppSettings, ServerMedia, VideoInput, token_id
 from swift_ext.geometry.plan import MediaPlan
 from swift_ext.geometry.positions import time_positions
 from swift_ext.json_files import JsonObject
@@ -160,6 +160,17 @@ class QwenPreparer(NativePreparer):
 
     def serving_notes(self, has_video: bool) -> list[str]:
         return [SAMPLED_BY_SERVER] if has_video else []
+
+    def on_llama_cpp(self) -> LlamaCppSettings:
+        least, most = (pixels // self.unit**2 for pixels in (self.limits.min_pixels, self.limits.max_pixels))
+        differences = [
+            "llama.cpp resizes and pads an image in its own way, which moves the log-probabilities. Train on, and "
+            f"send, images that need no resizing: within the limits, with sides that are multiples of {self.unit}. "
+            "For Qwen3-VL it also stretches the tower's positions otherwise, except at 768 x 768.",
+            "llama.cpp takes no video, or picks its own frames. Train on the frames as images.",
+        ]
+        flags = ["--image-min-tokens", str(max(least, 1)), "--image-max-tokens", str(most)]
+        return LlamaCppSettings(flags, differences=differences)
 
 
 class TimestampPreparer(QwenPreparer):

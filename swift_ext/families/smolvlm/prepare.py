@@ -23,7 +23,7 @@ from swift_ext import media
 from swift_ext.errors import RowError, SetupError
 from swift_ext.families.frames import channels_first, read
 from swift_ext.families.smolvlm.model import MEAN, STD
-from swift_ext.families.spec import Preparer, VideoInput, token_id
+from swift_ext.families.spec import LlamaCppSettings, Preparer, VideoInput, token_id
 from swift_ext.geometry.plan import Grid, MediaPlan, Size
 from swift_ext.json_files import JsonObject, optional_json
 from swift_ext.limits import Limits
@@ -36,6 +36,7 @@ class SmolVLMPreparer(Preparer):
     """`MAX_NUM` caps an image's tiles, the thumbnail aside. It does so through the longest edge, as servers can."""
 
     auto_buckets = (1, 2, 4, 8)
+    has_llama_cpp_layout = True
 
     def __init__(self, folder: Path, config: Idefics3Config, tokenizer: PreTrainedTokenizerBase) -> None:
         # transformers 5 saves the image processor inside processor_config.json, and then prefers that copy.
@@ -111,6 +112,8 @@ class SmolVLMPreparer(Preparer):
                 for column in range(1, columns + 1):
                     add_tile(f"<row_{row}_col_{column}>")
                 ids.extend(self.ids["\n\n" if row == rows else "\n"])
+        elif self.limits.llama_cpp_layout:
+            ids.extend(self.ids["\n\n"])
         add_tile("<global-img>")
         return [*ids, self.fence], tuple(offsets)
 
@@ -139,6 +142,20 @@ class SmolVLMPreparer(Preparer):
         if self._nested:
             return {"processor_config.json": {"image_processor": {**self._nested, **keys}}}
         return {"preprocessor_config.json": keys}
+
+    def serving_notes(self, has_video: bool) -> list[str]:
+        if self.limits.llama_cpp_layout and not self.splits:
+            return ["It was trained with a blank line before each image, which only llama.cpp and swift_ext add."]
+        return []
+
+    def on_llama_cpp(self) -> LlamaCppSettings:
+        if self.splits:
+            remedy = "Train with MAX_NUM=1 LLAMA_CPP_LAYOUT=1 for the setting that was measured."
+            return LlamaCppSettings(differences=[f"llama.cpp may cut an image into other tiles. {remedy}"])
+        blank_line = "llama.cpp puts a blank line before each image, which changes some answers."
+        differences = [] if self.limits.llama_cpp_layout else [f"{blank_line} Train with LLAMA_CPP_LAYOUT=1."]
+        # Its converter does not read `do_image_splitting`, but with this edge an image has no tiles.
+        return LlamaCppSettings(processor={"size": {"longest_edge": 0}}, differences=differences)
 
     def _processor_keys(self) -> JsonObject:
         return {"do_image_splitting": self.splits, "size": {"longest_edge": self.longest_edge}}

@@ -72,6 +72,10 @@ class AnyModel(TransformersModel):
     def batches_prompts(self) -> bool:
         return self.verdict.packs
 
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.verdict.shares
+
     def get_input_embeddings(self) -> nn.Module:
         return self.get_decoder().get_input_embeddings()
 

@@ -22,6 +22,7 @@ from swift_ext.metrics import reward
 from swift_ext.modeling.vision.encoder import VisionEncoder
 from swift_ext.score.folders import find_checkpoints
 from tests.engines import write_adapter, write_picture, write_undecodable
+from tests.forms import SCHEMA
 from tests.support import ANSWERING, EMBED, QWEN, WIDE, chat, checkpoint, load, template_for
 from tests.training import write_rows
 
@@ -173,10 +174,11 @@ def test_a_stopped_run_goes_on_and_nothing_stale_is_reused(score, calls, monkeyp
     with monkeypatch.context() as stopping, pytest.raises(InterruptedError):
         stopping.setattr(BatchGenerator, "decode", stop_at_the_third)
         score(rows, **options)
-    (journal,) = Path("cache/swift_ext/score").iterdir()
-    journal.write_bytes(journal.read_bytes()[:-5])
     count, resumed = answered()
-    assert count == 3 and "3 of 6 answers are kept" in resumed.err and "6/6" in resumed.err
+    assert count == 2 and "4 of 6 answers are kept" in resumed.err and "6/6" in resumed.err
+    (journal,) = Path("cache/swift_ext/score").iterdir()
+    journal.write_bytes(b"damaged" * 1000)
+    assert answered()[0] == answered()[0] == 6
     assert answered()[0] == calls["get_model"] == 0
     count, fresh = answered("--fresh")
     assert count == 6 and fresh.replies == resumed.replies
@@ -242,3 +244,31 @@ def test_an_embedder_searches_all_the_datasets_passages(score, tmp_path):
         )
     assert [row["ranks"] for row in found.runs["tuned (blank)"]["replies"]] == [[5]] * 4 + [[]]
     assert "Right passage" in Path("report.html").read_text()
+
+
+def test_replies_are_held_to_a_form(score):
+    rows = pages(2)
+    assert set(*score(rows, choices=["A", "a long one"], **MODEL).replies.values()) <= {"A", "a long one"}
+    assert all(map(str.isdigit, *score(rows, structured_outputs_regex="[0-9]{2}", **MODEL).replies.values()))
+    Path("form.json").write_text(json.dumps(SCHEMA))
+    (cut,) = score(rows, schema="form.json", **MODEL).runs.values()
+    assert all(each["cut"] and each["response"].startswith("{") for each in cut["replies"])
+    (whole,) = score(rows, schema="form.json", **{**MODEL, "max_new_tokens": 500}).replies.values()
+    assert all(json.loads(reply).keys() == SCHEMA["properties"].keys() for reply in whole)
+
+
+def test_an_embedder_also_searches_a_corpus_and_lists_what_it_found(score):
+    Path("pages").mkdir()
+    write_picture(Path("pages/a.png"), 1)
+    rows = [{**chat(f"Where is {name}?"), "positive_messages": [chat(f"{name} is here.")["messages"]]} for name in "ab"]
+    write_rows(Path("corpus.jsonl"), [{"text": "Nothing."}, chat("<image>", images=[WIDE]), chat("a is here.")])
+    model = {"model": checkpoint(EMBED), "torch_dtype": "float32"}
+    (run,) = score(rows, corpus=["corpus.jsonl", "pages"], **model).runs.values()
+    for name, reply in zip("ab", run["replies"], strict=True):
+        found = reply["found"]
+        assert len(found) == 5 and found[reply["ranks"][0] - 1]["text"] == f"{name} is here."
+        assert [each["similarity"] for each in found] == sorted((each["similarity"] for each in found), reverse=True)
+        assert {"Nothing.", ""} < {each["text"] for each in found} and "pages/a.png" in str(found)
+    write_undecodable(Path("pages/bad.png"))
+    broken = score(rows, corpus="pages", **model)
+    assert broken.code == 2 and "bad.png" in broken.err

@@ -1,5 +1,6 @@
 """The parts of the vLLM plugin that need no vLLM. tests/vllm has the rest."""
 
+import copy
 import json
 import shutil
 import subprocess
@@ -14,11 +15,15 @@ from safetensors.torch import save_file
 import swift_ext.vllm as plugin
 from swift_ext import SetupError
 from swift_ext.bridge.serving.vllm_backend import check_adapter
+from swift_ext.data.chat_templates import _CALLS, _TOOLS
 from swift_ext.families.registry import FAMILIES
+from swift_ext.vllm.chat_template import chat_template
 from swift_ext.vllm.command import how_to_serve
 from swift_ext.vllm.support import has_other_rope
-from tests.support import ROOT, checkpoint, load, template_for
+from tests.chat_formats import rendered
+from tests.support import ROOT, SMOL, checkpoint, load, template_for
 
+TOOLS = "--enable-auto-tool-choice --tool-call-parser hermes"
 LAYER = "base_model.model.model.layers.0.self_attn.q_proj"
 
 
@@ -27,17 +32,28 @@ def test_the_entry_point_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
 
 
-@pytest.mark.parametrize("version", ["0.33.0", "0.35.1", "0.36.0.dev1+g1234"])
-def test_another_version_is_declined_by_name(version, monkeypatch):
+@pytest.mark.parametrize("version", ["0.33.0", "0.36.1", "0.37.0.dev1+g1234"])
+def test_another_version_that_the_plugin_does_not_load_in_is_named(version, monkeypatch):
     warnings = []
     monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__=version))
     monkeypatch.setattr(plugin.logging.getLogger("swift_ext"), "warning", lambda text, *of: warnings.append(text % of))
     plugin.register()
-    assert f"this is vLLM {version}" in warnings[0] and "install vllm==0.35.0" in warnings[0]
+    assert f"does not load in vLLM {version}" in warnings[0] and "install vllm==0.36.0" in warnings[0]
+
+
+@pytest.mark.parametrize("family", ["keye_vl", "nemotron_nano_vl", SMOL])
+@pytest.mark.parametrize("system", [None, "Be brief."])
+def test_our_chat_template_writes_tools_as_training_does(family, system):
+    template = template_for(family, mode="transformers", default_system=system)
+    source = chat_template(FAMILIES[family], template.template_meta.default_system, {"image": "<image>"})
+    for messages in (_CALLS[:1], _CALLS[:4], _CALLS[:6], _CALLS[:8], [_CALLS[0], _CALLS[0]]):
+        messages = [{**each, "content": each["content"].rpartition("\n")[2]} for each in messages]
+        ids = template.encode({"messages": copy.deepcopy(messages), "tools": _TOOLS})["input_ids"]
+        assert rendered(source, messages, _TOOLS) == template.tokenizer.decode(ids)
 
 
 def test_a_build_for_another_accelerator_is_the_same_version(monkeypatch):
-    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__="0.35.0+cu129"))
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__="0.36.0+cu129"))
     assert plugin.untested_version() is None
 
 
@@ -85,7 +101,7 @@ def notice(family, folder):
 
 def test_an_export_names_its_command(tmp_path):
     folder = tmp_path / "my export"
-    assert f"vllm serve '{folder}' --host 127.0.0.1 --config-format swift_ext\n" in notice("keye_vl", folder)
+    assert f"vllm serve '{folder}' --host 127.0.0.1 {TOOLS} --config-format swift_ext\n" in notice("keye_vl", folder)
 
 
 def test_an_export_for_vllms_own_model_names_what_differs(tmp_path):

@@ -11,7 +11,6 @@ from transformers import PreTrainedTokenizerBase
 
 from swift_ext import hub
 from swift_ext.data.chat_templates import set_default, set_default_system
-from swift_ext.data.entries import as_list
 from swift_ext.data.reply_style import ReplyStyle
 from swift_ext.errors import SetupError
 from swift_ext.families.spec import ChatFormat, Preparer
@@ -36,7 +35,6 @@ class ExportNotes:
     chat_format: ChatFormat = ChatFormat()
     system: str | None = None
     """The system prompt of rows that have none."""
-    end_of_turn: int | None = None
 
 
 _notes: WeakKeyDictionary[PreTrainedTokenizerBase, ExportNotes] = WeakKeyDictionary()
@@ -76,19 +74,10 @@ def complete(folder: str, processor: PreTrainedTokenizerBase, log: Sequence[Json
         set_default(target, "preserve_thinking", notes.chat_format.drops_reasoning)
     if notes.system and notes.system != notes.chat_format.server_system:
         set_default_system(target, notes.system)
-    if notes.end_of_turn is not None:
-        _end_generation_at(target / "generation_config.json", notes.end_of_turn)
     for name, limits in notes.preparer.server_settings().items():
         stored = optional_json(target / name)
         if any(stored.get(key) != value for key, value in limits.items()):
             write_json(target / name, {**stored, **limits})
-
-
-def _end_generation_at(path: Path, token: int) -> None:
-    stored = optional_json(path)
-    ends = as_list(stored.get("eos_token_id"))
-    if token not in ends:
-        write_json(path, {**stored, "eos_token_id": [token, *ends]})
 
 
 def _with_added_tokens(config: JsonObject, tokenizer: PreTrainedTokenizerBase) -> JsonObject:

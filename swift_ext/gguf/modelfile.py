@@ -18,11 +18,11 @@ def modelfile(family: Family, files: list[str], system: str | None, reply_prefix
     without_system = before_system + space + system + after_system if system else "".join(prompt.prefix)
     question_space = f"{{{{ if not {OPENS_WITH_IMAGE} }}}} {{{{ end }}}}" * family.spaces_turns
     template = [
-        f"{{{{ if .System }}}}{_text(before_system + space)}{{{{ .System }}}}{_text(after_system)}",
-        f"{{{{ else }}}}{_text(without_system)}{{{{ end }}}}",
+        *("{{ if .System }}", _text(before_system + space), "{{ .System }}", _text(after_system)),
+        *("{{ else }}", _text(without_system), "{{ end }}"),
         "{{ range .Messages }}",
-        f'{{{{ if eq .Role "user" }}}}{_text(before_question)}{question_space}{{{{ .Content }}}}{_text(after_question)}',
-        f'{{{{ else if eq .Role "assistant" }}}}{_text(space)}{{{{ .Content }}}}{_text("".join(prompt.chat_sep or ()))}',
+        *('{{ if eq .Role "user" }}', _text(before_question), question_space, "{{ .Content }}", _text(after_question)),
+        *('{{ else if eq .Role "assistant" }}', _text(space), "{{ .Content }}", _text("".join(prompt.chat_sep or ()))),
         "{{ end }}{{ end }}",
         _text(reply_prefix),
     ]

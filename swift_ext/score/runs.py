@@ -23,7 +23,6 @@ from swift_ext.score.folders import find_checkpoints
 from swift_ext.score.judging import Judge
 from swift_ext.score.labels import short_names
 from swift_ext.score.options import ScoreOptions, refuse_idle_flags
-from swift_ext.score.piles import pile_of
 from swift_ext.score.replies import Questions, stored_answers
 from swift_ext.score.results import Results, split_rows
 from swift_ext.score.stored import stored_replies
@@ -115,7 +114,7 @@ def _answer(
 ) -> list[Run]:
     # A server that cannot be reached should not cost a model's loading first.
     server = Endpoint.of(options, job.settings) if options.endpoint else None
-    corpus = [row for source in options.corpus for row in pile_of(job, source, ["<image>"])]
+    corpus = [row for source in options.corpus for row in searches.read_corpus(source)]
     sharing = defaultdict(list)
     for member in members:
         sharing[member.model_key].append(member)

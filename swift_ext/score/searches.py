@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from swift_ext.bridge.serving.batches import Output
 from swift_ext.bridge.templates.question import Question
 from swift_ext.bridge.templates.rows import MediaTemplate
+from swift_ext.data import readers
+from swift_ext.data.entries import as_list
 from swift_ext.data.in_order import RowOrError
-from swift_ext.errors import ORIGIN_KEY, RowError
+from swift_ext.data.layouts import parse_cells
+from swift_ext.data.pages import take_page_column
+from swift_ext.data.records import Record, without_nulls
+from swift_ext.errors import ORIGIN_KEY, Origin, RowError, SetupError
 from swift_ext.metrics.retrieval import Query, ranking_tally, search
 from swift_ext.metrics.tally import Tally
 from swift_ext.score.answers import Answer
 from swift_ext.score.asking import Outputs
+from swift_ext.score.piles import MediaRows, holds_media
 
 
 def passages(row: RowOrError, side: str) -> list[RowOrError]:
@@ -28,15 +36,35 @@ def passages(row: RowOrError, side: str) -> list[RowOrError]:
     ]
 
 
-def _in_corpus(row: RowOrError) -> list[RowOrError]:
-    """The passages that a row of a corpus holds. One that is broken stops the command, as it might have come first."""
-    if row.error:
-        raise row.error
-    if pairs := [*passages(row, "positive"), *passages(row, "negative")]:
-        return pairs
-    # A row of text alone is read as a reply.
-    messages = [{**message, "role": "user"} for message in row.record["messages"]]
-    return [RowOrError(row.origin, {**row.record, "messages": messages})]
+def read_corpus(source: str) -> Iterator[RowOrError]:
+    """The passages in a file of rows, or the pages in a folder. A broken one is raised, as it might have come first."""
+    if holds_media(source):
+        rows: Iterable[RowOrError] = MediaRows(Path(source), ["<image>"])
+    elif os.path.isfile(source):
+        rows = (passage for record in readers.read(source) for passage in _passages_in(record))
+    else:
+        raise SetupError(f"There is no corpus {os.path.abspath(source)}.")
+    for row in rows:
+        if row.error:
+            raise row.error
+        yield row
+
+
+def _passages_in(record: Record | RowError) -> list[RowOrError]:
+    """A record is one passage, as `messages` or as `text` and `image`, or else it is a pair with its passages."""
+    if isinstance(record, RowError):
+        raise record
+    origin = Origin.of(record)
+    with MediaTemplate.adding_origin(record):
+        row = without_nulls(parse_cells({"images": record.get("image"), **record}))
+        take_page_column(row)
+        if pairs := [*passages(RowOrError(origin, row), "positive"), *passages(RowOrError(origin, row), "negative")]:
+            return pairs
+        text = "\n".join(str(row[name]) for name in ("title", "text", "passage", "content") if row.get(name))
+        if not (text or row.get("messages") or row.get("images")):
+            raise RowError("malformed_row", "The passage is empty.", 'Give it "text", "image" or "messages".')
+    passage = {"messages": row.get("messages") or [{"role": "user", "content": text}], ORIGIN_KEY: record[ORIGIN_KEY]}
+    return [RowOrError(origin, {**passage, "images": as_list(row.get("images"))})]
 
 
 def tally(answer: Answer) -> Tally:
@@ -68,7 +96,7 @@ class Searches:
             except RowError as error:
                 self.expected[index] = Answer().failed(error, row)
         self._corpus: dict[str, RowOrError] = {}
-        for passage in (passage for row in corpus for passage in _in_corpus(row)):
+        for passage in corpus:
             prompt = Question.of(template, passage.record, passage=True)
             self._passages.setdefault(prompt.key, (prompt, passage))
             self._corpus[prompt.key] = passage

@@ -147,7 +147,7 @@ class ResponseFormat(Body):
         if self.type == "text":
             return None
         return ReplyForm.of_schema(
-            self.json_schema.definition if self.json_schema else {"type": "object"}, "The schema"
+            self.json_schema.definition if self.json_schema else {"type": "object"}, "response_format"
         )
 
 
@@ -188,13 +188,13 @@ class ChatRequest(Generation, Prompts):
         is_required = self.tool_choice not in ("auto", "none")
         if not is_required and not (answer and functions):
             if any(function.strict for function in functions):
-                raise ApiError("A tool can be strict only where a call is required. Set tool_choice.", param="tools")
+                raise ApiError("Strict tools need a tool_choice that requires a call.", param="tools")
             return answer
         with _blaming("tool_choice"):
             if isinstance(self.tool_choice, Tool):
                 functions = [each for each in functions if each.name == self.tool_choice.function.name]
             if not functions or self.structured_outputs_regex:
-                raise SetupError("A required call needs its function in tools, and no structured_outputs_regex.")
+                raise SetupError("tool_choice needs its function in tools, and no structured_outputs_regex.")
             several = self.parallel_tool_calls and not isinstance(self.tool_choice, Tool)
             allowed = [function.model_dump() for function in functions]
             return form_of_calls(allowed, notation, several, None if is_required else answer)

@@ -30,7 +30,7 @@ def register() -> None:
             raise
         # Other models must still be served.
         logging.getLogger("swift_ext").warning(
-            "swift_ext's plugin is off: it does not load in vLLM %s (%s). To serve a model through it, install vllm==%s.",
+            "swift_ext's plugin is off: it does not load in vLLM %s (%s). To use it, install vllm==%s.",
             version,
             error,
             TESTED_VERSION,

@@ -164,7 +164,8 @@ def test_nulls_and_the_developer_role(client):
 @pytest.mark.parametrize(
     ("field", "value"),
     [
-        ("response_format", {"type": "json_object"}),
+        ("response_format", {"type": "json_schema"}),
+        ("response_format", {"type": "json_schema", "json_schema": {"schema": {"type": "nothing"}}}),
         ("tool_choice", "required"),
         ("tools", [{"type": "function", "function": {"name": "f", "strict": True}}]),
         ("reasoning_effort", "low"),

@@ -3,6 +3,7 @@
 A miniature stands in for the 8B, in a folder that has the real model's name.
 """
 
+import base64
 import json
 import os
 import re
@@ -81,7 +82,8 @@ def assert_serves_until_stopped(line, folder, env):
             time.sleep(0.2)
         with requests.Session() as session:
             session.trust_env = False
-            request = {"model": "merged", "messages": ROW["messages"][:1], "images": ROW["images"], "max_tokens": 2}
+            image = "data:image/jpeg;base64," + base64.b64encode((folder / ROW["images"][0]).read_bytes()).decode()
+            request = {"model": "merged", "messages": ROW["messages"][:1], "images": [image], "max_tokens": 2}
             reply = session.post(f"http://127.0.0.1:{port}/v1/chat/completions", json=request, timeout=120)
         assert reply.ok and reply.json()["usage"]["completion_tokens"] > 0, reply.text
         job = psutil.Process(server.pid).children(recursive=True)

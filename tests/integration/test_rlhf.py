@@ -167,7 +167,7 @@ def test_dpo_decodes_and_runs_the_tower_once_for_a_pair(tmp_path):
     rows = [{**row, "rejected_response": "It is nothing of the kind."} for row in one_file_each()]
     options = {"rlhf_type": "dpo", "tuner_type": "full", "per_device_train_batch_size": 2, "learning_rate": 0.01}
     shared, plain = both_ways(tmp_path, rows, **options)
-    assert decodes(shared) - Counter([Path(WIDE).name] * 2) == ONCE_EACH  # ms-swift prints the first row.
+    assert decodes(shared) - Counter([Path(WIDE).name]) == ONCE_EACH  # ms-swift prints the first row.
     assert tower_runs(shared) == ONCE_EACH
     assert set(tower_runs(plain).values()) == {4}
 

@@ -47,6 +47,7 @@ def test_a_reviewed_table_trains_on_and_the_advice_compares_with_the_old_adapter
     assert f"{first.last}, whose adapter trains on" in text and "filtered: 1" in text
     assert "Training stopped early, at step 6 of 60" in text
     assert (run.output / "best-checkpoint").readlink().name == "checkpoint-2" != run.last.name
+    monkeypatch.chdir(tmp_path / "second")
     words = shlex.split(re.search("Score it: +swift-ext (.*)", text)[1])
     assert words[2].endswith("best-checkpoint") and words[-2] == "--against" and first.last.samefile(words[-1])
     assert cli.main([*words, "--no_worse_than", "0.02", "--max_new_tokens", "2"]) == 1
@@ -96,7 +97,7 @@ def test_an_export_carries_its_training_and_is_ready_for_the_hub(tmp_path, famil
     assert prompt.count(SYSTEM) == 1 and prompt.endswith("Assistant:" if family == SMOL else "</think>\n\n")
     assert SYSTEM not in rendered(processor.chat_template, [{**question, "role": "system"}, question])
     end_of_turn = processor.tokenizer.convert_tokens_to_ids("<end_of_utterance>" if family == SMOL else "<|im_end|>")
-    assert json.loads((merged / "generation_config.json").read_text())["eos_token_id"] == [end_of_turn, 0]
+    assert end_of_turn in json.loads((merged / "generation_config.json").read_text())["eos_token_id"]
     # It opens again, with a template that is no longer the publisher's.
     assert cli.main(["score", "--model", str(merged), "--dataset", str(rows), "--max_new_tokens", "1"]) == 0
 

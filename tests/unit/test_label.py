@@ -58,7 +58,7 @@ def test_a_folder_becomes_a_table_that_is_a_dataset(label, caplog):
     Path("scans/notes.txt").write_text("Not an image.")
     shutil.copy(CLIP, "scans/clip.mp4")
     write_undecodable(Path("scans/bad.png"))
-    found = label("scans", "--question", "Which?", "--question", "-Sure?\n", *COLOURS)
+    found = label("scans", "--question", "Which?", "--question=-Sure?\n", *COLOURS)
     assert found.code == 0 and Path("labels.csv").read_bytes().startswith(b"\xef\xbb\xbf")
     assert list(found.lines[0]) == [*COLUMNS, "page", "error"] and len(found.lines) == 16
     failed, sound = found.lines[:4], found.lines[4:]
@@ -127,7 +127,9 @@ def test_rows_keep_all_of_their_prompt(label):
     assert (lines["1"]["file"], lines["1"]["question"], lines["1"]["prompt"]) == ("scans/0.png", "Which?", "")
     assert "[bad_json]" in lines["4"]["error"]
     (whole,) = (row for row in read_back("labels.csv") if len(row["messages"]) == 3)
-    assert whole["messages"][:2] == rows[1]["messages"] and all(Path(each).is_file() for each in whole["images"])
+    assert whole["messages"][:2] == rows[1]["messages"] and all(
+        Path(each["path"]).is_file() for each in whole["images"]
+    )
 
 
 def test_a_stopped_run_goes_on_and_gives_the_same_table(label, monkeypatch):

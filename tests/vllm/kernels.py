@@ -5,6 +5,7 @@ They cover what the tests ask for: no sliding windows, draft tokens or logit bia
 """
 
 import gc
+import os
 from itertools import pairwise
 
 import torch
@@ -131,6 +132,8 @@ def prepare_mrope_positions_cpu(positions, of_prompts, deltas, slots, starts, pr
         at = computed[slot] + torch.arange(end - start)
         in_prompt = computed[slot] < prompt_lengths[slot]
         positions[:, start:end] = of_prompts[slot * axes : (slot + 1) * axes, at] if in_prompt else at + deltas[slot]
+    if os.environ.get("STAND_IN_FAULT") == "positions":
+        positions[1:] = positions[0]
 
 
 def combine_sampled_and_draft_tokens_cpu(input_ids, slots, last_sampled, starts, lengths, prompt_lengths, *_):
@@ -168,3 +171,5 @@ def gumbel_sample_cpu(logits, slots, temperatures, seeds, positions, apply_tempe
 def apply_logit_bias_cpu(logits, slots, positions, allowed_counts, allowed_ids, counts, token_ids, biases, *_):
     for row, slot in enumerate(slots.tolist()):
         logits[row, token_ids[slot, : counts[slot]].long()] += biases[slot, : counts[slot]]
+        if len(allowed := allowed_ids[slot, : allowed_counts[slot]].long()):
+            logits[row] = torch.full_like(logits[row], -torch.inf).index_copy(0, allowed, logits[row, allowed])

@@ -20,6 +20,7 @@ from swift_ext.limits import write_saved
 from tests.support import assert_same, checkpoint, environment, forward, load, opt_in, template_for
 
 TOLERANCE = 1e-4
+TOOL = {"type": "function", "function": {"name": "zoom", "description": "Größer.", "parameters": {"type": "object"}}}
 ENGINE = {
     "max_logprobs": -1,
     "kv_cache_memory_bytes": 2**26,

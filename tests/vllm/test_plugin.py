@@ -11,7 +11,7 @@ from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.plugins import load_general_plugins
 
 from tests.support import CLIP, EMBED, NO_VIDEO, ODD, SMOL, WIDE, assert_same, chat, checkpoint, load, mixed_rows
-from tests.vllm.support import TOLERANCE, assert_as_trained, exported, openai_messages, template_under, vllm_alone
+from tests.vllm.support import TOLERANCE, TOOL, assert_as_trained, exported, openai_messages, template_under, vllm_alone
 
 SYSTEM = " Answer in 'few' \"words\": {{ é }}\n"
 DETAILED = SamplingParams(max_tokens=1, prompt_logprobs=-1, detokenize=False)
@@ -40,8 +40,9 @@ def test_a_chat_has_the_log_probabilities_of_training(family, tmp_path):
     with vllm_alone(folder, **({"config_format": "swift_ext"} if family == SMOL else {})) as llm:
         for row, result in zip(rows, llm.chat(list(map(openai_messages, rows)), DETAILED), strict=True):
             assert_as_trained(model, template, row, result.prompt_token_ids, result.prompt_logprobs)
-        with pytest.raises(Exception, match="takes no tools"):
-            llm.chat(openai_messages(rows[0]), DETAILED, tools=[{"type": "function", "function": {"name": "f"}}])
+        (result,) = llm.chat(openai_messages(rows[1]), DETAILED, tools=[TOOL])
+        agent = {**rows[1], "tools": [TOOL]}
+        assert_as_trained(model, template, agent, result.prompt_token_ids, result.prompt_logprobs)
         with pytest.raises(Exception, match="sets mm_processor_kwargs"):
             llm.chat(openai_messages(rows[1]), DETAILED, mm_processor_kwargs={"max_pixels": 784})
 

@@ -1,19 +1,26 @@
 """Real servers on loopback, each with its engine in a second process."""
 
+import json
 import os
+import re
+import shlex
 import signal
 import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
 
+import pytest
 import requests
 
 from swift_ext.launch import swift_command
 from tests import jobs
+from tests.chat_formats import PUBLISHED, needs_templates, published, with_template
+from tests.scoring import score  # noqa: F401
 from tests.support import CLIP, ROOT, WIDE, chat, checkpoint, load, mixed_rows, template_for
 from tests.vllm.support import (
     ENGINE,
+    TOOL,
     adapted,
     assert_as_trained,
     exported,
@@ -45,7 +52,12 @@ def listening(command, log):
                 requests.get(f"{url}/models", timeout=DEADLINE)
                 break
             time.sleep(0.5)
-        yield lambda path, **body: requests.post(f"{url}/{path}", json=body, timeout=DEADLINE)
+
+        def post(path, **body):
+            return requests.post(f"{url}/{path}", json=body, timeout=DEADLINE)
+
+        post.url = url
+        yield post
     finally:
         with suppress(ProcessLookupError):
             os.killpg(server.pid, signal.SIGKILL)
@@ -111,5 +123,45 @@ def test_deploy_answers_about_a_clip_twice(tmp_path):
         steered = post("chat/completions", model="base", **chat("Hi"), max_tokens=2, n=2, logit_bias={"64": 100})
         assert steered.ok, steered.text
         assert [choice["message"]["content"] for choice in steered.json()["choices"]] == ["aa", "aa"]
+        form = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum": ["yes", "no"]}}}
+        formed = post("chat/completions", model="base", **chat("Hi"), response_format=form, max_tokens=20)
+        assert formed.json()["choices"][0]["message"]["content"] in ('"yes"', '"no"'), formed.text
         outside = post("chat/completions", model="base", **chat("<image>", images=[WIDE]))
         assert outside.status_code == 400 and "[forbidden_path]" in outside.text
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "keye_vl",
+        pytest.param("qwen3-vl-8b-instruct", marks=needs_templates),
+        pytest.param("qwen3.5-9b", marks=needs_templates),
+    ],
+)
+def test_the_command_that_export_prints_serves_what_was_trained(name, tmp_path, score):  # noqa: F811
+    """With a system prompt, tools, and thinking off where the publisher's template has it on."""
+    family = PUBLISHED.get(name, name)
+    base = with_template(family, published(name)) if name in PUBLISHED else checkpoint(family)
+    adapted(family, tmp_path / "lora", other_limits(family))
+    trained = {"model": str(base), "model_type": family, "system": "Be brief."}
+    (tmp_path / "lora" / "args.json").write_text(json.dumps({**trained, "enable_thinking": False}))
+    merged = tmp_path / "my export"
+    log = jobs.job("export", folder=tmp_path, adapters=tmp_path / "lora", merge_lora=True, output_dir=merged).log
+    printed = shlex.split(re.search(r"^ +vllm (serve .*)", log, re.MULTILINE)[1])
+    options = {"dtype": "float32", "max_model_len": 2048, "max_num_seqs": 4, **ENGINE}
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", *printed, *jobs.flags(options), "--enforce-eager"]
+    rows = [*mixed_rows()[:2], {**mixed_rows()[1], "tools": [TOOL]}]
+    os.environ["no_proxy"] = "127.0.0.1"
+    with listening(command, tmp_path / "log") as post:
+        found = score(
+            rows,
+            env={},
+            adapters=tmp_path / "lora",
+            endpoint=post.url,
+            torch_dtype="float32",
+            max_new_tokens=2,
+            metric="exact",
+        )
+    served = found.runs["served"]
+    assert (served["prompts_unlike_training"], served["failed"], served["likely_causes"]) == (0, [], [])
+    assert served["first_token_gap"] < 0.02 and served["same_answers"] >= 2

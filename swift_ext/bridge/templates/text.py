@@ -22,7 +22,6 @@ from swift_ext.data.turns import TurnWriter, turns_of
 from swift_ext.errors import SetupError
 from swift_ext.families.registry import FAMILIES
 from swift_ext.families.spec import ChatFormat, Family
-from swift_ext.runner.guidance import closing_ids
 
 logger = logging.getLogger("swift_ext")
 
@@ -90,7 +89,7 @@ class TextTemplate(FamilyTemplate):
         notes = saving.export_notes(self.processor)
         notes.style, notes.chat_format = style, self.chat_format
         if self.use_chat_template and self.family.task == "causal_lm":
-            notes.system, notes.end_of_turn = self.template_meta.default_system, closing_ids(self)[-1]
+            notes.system = self.template_meta.default_system
 
     def for_rows(self: T, rows: Dataset | IterableDataset, resumes: bool = False) -> T:
         """A template that reasons if these training rows do, unless a flag or the run that it `resumes` has decided."""

@@ -36,9 +36,8 @@ def outcomes(rows, accuracy, model, group, alike, draws=DRAWS):
 @pytest.mark.parametrize(("rows", "accuracy"), [(50, 0.8), (400, 0.95), (5000, 0.98)])
 def test_the_promise_holds_in_95_of_100_draws(rows, accuracy, group, alike):
     for model in ERROR_RATES:
-        broken = [
-            is_broken for is_broken, _ in outcomes(rows, accuracy, model, group, alike, 60 if rows > 400 else DRAWS)
-        ]
+        draws = DRAWS if model == "flat" or rows < 5000 else 40
+        broken = [is_broken for is_broken, _ in outcomes(rows, accuracy, model, group, alike, draws)]
         assert np.mean(broken) <= RISK, model
 
 

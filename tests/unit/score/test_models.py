@@ -261,9 +261,11 @@ def test_an_embedder_also_searches_a_corpus_and_lists_what_it_found(score):
     Path("pages").mkdir()
     write_picture(Path("pages/a.png"), 1)
     rows = [{**chat(f"Where is {name}?"), "positive_messages": [chat(f"{name} is here.")["messages"]]} for name in "ab"]
-    write_rows(Path("corpus.jsonl"), [{"text": "Nothing."}, chat("<image>", images=[WIDE]), chat("a is here.")])
+    write_rows(Path("corpus.jsonl"), [{"text": "Nothing."}, {"image": WIDE}, chat("a is here.")])
     model = {"model": checkpoint(EMBED), "torch_dtype": "float32"}
-    (run,) = score(rows, corpus=["corpus.jsonl", "pages"], **model).runs.values()
+    result = score(rows, corpus=["corpus.jsonl", "pages"], **model)
+    assert result.code == 0, result.err
+    (run,) = result.runs.values()
     for name, reply in zip("ab", run["replies"], strict=True):
         found = reply["found"]
         assert len(found) == 5 and found[reply["ranks"][0] - 1]["text"] == f"{name} is here."

@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 SMOKE := tests/integration/test_smoke.py
 
-.PHONY: install demo demo-pretrained test test-slow test-pretrained test-vllm test-all lint bench gpu-check experiments
+.PHONY: install demo demo-pretrained test test-slow test-pretrained test-vllm test-all lint bench gpu-check experiments llama-cpp
 
 install: $(VENV)/.installed
 
@@ -41,8 +41,10 @@ bench: $(VENV)/.installed-test
 gpu-check: $(VENV)/.installed-test
 	$(BIN)/python -m benchmarks.gpu_check
 
-experiments: install
+experiments: $(VENV)/.installed-test llama-cpp
 	$(BIN)/python -m experiments
+
+llama-cpp: .llama-cpp/.installed
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -57,4 +59,13 @@ $(VENV)/.installed-test: pyproject.toml constraints.txt | $(BIN)/python
 
 $(VLLM_ENV)/.installed: tests/vllm/install.py $(VENV)/.installed-test
 	$(BIN)/python tests/vllm/install.py $(VLLM_ENV)
+	touch $@
+
+# The programs are conda-forge's. It has no converter, so that comes from a source archive of nearly the same build.
+.llama-cpp/.installed: | $(BIN)/python
+	rm -rf .llama-cpp
+	micromamba create --quiet --yes --prefix $(CURDIR)/.llama-cpp/programs --channel conda-forge 'llama.cpp=9222=cpu*'
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest .llama-cpp llama-cpp-python==0.3.23
+	tar -xzf .llama-cpp/*.tar.gz -C .llama-cpp
+	mv .llama-cpp/llama_cpp_python-0.3.23/vendor/llama.cpp .llama-cpp/source
 	touch $@

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from swift.model import get_model_processor
 
-from benchmarks import chat, launches, models, prediction, qwen, smolvlm
+from benchmarks import chat, label, launches, models, prediction, qwen, smolvlm
 from benchmarks.rlhf import dpo, grpo
 from benchmarks.score import scoring
 from benchmarks.training import DEVICE, DTYPE, SHARED_ROWS, STOCK_LAYERS, Race, Variant, summary, template_of, timed
@@ -115,6 +115,8 @@ PARTS = {
     "launches": launches.at_8b,
     "predicted_memory": prediction.over_jobs,
     "scoring": scoring,
+    "label": label.labelling,
+    "label_memory": label.pile_memory,
     "dpo": dpo,
     "grpo": grpo,
 }

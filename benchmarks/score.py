@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import json
-import time
 from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
@@ -16,7 +15,7 @@ from swift.model import get_model_processor
 from swift.pipelines import infer_main
 
 from benchmarks import workloads
-from benchmarks.training import DTYPE, Race, summary
+from benchmarks.training import DTYPE, Race, summary, timed
 from swift_ext.cli import score as command
 from tests import jobs
 from tests.support import environment
@@ -25,13 +24,10 @@ QUESTIONS, NEW_TOKENS = 4, 12
 BATCH_SIZES = (1, 4, 16)
 
 
-def _seconds(work: Callable[[], object]) -> float:
-    """Wall time on a GPU. On a CPU, the process's own time, which other work on the machine does not change."""
-    clock = time.perf_counter if torch.cuda.is_available() else time.process_time
-    began = clock()
+def quietly(work: Callable[[], object]) -> float:
+    """The seconds that a command takes, with its output hidden."""
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-        work()
-    return clock() - began
+        return timed(work)
 
 
 def _write_adapter(model: Path, folder: Path) -> Path:
@@ -62,12 +58,12 @@ def scoring(folder: Path, scale: int, repeats: int) -> dict[str, object]:
         command.main(["--fresh", *jobs.flags({**flags, "dataset": race.dataset, "json": ours})])
 
     with environment({"XDG_CACHE_HOME": folder / "cache"}):
-        _seconds(score)
-        by_size = {size: _seconds(partial(infer, size)) for size in BATCH_SIZES}
+        quietly(score)
+        by_size = {size: quietly(partial(infer, size)) for size in BATCH_SIZES}
         best = min(by_size, key=by_size.__getitem__)
-        ratios = [_seconds(partial(infer, best)) / _seconds(score) for _ in range(repeats)]
+        ratios = [quietly(partial(infer, best)) / quietly(score) for _ in range(repeats)]
         with environment({"SWIFT_EXT_CHAT_REUSE": 0}):
-            without_reuse = _seconds(partial(infer, best)) / _seconds(score)
+            without_reuse = quietly(partial(infer, best)) / quietly(score)
     wanted = [json.loads(line)["response"] for line in theirs.read_text().splitlines()]
     found = [row["response"] for row in json.loads(ours.read_text())["runs"][0]["replies"]]
     return {

@@ -1,20 +1,14 @@
-"""Does `swift-ext audit` find wrong labels? SmolVLM and its recipe on the SET cards, with 5% of the replies changed.
-
-Each step is a real command. One that has its output in the folder already is not run again.
-"""
+"""Does `swift-ext audit` find wrong labels? SmolVLM and its recipe on the SET cards, with 5% of the replies changed."""
 
 from __future__ import annotations
 
-import argparse
 import json
-import os
 import random
-import subprocess
-import sys
 from collections import defaultdict
-from pathlib import Path
+from collections.abc import Sequence
 
-CARDS = Path(__file__).resolve().parents[2] / "shared" / "data" / "set-cards"
+from experiments._cards import Cards
+
 CHANGED_SHARE = 0.05
 SEEDS = (0, 1, 2)
 WANTED = 0.75
@@ -35,59 +29,29 @@ def change_replies(rows: list[dict], seed: int) -> list[int]:
     return [index + 1 for index in chosen]
 
 
-class Experiment:
-    def __init__(self, cards: Path, folder: Path) -> None:
-        self.cards, self.folder = cards.resolve(), folder.resolve()
-        self.folder.mkdir(parents=True, exist_ok=True)
-
-    def swift_ext(self, *words: object) -> None:
-        command = [sys.executable, "-m", "swift_ext", *map(str, words)]
-        subprocess.run(command, cwd=self.folder, env={**os.environ, "ROOT_IMAGE_DIR": str(self.cards)}, check=True)
-
-    def true_rows(self) -> list[dict]:
-        return [json.loads(line) for line in (self.cards / "train.jsonl").read_text().splitlines()]
-
-    def train(self, name: str, rows: list[dict], seed: int) -> Path:
-        """Train the recipe on `rows`, and return the last checkpoint."""
-        dataset, last = self.folder / f"{name}.jsonl", self.folder / name / "last-checkpoint"
-        finished = self.folder / f"{name}.finished"
-        if not finished.exists():
-            dataset.write_text("".join(json.dumps(row) + "\n" for row in rows))
-            places = ["--dataset", dataset, "--output_dir", name, "--add_version", "false", "--overwrite"]
-            self.swift_ext("sft", "smolvlm_lora", *places, "--seed", seed, "--data_seed", seed, "--report_to", "none")
-            finished.touch()
-        return last.resolve()
-
-    def suspects(self, name: str) -> list[int]:
-        """The lines of a run's rows, most suspect first."""
-        result = self.folder / f"{name}.audit.json"
-        self.swift_ext("audit", name, "--json", result)
-        return [row["line"] for row in json.loads(result.read_text())["rows"]]
-
-    def score(self, checkpoints: list[Path]) -> None:
-        """Print each checkpoint's score on the test cards. `score` keeps its replies, so a second time is quick."""
-        flags = ["--dataset", self.cards / "test.jsonl", "--metric", "exact", "--json", "scores.json"]
-        self.swift_ext("score", "--adapters", *checkpoints[:-1], "--against", checkpoints[-1], *flags)
+def suspects(cards: Cards, name: str) -> list[int]:
+    """The lines of a run's rows, most suspect first."""
+    result = cards.folder / f"{name}.audit.json"
+    cards.swift_ext("audit", name, "--json", result)
+    return [row["line"] for row in json.loads(result.read_text())["rows"]]
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser("python -m experiments", description=__doc__)
-    parser.add_argument("--cards", type=Path, default=CARDS, help="the folder with train.jsonl, test.jsonl and images")
-    parser.add_argument("--output", type=Path, default=Path("output/experiments/wrong_labels"))
-    options = parser.parse_args()
-    if not (options.cards / "train.jsonl").is_file():
-        sys.exit(f"The photographs of SET cards are not in {options.cards}. Name their folder with --cards.")
-    experiment = Experiment(options.cards, options.output)
+def main(argv: Sequence[str]) -> int:
+    cards = Cards(argv, __doc__)
+
+    def train(name: str, rows: list[dict], seed: int) -> object:
+        return cards.train(name, "--dataset", cards.write(name, rows), "--seed", seed, "--data_seed", seed)
 
     changed, checkpoints = {}, []
     for seed in SEEDS:
-        rows = experiment.true_rows()
+        rows = cards.rows()
         changed[seed] = change_replies(rows, seed)
-        checkpoints.append(experiment.train(f"seed-{seed}", rows, seed))
+        checkpoints.append(train(f"seed-{seed}", rows, seed))
     # With every changed reply mended, the three seeds have the same rows.
-    checkpoints.append(experiment.train("mended", experiment.true_rows(), SEEDS[0]))
-    lists = {seed: experiment.suspects(f"seed-{seed}") for seed in SEEDS}
-    experiment.score(checkpoints)
+    mended = train("mended", cards.rows(), SEEDS[0])
+    lists = {seed: suspects(cards, f"seed-{seed}") for seed in SEEDS}
+    flags = ["--dataset", cards.cards / "test.jsonl", "--metric", "exact", "--json", "scores.json"]
+    cards.swift_ext("score", "--adapters", *checkpoints, "--against", mended, *flags)
 
     found = 0
     for seed, lines in lists.items():

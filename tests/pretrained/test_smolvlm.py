@@ -10,19 +10,17 @@ import subprocess
 import sys
 
 import pytest
-import torch
 import transformers
 from PIL import Image
 from sklearn.datasets import load_sample_image
 
-from swift_ext.families.registry import FAMILIES
 from tests import jobs
+from tests.pretrained.conftest import ONLINE
 from tests.smolvlm import ROWS, assert_as_transformers
 from tests.support import ROOT, SMOL, load, template_for
 from tests.training import Run, write_rows
 
 CARDS = ROOT.parent / "shared" / "data" / "set-cards"
-ONLINE = {"HF_HUB_OFFLINE": "0", "OMP_NUM_THREADS": str(os.cpu_count())}
 PLAIN_TRANSFORMERS = """
 import json, sys
 sys.modules["swift_ext"] = sys.modules["swift"] = sys.modules["peft"] = None
@@ -39,18 +37,6 @@ for question, image in json.loads(sys.argv[2]):
     replies.append(processor.decode(reply, skip_special_tokens=True).strip())
 print(json.dumps(replies))
 """
-
-
-@pytest.fixture(scope="module")
-def weights():
-    code = "import sys, huggingface_hub as hub; print(hub.snapshot_download(sys.argv[1], ignore_patterns='onnx/*'))"
-    command = [sys.executable, "-c", code, FAMILIES[SMOL].hub_id]
-    done = subprocess.run(command, env={**os.environ, **ONLINE}, capture_output=True, text=True)
-    if done.returncode:
-        give_up = pytest.fail if os.environ.get("REQUIRE_DOWNLOADS") else pytest.skip
-        give_up(f"SmolVLM cannot be downloaded: {done.stderr.strip().splitlines()[-1]}")
-    torch.set_num_threads(os.cpu_count())
-    return done.stdout.strip()
 
 
 @pytest.mark.parametrize("split", [False, True], ids=["unsplit", "split"])

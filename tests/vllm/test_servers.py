@@ -4,20 +4,16 @@ import json
 import os
 import re
 import shlex
-import signal
-import subprocess
 import sys
-import time
-from contextlib import contextmanager, suppress
 
 import pytest
-import requests
 
 from swift_ext.launch import swift_command
 from tests import jobs
 from tests.chat_formats import PUBLISHED, needs_templates, published, with_template
+from tests.listening import listening
 from tests.scoring import score  # noqa: F401
-from tests.support import CLIP, ROOT, WIDE, chat, checkpoint, load, mixed_rows, template_for
+from tests.support import CLIP, WIDE, chat, checkpoint, load, mixed_rows, template_for
 from tests.vllm.support import (
     ENGINE,
     TOOL,
@@ -28,40 +24,6 @@ from tests.vllm.support import (
     other_limits,
     template_under,
 )
-
-DEADLINE = 900
-
-
-@contextmanager
-def listening(command, log):
-    """Start the server, and give a function that posts to it."""
-    port = jobs.rendezvous()["MASTER_PORT"]
-    with log.open("w") as file:
-        server = subprocess.Popen(
-            [*command, "--host", "127.0.0.1", "--port", port],
-            env={**os.environ, "PYTHONPATH": str(ROOT)},
-            stdout=file,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-    url, end = f"http://127.0.0.1:{port}/v1", time.monotonic() + DEADLINE
-    try:
-        while True:
-            assert server.poll() is None and time.monotonic() < end, log.read_text()[-6000:]
-            with suppress(requests.ConnectionError):
-                requests.get(f"{url}/models", timeout=DEADLINE)
-                break
-            time.sleep(0.5)
-
-        def post(path, **body):
-            return requests.post(f"{url}/{path}", json=body, timeout=DEADLINE)
-
-        post.url = url
-        yield post
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
 
 
 def ask(post, row, name, **options):

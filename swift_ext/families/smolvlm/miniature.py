@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from tokenizers import Tokenizer
 
+from swift_ext.families.smolvlm.model import MEAN, STD
 from swift_ext.json_files import JsonObject
 
 ROLES = {"bos_token": "<|im_start|>", "eos_token": "<end_of_utterance>", "pad_token": "<|im_end|>"}
+DECODER = {"model_type": "llama", "architectures": ["VLlama3ForCausalLM"]}
 CHAT_TEMPLATE = (
     "<|im_start|>{% for turn in messages %}"
     "{% set parts = [{'text': turn.content}] if turn.content is string else turn.content %}"
@@ -29,13 +31,15 @@ def files(tokenizer: Tokenizer, text: JsonObject, vision: JsonObject) -> dict[st
             "pad_token_id": ids["pad_token_id"],
             "scale_factor": merge,
             "tie_word_embeddings": text["tie_word_embeddings"],
-            "text_config": {"model_type": "llama", "vocab_size": tokenizer.get_vocab_size(), **ids, **text},
+            "text_config": {**DECODER, "vocab_size": tokenizer.get_vocab_size(), **ids, **text},
             "vision_config": {"size": {"longest_edge": 4 * tile}, **vision},
         },
         "generation_config.json": ids,
         "preprocessor_config.json": {
             "image_processor_type": "Idefics3ImageProcessor",
             "do_image_splitting": True,
+            "image_mean": list(MEAN),
+            "image_std": list(STD),
             "max_image_size": {"longest_edge": tile},
             "size": {"longest_edge": 2 * tile},
         },

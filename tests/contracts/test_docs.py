@@ -35,7 +35,7 @@ def text_of(page):
 @cache
 def flags_of(command):
     """What a command takes. Some pass the flags that are not their own on to ms-swift."""
-    passed_to = {"check": ["sft", "rlhf"], "score": ["infer"], "audit": ["infer"]}
+    passed_to = {"check": ["sft", "rlhf"], "score": ["infer"], "audit": ["infer"], "label": ["infer"]}
     hosts = [command] if command in SWIFT_COMMANDS else passed_to.get(command, [])
     with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(SystemExit):
         main([command, "--help"])

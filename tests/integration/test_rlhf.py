@@ -169,7 +169,7 @@ def test_dpo_decodes_and_runs_the_tower_once_for_a_pair(tmp_path):
     shared, plain = both_ways(tmp_path, rows, **options)
     assert decodes(shared) - Counter([Path(WIDE).name]) == ONCE_EACH  # ms-swift prints the first row.
     assert tower_runs(shared) == ONCE_EACH
-    assert set(tower_runs(plain).values()) == {4}
+    assert set(tower_runs(plain).values()) == {2}
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,9 @@ from swift_ext.modeling.devices import send
 from swift_ext.modeling.inputs import MediaBatch, MediaItem
 from swift_ext.modeling.vision.encoder import VisionEncoder
 
+MediaName = str | MediaPlan
+"""Equal for equal media: its key, where the loader has hashed it, and else its plan."""
+
 
 class VisionStage:
     """One model's stage: the dummy image, the caches, the buckets and the scatter. Its encoder does the computing."""
@@ -99,9 +102,10 @@ class VisionStage:
         """What the encoder projects for `wanted`. With none wanted each is empty, but tied to the dummy's graph."""
         device = next(encoder.tower.parameters()).device
         lent = {} if media.tower_outputs is None else media.tower_outputs
-        names = [item.key or place for place, (item, _) in enumerate(wanted)]
-        outputs: dict[str | int, Tensor] = {}
-        unseen: dict[str | int, tuple[MediaPlan, Tensor]] = {}
+        # Equal media gets one run of the tower, even where its rows share no prefix.
+        names = [item.key or item.span.media for item, _ in wanted]
+        outputs: dict[MediaName, Tensor] = {}
+        unseen: dict[MediaName, tuple[MediaPlan, Tensor]] = {}
         for name, (item, data) in zip(names, wanted, strict=True):
             if item.key in lent:
                 outputs[name] = lent[item.key]
@@ -130,8 +134,8 @@ class VisionStage:
         return encoder.project(features, [item.span.media for item, _ in wanted])
 
     def _run_unseen(
-        self, encoder: VisionEncoder, unseen: dict[str | int, tuple[MediaPlan, Tensor]], all_ranks_calling: bool
-    ) -> dict[str | int, Tensor]:
+        self, encoder: VisionEncoder, unseen: dict[MediaName, tuple[MediaPlan, Tensor]], all_ranks_calling: bool
+    ) -> dict[MediaName, Tensor]:
         """The tower's output for each plan and its pixels."""
         plans, pixels = zip(*unseen.values(), strict=True)
         output = self._run_tower(encoder, torch.cat(pixels), plans, all_ranks_calling)

@@ -15,6 +15,7 @@ from typing import Literal
 from swift_ext import SetupError, plugin_path, redaction
 from swift_ext.config import Config
 from swift_ext.json_files import read_json
+from swift_ext.settings import ON_WORDS
 
 RESTORING_COMMANDS = ("infer", "deploy", "export")
 """These take the flags in a checkpoint's args.json by default."""
@@ -80,7 +81,16 @@ def swift_command(command: str, arguments: Sequence[str]) -> list[str]:
     restoring = (config.values("load_args") or [str(command in RESTORING_COMMANDS)])[0].lower() in ("true", "1")
     theirs = [plugin for plugin in config.values("external_plugins") if not is_our_plugin(plugin)]
     words = [*arguments, *hub_flags(arguments)] if restoring else arguments
+    _refuse_token_of_other_hub(Config.of(words))
     return [*PYTHON_MODULE, "swift_ext.bridge.launcher", command, *words, "--external_plugins", plugin_path(), *theirs]
+
+
+def _refuse_token_of_other_hub(config: Config) -> None:
+    """ms-swift would send it along when it downloads an adapter, before it has loaded the plugin."""
+    chosen = [*config.values("use_hf"), config.job_environment().get("USE_HF", "")]
+    is_hugging_face = any(each.lower() in ("1", *ON_WORDS) for each in chosen)
+    if any(token.startswith("hf_") for token in config.values("hub_token")) and not is_hugging_face:
+        raise SetupError("--hub_token is a Hugging Face token, and would be sent to ModelScope. Add --use_hf true.")
 
 
 def remember_secrets(arguments: Sequence[str]) -> None:

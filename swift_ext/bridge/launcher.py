@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import io
 import os
+import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
 
-from swift.cli.main import cli_main
-
 from swift_ext import redaction
 from swift_ext.config import Config
-from swift_ext.launch import remember_secrets
+from swift_ext.launch import PYTHON_MODULE, remember_secrets
+
+ENTRY = "swift_ext.bridge.entry"
 
 
 class _RedactedOutput(io.TextIOBase):
@@ -38,8 +39,15 @@ def main() -> None:
     sys.argv[2:] = apply_config(sys.argv[2:])
     # Otherwise torchrun would import from the working directory, which may be a downloaded checkpoint.
     os.environ["PYTHONSAFEPATH"] = "1"
+    if not {"NPROC_PER_NODE", "NNODES"} & os.environ.keys() or sys.argv[1] in ("deploy", "export"):
+        # ms-swift's launcher would only start this one process too, but import torch first.
+        sys.exit(subprocess.call([*PYTHON_MODULE, ENTRY, *sys.argv[1:]]))
+    from swift.cli.main import cli_main
+
+    # It takes the first word for itself.
+    sys.argv.insert(1, command := sys.argv[1])
     with redirect_stdout(_RedactedOutput()):
-        cli_main()
+        cli_main({command: ENTRY})
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from swift.arguments import DeployArguments, InferArguments, SftArguments
 from swift.utils import parse_args
 
 from swift_ext import Chat, SetupError
+from swift_ext.launch import swift_command
 from swift_ext.limits import Limits, write_saved
 from tests import jobs
 from tests.engines import write_adapter
@@ -106,3 +107,11 @@ def test_replies_are_not_saved_in_the_models_folder(adapter, monkeypatch):
     monkeypatch.chdir(adapter)
     with pytest.raises(SetupError, match="--result_path"):
         InferArguments(adapters=[str(adapter)], val_dataset=["rows.jsonl"])
+
+
+def test_a_hugging_face_token_is_refused_before_any_download(monkeypatch):
+    monkeypatch.delenv("USE_HF")
+    words = ["--adapters", "someone/adapter", "--hub_token", "hf_0123456789"]
+    with pytest.raises(SetupError, match="would be sent to ModelScope"):
+        swift_command("infer", words)
+    assert "--use_hf" in swift_command("infer", [*words, "--use_hf", "true"])

@@ -83,7 +83,7 @@ def convert(given: Record, aliases: Mapping[str, str]) -> Record:
     `aliases` gives ms-swift's name for each column that it knows by another, such as "images" for "image".
     """
     row = parse_table_cells(given)
-    if reviewed.is_reviewed(row) and row.get("answer") is not None:
+    if reviewed.is_reviewed(row):
         row = reviewed.as_row(row)
     row = without_nulls(parse_cells(row))
     if "__key__" in row:

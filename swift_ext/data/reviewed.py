@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from swift_ext.data.cells import from_cell
@@ -29,8 +30,14 @@ _ABSENT = object()
 
 def is_reviewed(row: Record) -> bool:
     """Whether the row is a line of such a table."""
-    has_ours = {"file", "question", "answer"} <= row.keys() and bool({"confidence", "review"} & row.keys())
-    return has_ours and not any(row.get(name) for name in ("messages", "images", "image", "videos", "video"))
+    names = {_plain(name) for name, value in row.items() if value is not None}
+    has_ours = {"file", "question", "answer"} <= names and bool({"confidence", "review"} & names)
+    return has_ours and not names & {"messages", "images", "videos"}
+
+
+def _plain(name: str) -> str:
+    """A column's name, whether it is written as shop_name or as Shop Name."""
+    return re.sub(r"[ _-]", "_", name.lower())
 
 
 def without_guards(row: Record) -> Record:
@@ -49,7 +56,9 @@ def object_in(answer: str) -> Document | None:
 def column_of(path: FieldPath) -> str:
     """The name of a field's column: its keys with dots between, after `answer.` if the name is taken."""
     name = ".".join(path)
-    is_taken = name.lower() in RESERVED or name.endswith(CONFIDENCE) or name.startswith(("answer.", "swift_ext_"))
+    is_taken = (
+        _plain(name) in RESERVED or _plain(name).endswith(CONFIDENCE) or name.startswith(("answer.", "swift_ext_"))
+    )
     return f"answer.{name}" if is_taken or not name or name != name.strip() else name
 
 
@@ -62,11 +71,18 @@ def fields_of(value: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, Any
             yield (*path, key), each
 
 
-def as_row(line: Record) -> Record:
+def as_row(given: Record) -> Record:
     """The line as a row with `messages`. Columns that the person has added stay."""
-    field_columns = [name for name in line if f"{name}{CONFIDENCE}" in line]
-    ours = {*COLUMNS, *OPTIONAL_COLUMNS, *field_columns, *(f"{name}{CONFIDENCE}" for name in field_columns)}
-    answer = _corrected(line, field_columns)
+    line = {_plain(name) if _plain(name) in RESERVED else name: value for name, value in given.items()}
+    original = object_in(_text(line.get("model_answer") or line.get("answer")))
+    before = {column_of(path): (path, value) for path, value in fields_of(original.value)} if original else {}
+    spellings, names = {_plain(column): column for column in before}, set(map(_plain, line))
+    cells = {}
+    for name in list(line):
+        if _plain(name) in spellings or _plain(name) + CONFIDENCE in names:
+            cells[name if name in before else spellings.get(_plain(name), name)] = line.pop(name)
+    ours = {*COLUMNS, *OPTIONAL_COLUMNS, *(name for name in line if _plain(name).endswith(CONFIDENCE))}
+    answer = _corrected(line, before, cells) if original else _text(line.get("answer"))
     if not answer.strip() and line.get("error"):
         raise RowError(FILTERED, f"The line has no answer, since labelling failed: {line['error']}", "Write one.")
     row = _prompt(line)
@@ -80,25 +96,24 @@ def _prompt(line: Record) -> Record:
         if not isinstance(row, dict) or not isinstance(row.get("messages"), list):
             raise RowError("bad_json", "The column prompt is not as `swift-ext label` wrote it.", "Restore the cell.")
         return dict(row)
-    row = {"messages": [{"role": "user", "content": _text(line.get("question"))}]}
+    if not (question := _text(line.get("question"))).strip():
+        raise RowError("no_question", "The line has no question.", "Restore it, or remove the line.")
+    row = {"messages": [{"role": "user", "content": question}]}
     if file := _text(line.get("file")):
         entry = {"path": file, "page": line["page"]} if line.get("page") else file
         row["videos" if kind_of(file) == "video" else "images"] = [entry]
     return row
 
 
-def _corrected(line: Record, field_columns: list[str]) -> str:
-    """The answer, with each field that was corrected in its own column."""
+def _corrected(line: Record, before: Mapping[str, tuple[FieldPath, object]], cells: Record) -> str:
+    """The answer, with each field that was corrected in its own cell. `before` has the model's fields, by column."""
     answer = _text(line.get("answer"))
-    written, original = object_in(answer), object_in(_text(line.get("model_answer")) or answer)
-    if not field_columns or original is None:
-        return answer
-    before = {column_of(path): (path, value) for path, value in fields_of(original.value)}
+    written = object_in(answer)
     now = dict(fields_of(written.value)) if written else {}
     document: Any = copy.deepcopy(written.value) if written else {}
-    for column in field_columns:
+    for column, cell in cells.items():
         path, old = before.get(column, (tuple(column.removeprefix("answer.").split(".")), _ABSENT))
-        new = _value(column, line[column], old)
+        new = _value(column, cell, old)
         if new == old or new == now.get(path, _ABSENT):
             continue
         if not written or not line.get("model_answer") or now.get(path, _ABSENT) != old:

@@ -69,7 +69,7 @@ class LineWriter:
             is_plain = is_plain and len(media) == 1 and is_named and not entry.options
             if self.template.preparer.untagged == "{tag}":
                 # Media that has no tag goes first.
-                asked["question"] = asked["question"].removeprefix(f"<{kind}>")
+                asked["question"] = asked["question"].removeprefix(f"<{kind}>") or asked["question"]
         if row.origin:
             asked["source"] = redact(str(row.origin))
         if record and not is_plain:

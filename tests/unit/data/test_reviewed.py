@@ -56,12 +56,20 @@ def test_a_correction_counts_in_either_place():
     assert reply(answer=indented, model_answer=indented, total="13") == indented.replace("12.5", "13")
 
 
+def test_a_correction_counts_under_a_tidied_header_and_without_the_confidences():
+    line = {**LINE, "total": "13"}
+    tidied = {name if name == ORIGIN_KEY else name.replace("_", " ").title(): cell for name, cell in line.items()}
+    fewer = {name: cell for name, cell in line.items() if not name.endswith("_confidence") and name != "tax"}
+    assert convert(tidied, {}) == convert(fewer, {}) == convert(line, {}) != convert(LINE, {})
+
+
 @pytest.mark.parametrize(
     ("cells", "cause"),
     [
         ({"total": "13", "answer": ANSWER.replace("12.5", "14")}, "conflicting_correction"),
         ({"total": "13", "model_answer": ""}, "conflicting_correction"),
         ({"total": "12,5"}, "bad_json"),
+        ({"question": ""}, "no_question"),
         ({"prompt": '{"messages": ['}, "bad_json"),
         ({"answer": "", "model_answer": "", "error": "[corrupt_media]"}, "filtered"),
     ],

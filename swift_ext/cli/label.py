@@ -90,6 +90,9 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     """The command's own arguments, and the words for `swift infer`."""
     given, words = parse_with_infer_flags(_parser(), argv)
     given.sources += given.dataset
+    if not given.sources and len(given.question) > 1 and os.path.exists(given.question[-1]):
+        # The folder stood right after the questions.
+        given.sources.append(given.question.pop())
     flags = flags_in(words)
     if idle := [name for name in flags if is_idle(name) and not name.startswith(("infer_backend", "vllm_"))]:
         raise SetupError(f"`swift-ext label` does not take --{idle[0]}, which would do nothing.")

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import math
 from collections.abc import Sequence
+
+LIST_FLAGS = ("--external_plugins", "--stop_words", "--custom_dataset_info", "--new_special_tokens")
+"""Those of `swift infer` that take several values."""
 
 
 def parse_with_infer_flags(
@@ -12,12 +16,14 @@ def parse_with_infer_flags(
     """The command's own arguments, and the other flags with their values, which argparse might take for its own."""
     own: list[str] = []
     others: list[str] = []
-    current = own
+    values_left = 0.0
     for word in argv:
         flag, equals, _ = word.partition("=")
         if word.startswith("--") or word in ("-h", "-o"):
-            current = own if flag in parser._option_string_actions else others
-        current.append(word)
-        if equals and word.startswith("--"):
-            current = own
+            is_own = flag in parser._option_string_actions
+            values_left = 0 if is_own or equals else math.inf if flag in LIST_FLAGS else 1
+            (own if is_own else others).append(word)
+        else:
+            (others if values_left else own).append(word)
+            values_left = max(0, values_left - 1)
     return parser.parse_intermixed_args(own), others

@@ -59,6 +59,8 @@ class LlamaCpp:
             run("llama.cpp's converter", [*converter, self.weight_type.lower(), "--outfile", str(model)])
         tower_type = "f32" if self.weight_type == "F32" else "f16"
         run("llama.cpp's converter", [*converter, tower_type, "--mmproj", "--outfile", str(projector)])
+        if missing := [path.name for path in (model, projector) if not path.is_file()]:
+            raise SetupError(f"{self.converter} has ended without writing {missing[0]}. Try a newer llama.cpp.")
 
 
 def run(name: str, command: Sequence[str]) -> None:

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from swift_ext.bridge.serving.batches import Output
 from swift_ext.bridge.serving.checkpoints import CheckpointSettings
 from swift_ext.data.in_order import RowOrError
@@ -79,7 +81,7 @@ def calibration_of(task: Questions, outputs: Outputs, judge: Judge, accuracy: fl
         if answer.error or answer.cut or question is None or not isinstance(output := outputs[question.key], Output):
             continue
         applying = [name for name in judge.names if run.tallies[name][index]]
-        confidences.append(confidence_of(output))
+        confidences.append(float(np.nan_to_num(confidence_of(output))))
         rights.append(bool(results.is_right(run, index, applying[0] if applying else None)))
         draws.append(results.draws[index])
     for error in run.failures[:MOST_NAMED]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from contextlib import suppress
 from dataclasses import dataclass
@@ -41,7 +42,12 @@ class LineWriter:
             return {**line, "error": f"[reply_cut] The reply was cut short. Raise --max_new_tokens. It began: {answer}"}
         if not answer:
             return {**line, "error": "[empty_reply] The model's reply is empty."}
-        line.update(answer=answer, confidence=confidence_of(output))
+        if not math.isfinite(confidence := confidence_of(output)):
+            return {
+                **line,
+                "error": "[not_answered] The model's probabilities are not finite. Try another --torch_dtype.",
+            }
+        line.update(answer=answer, confidence=confidence)
         if output.probabilities:
             line["probabilities"] = dict(zip(self.choices, map(rounded, output.probabilities), strict=True))
         elif document := reviewed.object_in(answer):

@@ -195,3 +195,14 @@ def test_calibration_marks_what_is_below_the_threshold_and_the_report_shows_it(l
 def test_wrong_usage_names_the_remedy(label, words, message):
     found = label(*words)
     assert found.code == 2 and message in found.err
+
+
+def test_the_folder_may_stand_after_any_flags_value(label):
+    assert len(label("--question", "Which?", "scans", *COLOURS).lines) == 3
+    assert len(label("--question", "Which?", "--seed", "1", "scans", *COLOURS).lines) == 3
+
+
+def test_an_answer_with_no_finite_probability_is_an_error(label, monkeypatch):
+    monkeypatch.setattr("swift_ext.label.lines.confidence_of", lambda _: math.nan)
+    found = label("scans", "--question", "Which?", *COLOURS)
+    assert found.code == 1 and all("not finite" in line["error"] and not line["answer"] for line in found.lines)

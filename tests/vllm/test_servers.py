@@ -105,7 +105,7 @@ def test_the_command_that_export_prints_serves_what_was_trained(name, tmp_path, 
     family = PUBLISHED.get(name, name)
     base = with_template(family, published(name)) if name in PUBLISHED else checkpoint(family)
     adapted(family, tmp_path / "lora", other_limits(family))
-    trained = {"model": str(base), "model_type": family, "system": "Be brief."}
+    trained = {"model": str(base), "model_type": family, "system": "Be brief.", "swift_version": "4.6.0"}
     (tmp_path / "lora" / "args.json").write_text(json.dumps({**trained, "enable_thinking": False}))
     merged = tmp_path / "my export"
     log = jobs.job("export", folder=tmp_path, adapters=tmp_path / "lora", merge_lora=True, output_dir=merged).log

@@ -11,10 +11,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
 from huggingface_hub import snapshot_download
 
 from benchmarks import models, workloads
-from benchmarks.training import DTYPE, JOB, SHARED_ROWS, summary
+from benchmarks.training import DEVICE, DTYPE, JOB, SHARED_ROWS, summary, timed
 from swift_ext.modeling.speedups.allocator import keep_freed_memory
 from tests import jobs
 
@@ -35,14 +36,11 @@ def against_trl(folder: Path, scale: int, repeats: int) -> dict[str, object]:
 
     def ours() -> float:
         shutil.rmtree(folder / "features", ignore_errors=True)
-        options = {**JOB, "callbacks": None, "external_plugins": None, "num_train_epochs": EPOCHS, "packing": True}
-        options.update(
-            dataloader_num_workers=1, model=weights(), dataset=dataset, output_dir=folder / "out", max_length=2048
-        )
+        options = {**JOB, "callbacks": "run_timer", "num_train_epochs": EPOCHS, "packing": True}
+        options.update(model=weights(), dataset=dataset, output_dir=folder / "out", max_length=2048)
         env = {"MAX_NUM": 1, "SWIFT_EXT_SHARE_PREFIX": SHARED_ROWS, "SWIFT_EXT_FEATURE_CACHE": folder / "features"}
-        jobs.job("sft", folder=folder, env=env, deadline=3600, **options)
-        lines = map(json.loads, (folder / "out" / "logging.jsonl").read_text().splitlines())
-        return float([line["train_runtime"] for line in lines if "train_runtime" in line][-1])
+        jobs.job("sft", folder=folder, env={**env, "BENCH_RESULT": result}, deadline=3600, **options)
+        return json.loads(result.read_text())
 
     def trl(size: int) -> float:
         subprocess.run([sys.executable, "-m", __name__, dataset, str(size), result], check=True, capture_output=True)
@@ -59,13 +57,15 @@ def against_trl(folder: Path, scale: int, repeats: int) -> dict[str, object]:
 
 
 def train_with_trl(rows: Path, size: int) -> float:
-    """The seconds of `train()`, as the trainer logs them."""
+    """The seconds of `train()`."""
     from datasets import Dataset, Image, List
     from peft import LoraConfig
     from transformers import AutoModelForImageTextToText, AutoProcessor
     from trl import SFTConfig, SFTTrainer
 
     keep_freed_memory()
+    if DEVICE == "cpu":
+        torch.set_num_threads(1)
     records = []
     for row in map(json.loads, rows.read_text().splitlines()):
         question, answer = row["messages"]
@@ -78,7 +78,7 @@ def train_with_trl(rows: Path, size: int) -> float:
         gradient_accumulation_steps=len(records) // size,
         gradient_checkpointing=False,
         bf16=DTYPE.itemsize == 2,
-        dataloader_num_workers=1,
+        dataloader_num_workers=JOB["dataloader_num_workers"],
         max_length=None,
         save_strategy="no",
         report_to="none",
@@ -90,7 +90,7 @@ def train_with_trl(rows: Path, size: int) -> float:
         processing_class=AutoProcessor.from_pretrained(weights(), do_image_splitting=False),
         peft_config=LoraConfig(r=models.LORA_RANK, target_modules=r".*text_model.*_proj"),
     )
-    return trainer.train().metrics["train_runtime"]
+    return timed(trainer.train)
 
 
 if __name__ == "__main__":

@@ -116,6 +116,18 @@ class RlhfTimer(Timer):
         super().on_epoch_end(*arguments, **keywords)
 
 
+class RunTimer(TrainerCallback):
+    """Writes the seconds of all epochs, with no warming up."""
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        if not torch.cuda.is_available():
+            torch.set_num_threads(1)
+        self.began = _now()
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        Path(os.environ["BENCH_RESULT"]).write_text(json.dumps(_now() - self.began))
+
+
 class Checksum(ORM):
     """A reward that differs from completion to completion."""
 
@@ -126,7 +138,7 @@ class Checksum(ORM):
         return [zlib.crc32(text.encode()) / 2**32 for text in completions]
 
 
-callbacks_map.update(timer=Timer, rlhf_timer=RlhfTimer)
+callbacks_map.update(timer=Timer, rlhf_timer=RlhfTimer, run_timer=RunTimer)
 orms["checksum"] = Checksum
 # The peer's template holds the real vocabulary's id as a constant.
 Qwen2VLTemplate.image_token_id = int(os.environ.get("BENCH_IMAGE_TOKEN", Qwen2VLTemplate.image_token_id))

@@ -29,7 +29,10 @@ def install():
     # Each of these would cost more than a test: a process to inspect a model class, many collections of garbage, and
     # the text of every token of the vocabulary at every place.
     registry._run_in_subprocess = lambda inspect: inspect()
-    LogprobsProcessor._decode_rows = lambda self, ids, context: [""] * ids.size
+    decode = LogprobsProcessor._decode_rows
+    LogprobsProcessor._decode_rows = lambda self, ids, context: (
+        decode(self, ids, context) if ids.size < 100 else [""] * ids.size
+    )
     gc.collect = lambda generation=2: 0
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     torch.ops._C.compute_slot_mapping_kernel_impl = slots_without_cache

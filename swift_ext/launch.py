@@ -25,6 +25,8 @@ CACHE_REMEDY = (
 )
 PYTHON_MODULE = (sys.executable, "-Pm" if sys.version_info >= (3, 11) else "-m")
 """With -P, Python imports nothing from the working directory, which may be a downloaded checkpoint."""
+DEPRECATED_ON_IMPORT = "`torch.jit.script` is deprecated"
+"""How a warning of torch's starts, which importing ms-swift sets off."""
 EVENT_MARK = "\x1eswift-ext "
 
 

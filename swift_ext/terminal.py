@@ -23,6 +23,11 @@ NOISE = re.compile(
     r"trust_remote_code=True|tokenizer has new PAD/BOS/EOS|`torch_dtype` is deprecated|mtime may not be reliable"
 )
 """Warnings of the libraries that a sound job gets too, and that no user can act on."""
+CHATTER = re.compile(
+    r"Successfully imported|rank: |Setting |Because |Global seed|(Start|End) time of|[\w.]+: (\S+|`.*`)$"
+)
+"""The starts of ms-swift's lines that only repeat a setting."""
+NOISY_LOGGERS = ("swift", "transformers.configuration_utils", "transformers.modeling_utils")
 WORKER_TRACEBACK = re.compile(r"Caught \w+ in DataLoader worker.*\n[\w.]+Error: ", re.DOTALL)
 
 
@@ -38,7 +43,18 @@ def attach() -> None:
         for name, level in (("swift_ext", logging.INFO), ("swift", logging.WARNING), ("transformers", logging.WARNING)):
             logging.getLogger(name).addHandler(_ToLauncher(level))
     elif not settings.verbose():
+        hide_noise()
         logging.getLogger("swift").addFilter(_is_worth_reading)
+
+
+def hide_noise() -> None:
+    """Drop the libraries' warnings that a sound job gets too."""
+    for name in NOISY_LOGGERS:
+        logging.getLogger(name).addFilter(_is_no_noise)
+
+
+def _is_no_noise(record: logging.LogRecord) -> bool:
+    return not NOISE.search(record.getMessage())
 
 
 def say(text: str) -> None:
@@ -60,8 +76,8 @@ def _is_worth_reading(record: logging.LogRecord) -> bool:
         return True
     message = record.getMessage()
     if record.levelno >= logging.WARNING:
-        return not NOISE.search(message)
-    return len(message) <= LONGEST_INFO and "\n" not in message
+        return _is_no_noise(record)
+    return len(message) <= LONGEST_INFO and "\n" not in message and not CHATTER.match(message)
 
 
 def _report_failure(

@@ -47,17 +47,16 @@ def packing_and_sharing(
 def _packing(options: Options, batch_size: int, sizes: Sequence[RowSize], packs: int) -> PackingSummary:
     padding = 0 if options.turns else _padding(sizes, batch_size, options.seed)
     share = padding / (padding + sum(sum(size.lengths) for size in sizes))
-    leaves, puts = ("leaves", "puts") if options.packing else ("would leave", "put")
+    puts = "puts" if options.packing else "would put"
     rows = len(options.turns or sizes)
     count = "1 pack" if packs == 1 else f"{packs:,} packs"
     if options.streaming:
         count = f"about {count}"
-    summary = (
-        f"Batches of {batch_size} hold {padding:,} padding tokens ({share:.1%} of all). "
-        f"--packing {leaves} none, and {puts} {rows:,} rows in {count} of up to {options.capacity:,} tokens"
-    )
+    summary = f"--packing {puts} {rows:,} rows in {count} of up to {options.capacity:,} tokens"
     if options.ranks > 1:
         summary += f", for {options.ranks} ranks"
+    if padding:
+        summary += f". Without it, batches of {batch_size} hold {padding:,} padding tokens ({share:.1%} of all)"
     return PackingSummary(
         enabled=options.packing, batch_size=batch_size, padding=padding, packs=packs, summary=f"{summary}."
     )

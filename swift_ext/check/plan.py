@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from itertools import combinations, product
-
-import numpy as np
 
 from swift_ext.bridge.training.costs import accumulation, describe_step
 from swift_ext.check.estimate import Estimate
@@ -73,7 +72,7 @@ def plan(estimate: Estimate, card_gb: float | None) -> Plan:
     lines = {
         "Steps": f"{_steps(estimate)}, on {gpus}.",
         "Memory": _memory(estimate),
-        "Time": f"Computed, not measured: {estimate.flops:.2g} FLOPs, or {_hours(fastest)} to {_hours(slowest)} hours "
+        "Time": f"Computed, not measured: {estimate.flops:.2g} FLOPs, or {_durations(fastest, slowest)} "
         f"at {RATES[0] / 1e12:.0f} to {RATES[1] / 1e12:.0f} TFLOP/s for each GPU.",
     }
     fits = change = None
@@ -96,18 +95,25 @@ def _steps(estimate: Estimate) -> str:
 
 
 def _memory(estimate: Estimate) -> str:
-    parts = ", ".join(f"{name} {size / GIGABYTE:.1f}" for name, size in asdict(estimate.memory).items())
+    sizes = {name: round(size / GIGABYTE, 1) for name, size in asdict(estimate.memory).items()}
+    parts = ", ".join(f"{name} {size}" for name, size in sizes.items() if size)
     sentence = (
-        f"Computed, not measured: {estimate.memory.total / GIGABYTE:.1f} GB on each GPU at the largest batch, "
-        f"of {estimate.largest.tokens:,} tokens ({parts})."
+        f"Computed, not measured: {max(estimate.memory.total / GIGABYTE, 0.1):.1f} GB on each GPU at the largest "
+        f"batch, of {estimate.largest.tokens:,} tokens"
     )
+    sentence += f" ({parts})." if parts else "."
     if estimate.args.gradient_checkpointing and estimate.activation_bytes is None:
         sentence += " Training fills spare memory to recompute less."
     return sentence
 
 
-def _hours(hours: float) -> str:
-    return f"{hours:,.0f}" if hours >= 10 else np.format_float_positional(hours, 2, fractional=False, trim="-")
+def _durations(fastest: float, slowest: float) -> str:
+    """A range of hours, in the unit that suits it."""
+    if slowest * 60 < 1:
+        return "under a minute"
+    if slowest < 2:
+        return f"{math.ceil(fastest * 60)} to {math.ceil(slowest * 60)} minutes"
+    return f"{fastest:,.1f} to {slowest:,.1f} hours"
 
 
 def _needs(estimate: Estimate) -> str:

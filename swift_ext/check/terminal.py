@@ -38,17 +38,18 @@ def facts(found: Findings) -> Iterator[tuple[str, str]]:
     depth = "Everything was decoded." if found.decoded else "Only headers were read; see --decode."
     yield "Model", f"{found.model_type}, max_length {found.max_length}. {depth}"
     if found.lengths:
-        tokens = "{total:,} in all: {text:,} text, {image:,} image, {video:,} video."
+        kinds = [f"{found.tokens[kind]:,} {kind}" for kind in ("text", "image", "video") if found.tokens[kind]]
+        tokens = f"{found.tokens['total']:,} in all: {', '.join(kinds)}."
         if found.tokens["supervised"]:
-            tokens += " {supervised:,} take a loss."
-        yield "Tokens", tokens.format(**found.tokens)
+            tokens += f" {found.tokens['supervised']:,} take a loss."
+        yield "Tokens", tokens
         yield "Lengths", "From {min:,} to {max:,}; median {median:,}, 95th percentile {p95:,}.".format(**found.lengths)
     for split, shares in found.files.items():
         if shares:
             yield "Files", f"For {split}, {describe_shares(shares)}."
     if found.packing:
         yield "Packing", found.packing["summary"]
-    if found.sharing:
+    if found.sharing and (found.sharing["saved"] or found.sharing["more_with_media_first"]):
         yield "Sharing", found.sharing["summary"]
     if found.plan:
         yield from found.plan.lines.items()

@@ -5,6 +5,10 @@ from __future__ import annotations
 import logging
 import os
 import sys
+import warnings
+
+from swift_ext.launch import DEPRECATED_ON_IMPORT
+from swift_ext.terminal import hide_noise
 
 
 def quieten(*, keep_warnings: bool = False) -> None:
@@ -16,7 +20,7 @@ def quieten(*, keep_warnings: bool = False) -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
-    # ms-swift warns that a checkpoint's code will run, and for these models none does.
-    logging.getLogger("swift").addFilter(lambda record: "trust_remote_code=True" not in str(record.msg))
+    hide_noise()
+    warnings.filterwarnings("ignore", DEPRECATED_ON_IMPORT, FutureWarning)
     if not (logger := logging.getLogger("swift_ext")).handlers:
         logger.addHandler(logging.StreamHandler() if keep_warnings else logging.NullHandler())

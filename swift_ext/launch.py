@@ -7,15 +7,15 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 from typing import Literal
 
 from swift_ext import SetupError, plugin_path, redaction
 from swift_ext.config import Config
-from swift_ext.json_files import read_json
 from swift_ext.settings import ON_WORDS
+from swift_ext.json_files import JsonObject, read_json
 
 RESTORING_COMMANDS = ("infer", "deploy", "export")
 """These take the flags in a checkpoint's args.json by default."""
@@ -37,6 +37,8 @@ class Mode(str, Enum):
     """The launcher reads the output, and shows a part of it or all."""
     DIRECT = "direct"
     """The job writes to the terminal itself, as an interactive one must."""
+    CALLED = "called"
+    """`swift_ext.api` shows all of the output, and takes a failure as an event."""
 
 
 @dataclass(frozen=True)
@@ -44,16 +46,19 @@ class Event:
     """A message from a relayed job to the launcher.
 
     It travels as a marked line of the job's output, the one channel that ms-swift and torchrun both pass on.
-    `error` is a fault whose message says all, and `crash` one whose traceback may matter.
+    `error` is a fault whose message says all, and `crash` one whose traceback may matter. `step` has the figures
+    of one step as its data, `checkpoint` the result's path, and the `error` of a row that error's fields.
     """
 
-    kind: Literal["say", "output_dir", "error", "crash"]
+    kind: Literal["say", "output_dir", "step", "checkpoint", "wrote", "finished", "error", "crash"]
     text: str
+    data: JsonObject = field(default_factory=dict)
 
     def send(self) -> None:
-        text = self.text if self.kind == "output_dir" else redaction.redact(self.text)
+        text = self.text if self.kind in ("output_dir", "wrote") else redaction.redact(self.text)
+        payload = json.dumps({"kind": self.kind, "text": text, "data": self.data})
         with suppress(OSError):
-            os.write(2, f"{EVENT_MARK}{json.dumps({'kind': self.kind, 'text': text})}\n".encode())
+            os.write(2, f"{EVENT_MARK}{payload}\n".encode())
 
     @classmethod
     def split(cls, line: str) -> tuple[str, Event | None]:

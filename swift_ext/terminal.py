@@ -37,9 +37,9 @@ def attach() -> None:
     tolerate_lost_output()
     if not settings.launch_mode():
         return
-    relayed = settings.launch_mode() == Mode.RELAYED
-    sys.excepthook = partial(_report_failure, relayed)
-    if relayed:
+    mode = Mode(settings.launch_mode())
+    sys.excepthook = partial(report_failure, mode)
+    if mode == Mode.RELAYED:
         for name, level in (("swift_ext", logging.INFO), ("swift", logging.WARNING), ("transformers", logging.WARNING)):
             logging.getLogger(name).addHandler(_ToLauncher(level))
     elif not settings.verbose():
@@ -80,16 +80,35 @@ def _is_worth_reading(record: logging.LogRecord) -> bool:
     return len(message) <= LONGEST_INFO and "\n" not in message and not CHATTER.match(message)
 
 
-def _report_failure(
-    relayed: bool, kind: type[BaseException], error: BaseException, trace: TracebackType | None
-) -> None:
+def report_failure(mode: Mode, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    """Report the error that ends this process: in one message if the user can mend it, and else with its traceback."""
     plain = explain(error)
-    if relayed or not plain or settings.verbose():
+    if not plain and mode != Mode.DIRECT and _is_about_flags(error):
+        plain = str(error)
+    if mode == Mode.RELAYED or not plain or settings.verbose():
         print(redact("".join(traceback.format_exception(kind, error, trace))), end="", file=sys.stderr)
-    if relayed:
-        (Event("error", plain) if plain else Event("crash", f"{kind.__name__}: {error}")).send()
+    if mode == Mode.DIRECT:
+        if plain:
+            print(f"swift-ext: {plain}", file=sys.stderr)
     elif plain:
-        print(f"swift-ext: {plain}", file=sys.stderr)
+        Event("error", plain, _row_fields(error)).send()
+    else:
+        Event("crash", f"{kind.__name__}: {error}").send()
+
+
+def _is_about_flags(error: BaseException) -> bool:
+    """Whether ms-swift has refused the flags or their model, which it does with built-in errors."""
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__))
+    return isinstance(error, AssertionError | OSError | ValueError) and "parse_args_into_dataclasses" in callers
+
+
+def _row_fields(error: BaseException) -> dict[str, str]:
+    """What rebuilds a row's error in another process. Empty for any other."""
+    if not isinstance(error, RowError):
+        return _row_fields(error.__cause__) if error.__cause__ and not isinstance(error, SetupError) else {}
+    fields = {"cause": error.cause, "detail": WORKER_TRACEBACK.sub("", error.detail).strip(), "remedy": error.remedy}
+    fields["origin"] = str(error.origin or "")
+    return {name: redact(text) for name, text in fields.items()}
 
 
 def explain(error: BaseException) -> str | None:

@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     command, *words = (sys.argv[1:] if argv is None else argv) or [""]
     try:
-        return _dispatch(command, words)
+        return dispatch(command, words)
     except (SetupError, RowError) as error:
         print(f"swift-ext: {error}", file=sys.stderr)
         return 2
@@ -44,7 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _end_by(signal.SIGINT)
 
 
-def _dispatch(command: str, words: list[str]) -> int:
+def dispatch(command: str, words: list[str], from_python: bool = False) -> int:
+    """Run one command, and raise what is wrong with it. For a caller in Python, a job reports by events."""
     wants_help = bool({"-h", "--help"} & set(words))
     if command in ("-h", "--help"):
         print(usage.OVERVIEW)
@@ -61,7 +62,9 @@ def _dispatch(command: str, words: list[str]) -> int:
         if not wants_help:
             refuse_windows()
             tolerate_lost_output()
-        return _run(command, words) if command in SWIFT_COMMANDS else _run_own(command, words, wants_help)
+        if command in SWIFT_COMMANDS:
+            return _run(command, words, from_python)
+        return _run_own(command, words, wants_help)
     elif command == "megatron":
         raise SetupError("Megatron is not supported. Use `swift-ext sft --deepspeed zero3`.")
     else:
@@ -70,13 +73,13 @@ def _dispatch(command: str, words: list[str]) -> int:
     return 0
 
 
-def _run(command: str, words: list[str]) -> int:
+def _run(command: str, words: list[str], from_python: bool) -> int:
     from swift_ext.cli import gguf, job
 
     if command == "export" and gguf.is_asked_for(words):
         with killing_children_at_signal():
             return gguf.main(words)
-    return job.run(command, words)
+    return job.run(command, words, from_python)
 
 
 def _run_own(command: str, words: list[str], wants_help: bool) -> int:

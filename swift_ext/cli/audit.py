@@ -24,7 +24,7 @@ No data is changed.
 exit status: 0 once ranked, 1 if no row could be, 2 for wrong usage"""
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "swift-ext audit",
         usage="%(prog)s (RUN | (--adapters CHECKPOINT | --model MODEL) --dataset FILE...) [FLAGS]",
@@ -70,7 +70,7 @@ def main(argv: Sequence[str]) -> int:
 
 def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     """The command's own arguments, and the words for `swift infer`."""
-    given, words = parse_with_infer_flags(_parser(), argv)
+    given, words = parse_with_infer_flags(make_parser(), argv)
     if idle := [name for name in flags_in(words) if is_idle(name)]:
         raise SetupError(f"`swift-ext audit` does not take --{idle[0]}, which would do nothing.")
     return given, words

@@ -22,7 +22,7 @@ With rlhf_type in the config or the flags, rows are read as `swift rlhf` reads t
 exit status: 0 if every row can be trained on and the job fits, 1 if not, 2 for wrong usage"""
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "swift-ext check",
         usage="%(prog)s [CONFIG.yaml] [TRAINING FLAGS] [--gpus N] [--gpu_memory GB] [--decode] [--report FILE] ...",
@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = _parser()
+    parser = make_parser()
     options, words = parser.parse_known_args(argv)
     if not words:
         raise SetupError(f"Give a config, or --model and --dataset.\n\n{parser.format_help()}")

@@ -9,7 +9,7 @@ from pathlib import Path
 from swift_ext.outputs import add_overwrite_flag
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "swift-ext convert", description="Write rows from the files of a labelling tool.", allow_abbrev=False
     )
@@ -41,10 +41,15 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(argv: Sequence[str]) -> int:
-    options = _parser().parse_args(argv)
+def run(argv: Sequence[str]) -> list[Path]:
+    """Convert, and return the files written."""
+    options = make_parser().parse_args(argv)
 
     from swift_ext.convert.run import convert
 
-    convert(options)
+    return convert(options)
+
+
+def main(argv: Sequence[str]) -> int:
+    run(argv)
     return 0

@@ -6,11 +6,11 @@ import argparse
 import json
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from swift_ext import settings
 from swift_ext.cli import machine, process, recipes, usage
-from swift_ext.cli.relay import Relay
+from swift_ext.cli.relay import Relay, RelayToPython
 from swift_ext.config import Config
 from swift_ext.errors import SetupError
 from swift_ext.forms import ReplyForm, add_form_flags
@@ -21,7 +21,7 @@ OWN_FLAGS = {"--verbose": "SWIFT_EXT_VERBOSE", "--overwrite": "SWIFT_EXT_OVERWRI
 """ms-swift lacks these, so they reach the job as variables. `deploy` has its own --verbose, and replaces nothing."""
 
 
-def run(command: str, words: Sequence[str]) -> int:
+def run(command: str, words: Sequence[str], from_python: bool = False) -> int:
     """Run `swift COMMAND`, and return its exit status."""
     training = command in TRAINING_COMMANDS
     own_flags = OWN_FLAGS if command != "deploy" else {}
@@ -37,31 +37,41 @@ def run(command: str, words: Sequence[str]) -> int:
     # torchrun adds a traceback of its own to any failure, so several ranks are always relayed.
     relayed = training or (command == "infer" and bool({"NPROC_PER_NODE", "NNODES"} & set(variables)))
     line = swift_command(command, arguments)
+    unrelayed = Mode.CALLED if from_python else Mode.DIRECT
     environment = {
         **os.environ,
         **switches,
         "PYTHONUNBUFFERED": "1",
-        "SWIFT_EXT_LAUNCH_MODE": (Mode.RELAYED if relayed else Mode.DIRECT).value,
+        "SWIFT_EXT_LAUNCH_MODE": (Mode.RELAYED if relayed else unrelayed).value,
     }
     verbose = settings.switch("SWIFT_EXT_VERBOSE", {**variables, **switches}.get("SWIFT_EXT_VERBOSE", ""))
     # A row's text may hold characters that the terminal's encoding lacks.
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         reconfigure(errors="backslashreplace")
-    for name, value in config.variables.items():
-        if value is not None and os.environ.get(name, value) != value:
-            print(f"Warning: {name} is set in the shell, which overrides the config.", flush=True)
+    # Only the caller can tell its keywords from its shell's variables.
+    for warning in () if from_python else override_warnings(config):
+        print(warning, flush=True)
     if not relayed:
         return process.run(line, environment, read=None)
     # Nodes may share the output folder.
     node = variables.get("NODE_RANK", "0")
-    relay = Relay(sys.stdout, verbose, "swift-ext.log" if node == "0" else f"swift-ext-node{node}.log")
-    print(f"Starting `swift {command}`.", flush=True)
+    kind = RelayToPython if from_python else Relay
+    relay = kind(sys.stdout, verbose, "swift-ext.log" if node == "0" else f"swift-ext-node{node}.log")
+    if not from_python:
+        print(f"Starting `swift {command}`.", flush=True)
     status = None
     try:
         status = process.run(line, environment, relay.read)
         return status
     finally:
         relay.finish(status)
+
+
+def override_warnings(config: Config, apart_from: Collection[str] = ()) -> Iterator[str]:
+    """A warning for each of the config's variables that the shell gives another value."""
+    for name, value in config.variables.items():
+        if value is not None and os.environ.get(name, value) != value and name not in apart_from:
+            yield f"Warning: {name} is set in the shell, which overrides the config."
 
 
 def _take_switches(words: Sequence[str], flags: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:

@@ -28,7 +28,7 @@ exit status: 0 once labelled, 1 if every row failed, 2 for wrong usage"""
 MOST_FAILURES = 10
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "swift-ext label",
         usage="%(prog)s (FOLDER --question TEXT | ROWS) (--adapters CHECKPOINT | --model MODEL) --output FILE [FLAGS]",
@@ -88,7 +88,7 @@ def main(argv: Sequence[str]) -> int:
 
 def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     """The command's own arguments, and the words for `swift infer`."""
-    given, words = parse_with_infer_flags(_parser(), argv)
+    given, words = parse_with_infer_flags(make_parser(), argv)
     given.sources += given.dataset
     if not given.sources and len(given.question) > 1 and os.path.exists(given.question[-1]):
         # The folder stood right after the questions.

@@ -53,7 +53,7 @@ def killing_children_at_signal() -> Iterator[None]:
     """For a command that starts jobs by itself, and keeps nothing of an unfinished one."""
 
     def kill(number: int, frame: FrameType | None) -> NoReturn:
-        _send(psutil.Process().children(recursive=True), signal.SIGKILL)
+        send(psutil.Process().children(recursive=True), signal.SIGKILL)
         raise Stopped(number)
 
     with _handling_signals(kill):
@@ -82,15 +82,16 @@ def _stop(launcher: subprocess.Popen[bytes]) -> None:
         everything = psutil.Process(launcher.pid).children(recursive=True)
         # Loader workers get no signal yet: a trainer that ends in good order would take their end for a fault.
         if leaders := psutil.Process(launcher.pid).children():
-            _send(leaders, signal.SIGTERM)
+            send(leaders, signal.SIGTERM)
             launcher.send_signal(signal.SIGCONT)
             launcher.wait(GRACE_SECONDS)
-    _send(everything, signal.SIGKILL)
+    send(everything, signal.SIGKILL)
     launcher.kill()
     launcher.wait()
 
 
-def _send(processes: Sequence[psutil.Process], number: signal.Signals) -> None:
+def send(processes: Sequence[psutil.Process], number: signal.Signals) -> None:
+    """Signal those of `processes` that still run."""
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.send_signal(number)

@@ -23,7 +23,7 @@ Other flags are those of `swift infer`, such as --max_new_tokens, --system, --to
 exit status: 0 once scored, 1 if every row of a run failed or --no_worse_than is not shown, 2 for wrong usage"""
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "swift-ext score",
         usage="%(prog)s (--adapters CHECKPOINT... | --model MODEL... | --predictions FILE... | --endpoint URL) "
@@ -68,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = _parser()
+    parser = make_parser()
     given, words = parser.parse_known_args(argv)
     refuse_idle_flags(words)
     if not given.dataset or not (given.adapters or given.model or given.predictions or given.endpoint):

@@ -9,7 +9,7 @@ from pathlib import Path
 from swift_ext.outputs import add_overwrite_flag
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "swift-ext split",
         description="Write FILE.train.jsonl and FILE.val.jsonl. All rows about one image, clip or document, or about "
@@ -32,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str]) -> int:
-    options = _parser().parse_args(argv)
+    options = make_parser().parse_args(argv)
 
     from swift_ext.data.split import split
 

@@ -18,8 +18,8 @@ from swift_ext.outputs import OutputFile
 READERS = {"coco": coco.read, "folders": folders.read, "label-studio": label_studio.read, "yolo": yolo.read}
 
 
-def convert(options: argparse.Namespace) -> None:
-    """Convert one dataset, and say what was left out or changed."""
+def convert(options: argparse.Namespace) -> list[Path]:
+    """Convert one dataset, say what was left out or changed, and return the files written."""
     if not os.path.exists(options.source):
         raise SetupError(f"There is no {options.source}.")
     if options.images and not options.images.is_dir():
@@ -48,6 +48,7 @@ def convert(options: argparse.Namespace) -> None:
         boxes = sum(len(row["objects"]["bbox"]) for row in rows[split] if "objects" in row)
         with_boxes = f" with {boxes:,} boxes" if boxes else ""
         print(f"Wrote {len(rows[split]):,} rows{with_boxes} to {file.path}.")
+    return [file.path for file in claimed.values()]
 
 
 def _default_output(source: Path) -> Path:

@@ -10,9 +10,10 @@ import base64
 import json
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
+import datasets
 import pyarrow as pa
 from datasets import Features
 from datasets.features.features import register_feature
@@ -76,3 +77,21 @@ with warnings.catch_warnings():
 
 def features(columns: Iterable[str]) -> Features:
     return Features({name: Verbatim() for name in columns})
+
+
+def without_decoding(
+    dataset: datasets.Dataset | datasets.IterableDataset,
+) -> datasets.Dataset | datasets.IterableDataset:
+    """The dataset, with its images and videos as the files that it holds or names."""
+    for column, feature in dataset.features.items():
+        if (undecoded := _undecoded(feature)) != feature:
+            dataset = dataset.cast_column(column, undecoded)
+    return dataset
+
+
+def _undecoded(feature: Any) -> Any:
+    if isinstance(feature, datasets.Image | datasets.Video):
+        return type(feature)(decode=False)
+    if isinstance(feature, dict):
+        return {name: _undecoded(each) for name, each in feature.items()}
+    return replace(feature, feature=_undecoded(feature.feature)) if isinstance(feature, datasets.List) else feature

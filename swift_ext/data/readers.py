@@ -16,7 +16,7 @@ from collections.abc import Iterable
 from itertools import chain, groupby, islice
 from typing import Any, TextIO
 
-from swift_ext.data.records import FORMATS, TAR_SUFFIXES, FileError, Outcomes, Record
+from swift_ext.data.records import FORMATS, INDEXED_SUFFIX, TAR_SUFFIXES, FileError, Outcomes, Record
 from swift_ext.errors import ORIGIN_KEY, Origin, RowError
 from swift_ext.nesting import check_nesting, too_deep
 
@@ -96,7 +96,7 @@ def _json(path: str, text: TextIO) -> Outcomes:
 
 
 def _lines(path: str, lines: Iterable[str]) -> Outcomes:
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(lines, 0 if path.endswith(INDEXED_SUFFIX) else 1):
         if not (line := line.strip(_SPACE)):
             continue
         origin = Origin(path, number)

@@ -21,6 +21,8 @@ KEPT_SOLUTION = "__#solution"
 """ms-swift's copy of the column `solution`, which outlives the original's becoming the reply."""
 
 TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+INDEXED_SUFFIX = ".indexed.jsonl"
+"""Ends a file of rows that came from memory. They count from 0, as they did there."""
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 SUFFIXES = (*TEXT_SUFFIXES, *(f"{each}.gz" for each in TEXT_SUFFIXES), ".parquet", *TAR_SUFFIXES)
 FORMATS = "JSONL, JSON, CSV or TSV (each also as .gz), Parquet, or a WebDataset .tar"

@@ -8,6 +8,7 @@ import pytest
 
 EXPORTED = {
     "swift_ext": "Chat RowError SetupError build_miniature plugin_path register",
+    "swift_ext.api": "Labels Report Run audit check convert export infer label pt rlhf score sft split",
     "swift_ext.media": "ImageHeader digest image_header read_frames read_image resolve video_header",
 }
 SIGNATURES = {

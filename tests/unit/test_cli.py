@@ -103,6 +103,8 @@ def test_recipes_are_listed_written_out_and_taken_by_name(run):
     listed = {line.split()[0]: line for line in run("recipes")[1].splitlines() if line}
     assert {path.stem for path in ROOT.glob("configs/*.yaml")} <= set(listed)
     assert "rlhf" in listed["keye_vl_dpo"] and "LoRA on images" in listed["keye_vl_lora_image"]
+    names = list(listed)
+    assert names.index("qwen3_vl_image") < names.index("keye_vl_dpo") < names.index("+qlora") < names.index("demo")
 
     text = (ROOT / "configs" / "keye_vl_qlora.yaml").read_text()
     assert run("init", "keye_vl_qlora")[0] == 0 and Path("keye_vl_qlora.yaml").read_text() == text
@@ -111,6 +113,22 @@ def test_recipes_are_listed_written_out_and_taken_by_name(run):
 
     assert text in run("sft", "keye_vl_qlora", "--dataset", "mine.jsonl")[1]
     assert "edited: true" in run("sft", "keye_vl_qlora.yaml")[1]
+
+
+def test_a_recipe_combines_with_methods(run):
+    def combined(name):
+        return Config.of(recipes.resolved([name, "--dataset", "mine.jsonl"]))
+
+    plain, quantised = combined("qwen3_vl_image"), combined("qwen3_vl_image+qlora")
+    added = {"quant_method": ("bnb",), "quant_bits": ("4",), "output_dir": ("output/qwen3_vl_image+qlora",)}
+    assert quantised.flags == {**plain.flags, **added, "learning_rate": ("0.0001",)}
+    assert quantised.variables == plain.variables
+    for name in ("qwen3_vl_video+full+zero3", "qwen3_vl_video+zero3+full"):
+        sharded = combined(name)
+        assert sharded.values("torch_dtype") == ["bfloat16"] and sharded.values("tuner_type") == ["full"]
+        assert "lora_rank" not in sharded.flags and "SWIFT_EXT_FEATURE_CACHE" not in sharded.variables
+    assert "swift-ext rlhf smolvlm_lora+dpo.yaml" in run("init", "smolvlm_lora+dpo")[1]
+    assert combined("smolvlm_lora+dpo.yaml").flags == combined("smolvlm_lora+dpo").flags
 
 
 @pytest.mark.parametrize("name", ["Job.YAML", "job.Yml", "job.JSON"])
@@ -125,6 +143,11 @@ def test_a_configs_suffix_may_be_in_capitals(name, run):
         (["train"], "There is no command 'train'"),
         (["sft"], "--lora_rank"),
         (["sft", "keye_vl_qlor"], "Did you mean keye_vl_qlora"),
+        (["sft", "qwen3_vl_image+qlor"], "The methods are dpo"),
+        (["sft", "qwen3_vl_image+full+qlora"], "4-bit weights cannot learn"),
+        (["sft", "keye_vl_qlora+zero3"], "cannot shard 4-bit"),
+        (["rlhf", "qwen3_vl_grpo+dpo"], "rlhf_type is grpo already"),
+        (["rlhf", "nemotron_embed_vl+dpo"], "an embedder"),
         (["init", "../pyproject"], "There is no recipe"),
         (["init", "keye_vl_qlora", "--output", "job.txt"], "must end in .yaml"),
         (["sft", "configs/keye_vl_qlora.yaml"], "give its name alone: keye_vl_qlora"),

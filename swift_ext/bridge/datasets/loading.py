@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Any
 
-from datasets import Dataset, Features, Image, IterableDataset, List, Value, Video, load_dataset_builder
+from datasets import Dataset, Features, IterableDataset, Value, load_dataset_builder
 from modelscope.hub.utils.utils import get_cache_dir
 from swift.arguments import BaseArguments, SftArguments
 from swift.dataset import AutoPreprocessor, DatasetLoader, DatasetMeta, RowPreprocessor, SubsetDataset
@@ -197,18 +196,8 @@ def _with_origins(preprocess: Preprocess, name: str, dataset: Table, **options: 
     dataset = RowPreprocessor.get_features_dataset(dataset)
     if _is_stock(preprocess):
         # `datasets` would stop at the first file that it cannot decode, without naming its row.
-        for column, feature in dataset.features.items():
-            if (undecoded := _undecoded(feature)) != feature:
-                dataset = dataset.cast_column(column, undecoded)
+        dataset = arrow_column.without_decoding(dataset)
     return _numbered(preprocess(_numbered(dataset, name), **options), f"{name} (preprocessed)")
-
-
-def _undecoded(feature: Any) -> Any:
-    if isinstance(feature, Image | Video):
-        return type(feature)(decode=False)
-    if isinstance(feature, dict):
-        return {name: _undecoded(each) for name, each in feature.items()}
-    return replace(feature, feature=_undecoded(feature.feature)) if isinstance(feature, List) else feature
 
 
 def _numbered(dataset: Table, name: str) -> Table:

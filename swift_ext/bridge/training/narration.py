@@ -96,7 +96,9 @@ class NarratedTraining(SwiftSft):
     def run(self) -> dict[str, object]:
         result = super().run()
         if settings.launch_mode():
-            say(closing(self.args, result.get("last_model_checkpoint"), result.get("best_model_checkpoint")))
+            last, best = result.get("last_model_checkpoint"), result.get("best_model_checkpoint")
+            print(text := closing(self.args, last, best), flush=True)
+            Event("checkpoint", text, {"path": best or last}).send()
         return result
 
 
@@ -123,7 +125,9 @@ class _Narrator(TrainerCallback):
         **keywords: object,
     ) -> None:
         if state.is_world_process_zero and settings.launch_mode() == Mode.RELAYED:
-            Event("say", describe_metrics(logs, state.global_step, state.max_steps)).send()
+            figures = {name: value for name, value in logs.items() if isinstance(value, int | float)}
+            text = describe_metrics(logs, state.global_step, state.max_steps)
+            Event("step", text, {**figures, "step": state.global_step}).send()
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **keywords: object

@@ -114,8 +114,7 @@ class Speedups(TrainerCallback):
             policies.agree(self._largest_batch())
 
     def _tower(self) -> None:
-        template, settings, stage = self.trainer.template, self.job.settings, self.model.vision_stage
-        logger.info("Media limits in force: %s", template.preparer.limits)
+        settings, stage = self.job.settings, self.model.vision_stage
         if self.buckets:
             self._switch_on(_SwiftBuckets(stage, self.buckets), "SWIFT_EXT_VISION_BUCKETS", asked=True)
         if self._compile_options:

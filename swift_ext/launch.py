@@ -14,8 +14,8 @@ from typing import Literal
 
 from swift_ext import SetupError, plugin_path, redaction
 from swift_ext.config import Config
-from swift_ext.settings import ON_WORDS
 from swift_ext.json_files import JsonObject, read_json
+from swift_ext.settings import ON_WORDS
 
 RESTORING_COMMANDS = ("infer", "deploy", "export")
 """These take the flags in a checkpoint's args.json by default."""
@@ -25,8 +25,6 @@ CACHE_REMEDY = (
 )
 PYTHON_MODULE = (sys.executable, "-Pm" if sys.version_info >= (3, 11) else "-m")
 """With -P, Python imports nothing from the working directory, which may be a downloaded checkpoint."""
-DEPRECATED_ON_IMPORT = "`torch.jit.script` is deprecated"
-"""How a warning of torch's starts, which importing ms-swift sets off."""
 EVENT_MARK = "\x1eswift-ext "
 
 

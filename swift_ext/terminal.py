@@ -7,6 +7,7 @@ import logging
 import re
 import sys
 import traceback
+import warnings
 from functools import cache, partial
 from pathlib import Path
 from types import TracebackType
@@ -21,13 +22,15 @@ LONGEST_INFO = 400
 """ms-swift's longer messages are its dumps of the arguments, the configuration and the model."""
 NOISE = re.compile(
     r"trust_remote_code=True|tokenizer has new PAD/BOS/EOS|`torch_dtype` is deprecated|mtime may not be reliable"
+    r"|Model config: pad_token_id must be|Setting accelerator to CPU"
 )
 """Warnings of the libraries that a sound job gets too, and that no user can act on."""
 CHATTER = re.compile(
-    r"Successfully imported|rank: |Setting |Because |Global seed|(Start|End) time of|[\w.]+: (\S+|`.*`)$"
+    r"Successfully (registered|loaded|imported)|rank: |Setting |Because |Global seed"
+    r"|(Start|End) time of|[\w.]+: (\S+|`.*`)$"
 )
 """The starts of ms-swift's lines that only repeat a setting."""
-NOISY_LOGGERS = ("swift", "transformers.configuration_utils", "transformers.modeling_utils")
+NOISY_LOGGERS = ("swift", "DeepSpeed", "transformers.configuration_utils", "transformers.modeling_utils")
 WORKER_TRACEBACK = re.compile(r"Caught \w+ in DataLoader worker.*\n[\w.]+Error: ", re.DOTALL)
 
 
@@ -42,13 +45,18 @@ def attach() -> None:
     if mode == Mode.RELAYED:
         for name, level in (("swift_ext", logging.INFO), ("swift", logging.WARNING), ("transformers", logging.WARNING)):
             logging.getLogger(name).addHandler(_ToLauncher(level))
-    elif not settings.verbose():
+
+
+def shorten_direct_output() -> None:
+    """For a job that shows its own output: hide what nobody needs to read. Call it before ms-swift is imported."""
+    if settings.launch_mode() in (Mode.DIRECT, Mode.CALLED) and not settings.verbose():
         hide_noise()
         logging.getLogger("swift").addFilter(_is_worth_reading)
 
 
 def hide_noise() -> None:
     """Drop the libraries' warnings that a sound job gets too."""
+    warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated", FutureWarning)
     for name in NOISY_LOGGERS:
         logging.getLogger(name).addFilter(_is_no_noise)
 

@@ -71,8 +71,6 @@ def _environment(line: CommandLine) -> dict[str, str]:
     # A notebook's own backend for plots needs its kernel.
     environment = {**os.environ, "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8", "MPLBACKEND": "agg"}
     environment.update(line.variables)
-    if line.command in ("infer", "export") and "verbose" not in line.flags:
-        environment.setdefault("LOG_LEVEL", "WARNING")
     if "NPROC_PER_NODE" in environment and not {"NNODES", "MASTER_PORT"} & environment.keys():
         environment["MASTER_PORT"] = _free_port()
     return environment

@@ -32,11 +32,11 @@ from swift_ext.outputs import whole_file
 from swift_ext.settings import Settings
 
 if TYPE_CHECKING:
-    from datasets import Dataset, IterableDataset
+    from datasets import Dataset
     from pandas import DataFrame
 
 StrPath: TypeAlias = str | os.PathLike[str]
-OneDataset: TypeAlias = "StrPath | Dataset | IterableDataset | DataFrame | Iterable[Mapping[str, object]]"
+OneDataset: TypeAlias = "StrPath | Dataset | DataFrame | Iterable[Mapping[str, object]]"
 Rows: TypeAlias = "OneDataset | Iterable[OneDataset]"
 """What `--dataset` takes, rows in memory, or a list of several of those."""
 
@@ -89,9 +89,9 @@ def _is_dataset(value: object) -> bool:
     return isinstance(value, os.PathLike | Iterable) and not isinstance(value, Mapping)
 
 
-def _is_a(value: object, module: str, *kinds: str) -> bool:
+def _is_a(value: object, module: str, kind: str) -> bool:
     """`isinstance`, without importing a library that the caller has not."""
-    return module in sys.modules and isinstance(value, tuple(getattr(sys.modules[module], kind) for kind in kinds))
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], kind))
 
 
 def _file_of(dataset: object, name: str) -> str:
@@ -125,7 +125,7 @@ def _rows_in(dataset: object, name: str) -> Iterable[object]:
         )
     if _is_a(dataset, "pandas", "DataFrame"):
         return _rows_of_frame(dataset, name)
-    if _is_a(dataset, "datasets", "Dataset", "IterableDataset"):
+    if _is_a(dataset, "datasets", "Dataset"):
         return _rows_of_dataset(dataset)
     if not isinstance(dataset, Iterable):
         remedy = "Give a path, a datasets.Dataset, a pandas.DataFrame or a list of rows."
@@ -140,14 +140,17 @@ def _rows_of_frame(frame: DataFrame, name: str) -> Iterable[object]:
     return frame.astype(object).where(frame.notna(), None).to_dict("records")
 
 
-def _rows_of_dataset(dataset: Dataset | IterableDataset) -> Iterable[object]:
+def _rows_of_dataset(dataset: Dataset) -> Iterable[object]:
     """The rows with their media as stored, which is faster than decoding it, and leaves a JPEG as small as it is."""
-    from swift_ext.data.arrow_column import without_decoding
+    from swift_ext.data.arrow_column import undecoded
 
     # A transform expects decoded images.
-    if getattr(dataset, "format", {}).get("type") == "custom":
+    if dataset.format["type"] == "custom":
         return dataset
-    return without_decoding(dataset.with_format(None)) if dataset.features else dataset
+    copy = dataset.with_format(None)
+    # `cast_column` would write the whole dataset again.
+    copy.info.features.update({name: undecoded(feature) for name, feature in copy.features.items()})
+    return copy
 
 
 def _line(row: object, origin: Origin) -> bytes:

@@ -18,7 +18,7 @@ PIECE = re.compile(rb"[^\r\n]+\n?|\n")
 BAR = re.compile(r".*?\[\d+:[\d:]+(<[\d:?]+)?, [^\]]*(/s|s/\w+)[^\]]*\](\x1b\[A)*")
 """A tqdm bar, up to its closing `[00:12<00:30, 2.5it/s]`. Other output may follow on the same line."""
 CAUSE = re.compile(r"(\[rank\d+\]: )?(?P<cause>[\w.]*(?<!ChildFailed)(Error|Exception): .+)")
-WRONG_USAGE = re.compile(r"(\S+\.py|swift-ext \w+): error: (?P<usage>.+)")
+WRONG_USAGE = re.compile(r"(\S+\.py|swift-ext \w+|\S+ -m \S+): error: (?P<usage>.+)")
 """argparse's last line."""
 CLEAR_LINE = "\r\x1b[K"
 SECONDS_BETWEEN_BARS = 30

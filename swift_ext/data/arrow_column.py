@@ -79,19 +79,10 @@ def features(columns: Iterable[str]) -> Features:
     return Features({name: Verbatim() for name in columns})
 
 
-def without_decoding(
-    dataset: datasets.Dataset | datasets.IterableDataset,
-) -> datasets.Dataset | datasets.IterableDataset:
-    """The dataset, with its images and videos as the files that it holds or names."""
-    for column, feature in dataset.features.items():
-        if (undecoded := _undecoded(feature)) != feature:
-            dataset = dataset.cast_column(column, undecoded)
-    return dataset
-
-
-def _undecoded(feature: Any) -> Any:
+def undecoded(feature: Any) -> Any:
+    """A column's type, with its images and videos as the files that it holds or names."""
     if isinstance(feature, datasets.Image | datasets.Video):
         return type(feature)(decode=False)
     if isinstance(feature, dict):
-        return {name: _undecoded(each) for name, each in feature.items()}
-    return replace(feature, feature=_undecoded(feature.feature)) if isinstance(feature, datasets.List) else feature
+        return {name: undecoded(each) for name, each in feature.items()}
+    return replace(feature, feature=undecoded(feature.feature)) if isinstance(feature, datasets.List) else feature

@@ -5,9 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import sys
-import warnings
 
-from swift_ext.launch import DEPRECATED_ON_IMPORT
 from swift_ext.terminal import hide_noise
 
 
@@ -21,6 +19,5 @@ def quieten(*, keep_warnings: bool = False) -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     hide_noise()
-    warnings.filterwarnings("ignore", DEPRECATED_ON_IMPORT, FutureWarning)
     if not (logger := logging.getLogger("swift_ext")).handlers:
         logger.addHandler(logging.StreamHandler() if keep_warnings else logging.NullHandler())

@@ -21,7 +21,7 @@ from swift_ext.runner.prefixes import Tokens, TokensFile, common_length
 from swift_ext.runner.schedule import Options, schedule
 from swift_ext.runner.survey import Survey, from_all_ranks, is_first_rank
 from swift_ext.runner.template import Example, Item, Template
-from swift_ext.runner.trees import sharing_summary
+from swift_ext.runner.trees import saved_by_media_first, sharing_summary
 
 logger = logging.getLogger("swift_ext")
 
@@ -231,7 +231,8 @@ class Packs(Rows):
     def _decide(self, tokens: Sequence[Tokens]) -> list[Pack]:
         planned = schedule(self.lengths, tokens, self.options)
         if planned.sharing > 1:
-            logger.info(sharing_summary(tokens, self.lengths, planned.saved, planned.sharing))
+            if planned.saved or saved_by_media_first(tokens, planned.sharing):
+                logger.info(sharing_summary(tokens, self.lengths, planned.saved, planned.sharing))
         if self.options.turns:
             logger.info(
                 "%d rows have %d sequences, whose shared prefixes save %d of %d tokens.",

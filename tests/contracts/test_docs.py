@@ -15,7 +15,7 @@ from swift_ext.bridge.flags import defaults
 from swift_ext.cli import OWN_COMMANDS, SWIFT_COMMANDS, main, recipes, usage
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 FLAG = re.compile(r"(?<![\w#-])--[a-z][\w-]*")
 VARIABLE = re.compile(r"(?<=[`$ ])[A-Z][A-Z0-9]*(?:_[A-Z0-9]+)+(?=[`=/ ])")
 COMMAND_LINE = re.compile(r"(?:^|`|=\S+ )swift-ext +([a-z]+)\b([^`#\n]*)", re.MULTILINE)
@@ -52,7 +52,7 @@ def test_each_command_line_has_flags_and_a_recipe_that_exist(page):
     for command, rest in COMMAND_LINE.findall(text_of(page)):
         assert command in (*SWIFT_COMMANDS, *OWN_COMMANDS, "plugin", "megatron")
         assert set(FLAG.findall(rest)) <= flags_of(command), f"swift-ext {command}{rest}"
-        first = Path(next(iter(rest.split()), ""))
+        first = Path(next(iter(rest.split()), "").partition("+")[0])
         if re.fullmatch(r"configs/\w+\.yaml|[a-z0-9]+(_\w+)+", str(first)) and command != "miniature":
             assert first.stem in recipes.shipped()
 

@@ -11,6 +11,7 @@ import yaml
 from PIL import Image
 
 from swift_ext import media
+from swift_ext.cli import recipes
 from swift_ext.data.skipped import SkippedRows
 from swift_ext.families.nemotron.prepare import TilePreparer
 from swift_ext.families.qwen.prepare import TOKEN_VARIABLES
@@ -28,6 +29,10 @@ RECIPES = {
 DATASETS = {str(path.relative_to(ROOT)) for path in ROOT.glob("examples/data/*.jsonl")}
 
 
+COMBINED = ("qwen3_vl_image+qlora+dpo", "qwen3_vl_image+grpo", "qwen3_vl_image+full+zero3", "qwen3_vl_image+zero2")
+RECIPES.update({name: yaml.safe_load(recipes.find(name).read_text()) for name in COMBINED})
+
+
 def family_of(name):
     return {family.hub_id: family.name for family in FAMILIES.values()}[RECIPES[name]["model"]]
 
@@ -43,7 +48,7 @@ def run_recipe(name, folder, cwd=ROOT, **options):
         env["PROBE_DIR"] = folder
     result = jobs.job(
         "rlhf" if "rlhf_type" in recipe else "sft",
-        ROOT / "configs" / f"{name}.yaml",
+        recipes.find(name),
         folder=folder,
         cwd=cwd,
         env=env,

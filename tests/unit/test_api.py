@@ -73,7 +73,9 @@ def test_files_stay_as_they_are_and_missing_cells_are_null():
     images = [{"bytes": jpeg.getvalue(), "path": "a.jpg"}, {"bytes": None, "path": WIDE}]
     dataset = datasets.Dataset.from_dict({"image": images}).cast_column("image", datasets.Image())
     frame = pd.DataFrame({"count": pd.array([7, None], "Int64"), "image": [Path(WIDE), np.nan]}, index=[5, 3])
-    stored, framed, named = files_of([dataset.select([1, 0]), frame, "owner/name#10"], "dataset")
+    shuffled = dataset.select([1, 0])
+    stored, framed, named = files_of([shuffled, frame, "owner/name#10"], "dataset")
+    assert isinstance(shuffled[0]["image"], Image.Image)
     on_disk, in_memory = (row["image"] for row in readers.read(stored))
     assert on_disk == WIDE and Path(in_memory).read_bytes() == jpeg.getvalue() and named == "owner/name#10"
     assert Path(framed).read_text() == f'{{"count": 7, "image": "{WIDE}"}}\n{{"count": null, "image": null}}\n'

@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 
 import swift_ext
 from swift_ext import RowError, SetupError
+from swift_ext.api.keywords import flags_of
 from swift_ext.cli import OWN_COMMANDS, SWIFT_COMMANDS, main, recipes, usage
 from swift_ext.cli.relay import Relay
 from swift_ext.config import Config
@@ -81,6 +82,7 @@ def test_help_and_version_import_nothing_heavy():
 def test_help_names_only_flags_that_the_command_takes(command, capsys):
     assert main([command, "--help-all"]) == 0
     taken = {*re.findall(r"^  (--\w+)", capsys.readouterr().out, re.MULTILINE), "--verbose", "--overwrite", "--help"}
+    taken.update(f"--{name}" for name in flags_of(command))
     assert len(taken) > 80 and set(re.findall(r"--\w+", usage.page(command))) <= taken
 
 

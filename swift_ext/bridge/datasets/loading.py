@@ -196,7 +196,9 @@ def _with_origins(preprocess: Preprocess, name: str, dataset: Table, **options: 
     dataset = RowPreprocessor.get_features_dataset(dataset)
     if _is_stock(preprocess):
         # `datasets` would stop at the first file that it cannot decode, without naming its row.
-        dataset = arrow_column.without_decoding(dataset)
+        for column, feature in dataset.features.items():
+            if (undecoded := arrow_column.undecoded(feature)) != feature:
+                dataset = dataset.cast_column(column, undecoded)
     return _numbered(preprocess(_numbered(dataset, name), **options), f"{name} (preprocessed)")
 
 

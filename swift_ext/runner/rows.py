@@ -230,9 +230,8 @@ class Packs(Rows):
 
     def _decide(self, tokens: Sequence[Tokens]) -> list[Pack]:
         planned = schedule(self.lengths, tokens, self.options)
-        if planned.sharing > 1:
-            if planned.saved or saved_by_media_first(tokens, planned.sharing):
-                logger.info(sharing_summary(tokens, self.lengths, planned.saved, planned.sharing))
+        if planned.sharing > 1 and (planned.saved or saved_by_media_first(tokens, planned.sharing)):
+            logger.info(sharing_summary(tokens, self.lengths, planned.saved, planned.sharing))
         if self.options.turns:
             logger.info(
                 "%d rows have %d sequences, whose shared prefixes save %d of %d tokens.",

@@ -47,7 +47,7 @@ def test_three_runs_in_one_process_are_brief_and_give_the_commands_weights(tmp_p
     first, on_two, again = (Path(each["checkpoint"]) for each in results["runs"])
     for each, run in zip((first, on_two, again), results["runs"], strict=True):
         logged = json.loads((each / "trainer_state.json").read_text())["log_history"][0]
-        assert run["losses"] == {"1": logged["loss"]} and len(list(each.parent.glob("runs/events.*"))) == 1
+        assert run["losses"] == {"1": round(logged["loss"], 8)} and len(list(each.parent.glob("runs/events.*"))) == 1
         assert json.loads((each / "args.json").read_text())["external_plugins"][0].startswith(str(site))
     assert json.loads((on_two / "swift_ext.json").read_text())["limits"]["max_pixels"] == 8 * 32**2
 

@@ -19,7 +19,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 FLAG = re.compile(r"(?<![\w#-])--[a-z][\w-]*")
 VARIABLE = re.compile(r"(?<=[`$ ])[A-Z][A-Z0-9]*(?:_[A-Z0-9]+)+(?=[`=/ ])")
 COMMAND_LINE = re.compile(r"(?:^|`|=\S+ )swift-ext +([a-z]+)\b([^`#\n]*)", re.MULTILINE)
-OTHER_PROGRAMS = re.compile(r"\b(?:vllm serve|pip|pytest|git|curl|wsl) [^`\n]*")
+OTHER_PROGRAMS = re.compile(r"\b(?:vllm serve|pip|pytest|git|curl|wsl|tensorboard) [^`\n]*")
 OTHER_FLAGS = {"--chat-template", "--config-format", "--max-model-len", "--mm-processor-kwargs", "--trust-remote-code"}
 """Those of `vllm serve` that a page names on their own."""
 OTHER_VARIABLES = {"MODEL_SEQ_LEN", "VLLM_ENV"}

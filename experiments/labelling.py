@@ -49,9 +49,7 @@ def main(argv: Sequence[str]) -> int:
     cards.swift_ext("label", pile, "--adapters", first, *asked, *promise, "--output", "labels.csv", "--overwrite")
     lines, reviewed, right = review(cards.folder / "labels.csv", truth)
 
-    second = cards.train(
-        "updated", "--adapters", first, "--dataset", "third.jsonl", "labels.csv", "--num_train_epochs", 1
-    )
+    second = cards.train("updated", "--adapters", first, "--dataset", "third.jsonl", "labels.csv")
     gate = ["--against", first, "--no_worse_than", MARGIN, "--dataset", held_out, "--metric", "exact"]
     has_failed = cards.swift_ext("score", "--adapters", second, *gate, check=False)
     print(f"{reviewed} of {lines} lines were reviewed, and {right} of the other {lines - reviewed} are right.")

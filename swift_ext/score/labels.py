@@ -56,7 +56,10 @@ def _settings(checkpoint: Path) -> dict[str, object]:
 def _run_labels(runs: dict[Path, dict[str, object]]) -> dict[Path, str]:
     """Name the first few settings that differ. Runs that those do not tell apart also get their folders' names."""
     shown: dict[str, list[str]] = {}
-    for name in dict.fromkeys(name for settings in runs.values() for name in settings):
+    names = list(dict.fromkeys(name for settings in runs.values() for name in settings))
+    if len({_brief(settings.get("adapters") or []) for settings in runs.values()}) > 1:
+        names = []  # An update differs from its origin in more than settings, so only the folders name them.
+    for name in names:
         values = [_brief(settings.get(name)) for settings in runs.values()]
         if len(set(values)) > 1 and len(shown) < MOST_SETTINGS:
             shown[name] = values

@@ -21,6 +21,7 @@ from swift_ext.bridge.templates.references import reference_of
 from swift_ext.metrics import reward
 from swift_ext.modeling.vision.encoder import VisionEncoder
 from swift_ext.score.folders import find_checkpoints
+from swift_ext.score.labels import checkpoint_names
 from tests.engines import write_adapter, write_picture, write_undecodable
 from tests.forms import SCHEMA
 from tests.support import ANSWERING, EMBED, QWEN, WIDE, chat, checkpoint, load, template_for
@@ -110,6 +111,13 @@ def test_runs_are_named_by_their_settings_and_half_written_checkpoints_are_passe
     names = ["learning_rate=0.0001", "v1 learning_rate=0.0002", "v2 learning_rate=0.0002"]
     assert [each.name for each in find_checkpoints([str(tmp_path)], [], None)] == [f"{n}/checkpoint-1" for n in names]
     assert all(f"checkpoint-{step} is passed over" in caplog.text for step in range(2, 6))
+
+
+def test_an_update_and_its_origin_are_named_by_their_folders(tmp_path):
+    old, new = tmp_path / "first/checkpoint-9", tmp_path / "updated/checkpoint-3"
+    write_decoder_adapter(old, 1, {"dataset": ["a.jsonl"], "adapters": []})
+    write_decoder_adapter(new, 1, {"dataset": ["a.jsonl", "labels.csv"], "adapters": [str(old)]})
+    assert checkpoint_names([str(old), str(new)]) == ["first/checkpoint-9", "updated/checkpoint-3"]
 
 
 def test_adapters_over_different_modules_answer_as_they_do_alone(score):

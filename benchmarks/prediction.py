@@ -19,14 +19,15 @@ from tests import jobs
 SIZES = models.Sizes(512, 4, 4, 2, 1536, 32000, 192, 3, 768)
 
 
-def predicted(race: Race, variant: Variant) -> float:
-    """What the checker gives for a race's job, on this machine's kind of device."""
+def predicted(race: Race, variant: Variant, card_bytes: float | None = None) -> float:
+    """What the checker gives for a race's job, on this machine's kind of device. With `card_bytes`, under `auto`."""
     options = {**race.options(variant), "callbacks": None, "external_plugins": None}
     with mock.patch.dict(os.environ, {name: str(value) for name, value in variant.env.items()}):
         job = read_training_job(jobs.flags(options))
         data = load_training_data(job)
         rows, signatures = measure_all(data, decode=False, workers=1)
-        return replace(Estimate.of(data, training_sizes(rows), signatures), on_cpu=DEVICE == "cpu").memory.total
+        estimate = replace(Estimate.of(data, training_sizes(rows), signatures), on_cpu=DEVICE == "cpu")
+        return (estimate.memory if card_bytes is None else estimate.memory_on(card_bytes)).total
 
 
 def compare(race: Race, options: dict[str, object], **env: object) -> dict[str, float]:

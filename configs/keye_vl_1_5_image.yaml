@@ -1,5 +1,6 @@
 # Keye-VL 1.5 8B: LoRA on images.
 #   swift-ext sft keye_vl_1_5_image --dataset yours.jsonl
+# Smallest card: 24 GB
 model: Kwai-Keye/Keye-VL-1_5-8B
 dataset: examples/data/image.jsonl
 output_dir: output/keye_vl_1_5_image

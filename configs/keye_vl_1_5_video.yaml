@@ -1,5 +1,6 @@
 # Keye-VL 1.5 8B: LoRA on video, with slow and fast frames.
 #   swift-ext sft keye_vl_1_5_video --dataset yours.jsonl
+# Smallest card: 24 GB
 model: Kwai-Keye/Keye-VL-1_5-8B
 dataset: examples/data/video.jsonl
 output_dir: output/keye_vl_1_5_video

@@ -1,5 +1,6 @@
 # Keye-VL 8B Preview: DPO with LoRA. The reference is the same model with the adapter off.
 #   swift-ext rlhf keye_vl_dpo --dataset yours.jsonl
+# Smallest card: 24 GB
 model: Kwai-Keye/Keye-VL-8B-Preview
 dataset: examples/data/preference.jsonl
 output_dir: output/keye_vl_dpo

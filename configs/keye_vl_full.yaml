@@ -2,6 +2,7 @@
 #   swift-ext sft keye_vl_full --dataset yours.jsonl
 # Weights, gradients and Adam take 16 bytes a weight, about 140 GB. To shard them over several GPUs, add
 # `--deepspeed zero3 --torch_dtype bfloat16`: DeepSpeed keeps float32 copies of its own.
+# Smallest card: 180 GB
 model: Kwai-Keye/Keye-VL-8B-Preview
 dataset: examples/data/image.jsonl
 output_dir: output/keye_vl_full

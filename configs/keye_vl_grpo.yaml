@@ -1,5 +1,6 @@
 # Keye-VL 8B Preview: GRPO with LoRA, rewarded for answers close to each row's `solution` or last reply.
 #   swift-ext rlhf keye_vl_grpo --dataset yours.jsonl
+# Smallest card: 48 GB
 model: Kwai-Keye/Keye-VL-8B-Preview
 dataset: examples/data/image.jsonl
 output_dir: output/keye_vl_grpo

@@ -1,5 +1,6 @@
 # Keye-VL 8B Preview: LoRA on images.
 #   swift-ext sft keye_vl_lora_image --dataset yours.jsonl
+# Smallest card: 24 GB
 model: Kwai-Keye/Keye-VL-8B-Preview
 dataset: examples/data/image.jsonl
 output_dir: output/keye_vl_lora_image

@@ -1,5 +1,6 @@
 # Keye-VL 8B Preview: LoRA on video files or lists of frames.
 #   swift-ext sft keye_vl_lora_video --dataset yours.jsonl
+# Smallest card: 24 GB
 model: Kwai-Keye/Keye-VL-8B-Preview
 dataset: examples/data/video.jsonl
 output_dir: output/keye_vl_lora_video

@@ -1,5 +1,6 @@
-# Keye-VL 8B Preview: LoRA on a 4-bit decoder, sized for a 24 GB card. Needs the `qlora` extra.
+# Keye-VL 8B Preview: LoRA on a 4-bit decoder. Needs the `qlora` extra.
 #   swift-ext sft keye_vl_qlora --dataset yours.jsonl
+# Smallest card: 16 GB
 model: Kwai-Keye/Keye-VL-8B-Preview
 dataset: examples/data/image.jsonl
 output_dir: output/keye_vl_qlora

@@ -1,5 +1,6 @@
 # Keye-VL 8B Preview: LoRA on any mix of text, images and video under ZeRO-2. Needs the `deepspeed` extra.
 #   NPROC_PER_NODE=8 swift-ext sft keye_vl_zero2 --dataset yours.jsonl
+# Smallest card: 24 GB, for each of 8
 model: Kwai-Keye/Keye-VL-8B-Preview
 dataset: [examples/data/text.jsonl, examples/data/image.jsonl, examples/data/video.jsonl]
 output_dir: output/keye_vl_zero2

@@ -1,5 +1,6 @@
 # Nemotron Embed VL 1B: LoRA for retrieval. A query's negatives are its own and the batch's, over all ranks.
 #   swift-ext sft nemotron_embed_vl --dataset yours.jsonl
+# Smallest card: 16 GB
 model: nvidia/llama-nemotron-embed-vl-1b-v2
 dataset: examples/data/embedding.jsonl
 output_dir: output/nemotron_embed_vl

@@ -1,5 +1,6 @@
 # Nemotron Nano VL 8B: LoRA on images and video.
 #   swift-ext sft nemotron_nano_vl --dataset yours.jsonl
+# Smallest card: 24 GB
 model: nvidia/Llama-3.1-Nemotron-Nano-VL-8B-V1
 dataset: [examples/data/image.jsonl, examples/data/video.jsonl]
 output_dir: output/nemotron_nano_vl

@@ -1,5 +1,6 @@
 # Qwen2.5-VL 7B: LoRA on video files or lists of frames.
 #   swift-ext sft qwen2_5_vl_video --dataset yours.jsonl
+# Smallest card: 24 GB
 model: Qwen/Qwen2.5-VL-7B-Instruct
 model_type: qwen2_5_vl_ext
 dataset: examples/data/video.jsonl

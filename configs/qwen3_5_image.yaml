@@ -1,5 +1,6 @@
 # Qwen3.5 9B: LoRA on images.
 #   swift-ext sft qwen3_5_image --dataset yours.jsonl
+# Smallest card: 24 GB
 model: Qwen/Qwen3.5-9B
 model_type: qwen3_5_ext
 dataset: examples/data/image.jsonl

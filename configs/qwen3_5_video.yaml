@@ -1,5 +1,6 @@
 # Qwen3.5 9B: LoRA on video files or lists of frames.
 #   swift-ext sft qwen3_5_video --dataset yours.jsonl
+# Smallest card: 32 GB
 model: Qwen/Qwen3.5-9B
 model_type: qwen3_5_ext
 dataset: examples/data/video.jsonl

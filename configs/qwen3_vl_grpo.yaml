@@ -1,5 +1,6 @@
 # Qwen3-VL 8B: GRPO with LoRA, rewarded for boxes that overlap those in each row's `objects`.
 #   swift-ext rlhf qwen3_vl_grpo --dataset yours.jsonl
+# Smallest card: 40 GB
 model: Qwen/Qwen3-VL-8B-Instruct
 model_type: qwen3_vl_ext
 dataset: examples/data/grounding.jsonl

@@ -1,5 +1,6 @@
 # Qwen3-VL 8B: LoRA on images.
 #   swift-ext sft qwen3_vl_image --dataset yours.jsonl
+# Smallest card: 24 GB
 model: Qwen/Qwen3-VL-8B-Instruct
 model_type: qwen3_vl_ext
 dataset: examples/data/image.jsonl

@@ -1,5 +1,6 @@
 # Qwen3-VL 8B: LoRA on video files or lists of frames.
 #   swift-ext sft qwen3_vl_video --dataset yours.jsonl
+# Smallest card: 24 GB
 model: Qwen/Qwen3-VL-8B-Instruct
 model_type: qwen3_vl_ext
 dataset: examples/data/video.jsonl

@@ -50,6 +50,7 @@ VARIABLES = (
     "SWIFT_EXT_MAX_REQUESTS",
     "SWIFT_EXT_MAX_TEXT_MB",
     "SWIFT_EXT_NO_API_KEY",
+    "SWIFT_EXT_SELF_CHECK",
     "SWIFT_EXT_SHARE_PREFIX",
     "SWIFT_EXT_VISION_BUCKETS",
     "SWIFT_MEDIA_ALLOWED_DIRS",
@@ -122,6 +123,11 @@ class Settings:
     def lean_layers(self) -> bool:
         """Whether decoder layers get the speed-ups in `modeling.speedups.layers`."""
         return self._is_on("SWIFT_EXT_LEAN_LAYERS")
+
+    @property
+    def self_check(self) -> bool:
+        """Whether a training job compares its fast paths with the plain one before step 1."""
+        return self._is_on("SWIFT_EXT_SELF_CHECK")
 
     @property
     def fused_layers(self) -> bool | None:

@@ -6,6 +6,8 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
+from swift_ext.modeling.scan import plain_scan
+
 
 def reference(query, key, value, query_starts, key_starts, most_queries, most_keys, causal, scale):
     """As the operator is documented: `[tokens, heads, size]`, and a causal mask aligned with the last key."""
@@ -45,4 +47,23 @@ def varlen_on_any_device():
     ):
         library.impl("_flash_attention_forward", forward, "CPU")
         library.impl("_flash_attention_backward", backward, "CPU")
+        yield calls
+
+
+@contextmanager
+def scan_kernel_on_any_device():
+    """Linear attention takes the path of flash-linear-attention, as that is documented. Yields each call's lengths."""
+    calls = []
+
+    def kernel(query, key, value, g, beta, initial_state, output_final_state, cu_seqlens, cu_seqlens_cpu, **options):
+        lengths = cu_seqlens_cpu.diff().tolist()
+        assert len(query) == 1 and torch.equal(cu_seqlens, cu_seqlens_cpu)
+        calls.append(lengths)
+        starts = [None] * len(lengths) if initial_state is None else initial_state.split(1)
+        parts = zip(starts, *(each.split(lengths, 1) for each in (query, key, value, g, beta)), strict=True)
+        results = [plain_scan(*own, initial_state=start, output_final_state=True, **options) for start, *own in parts]
+        outputs, states = zip(*results, strict=True)
+        return torch.cat(outputs, 1), torch.cat(states) if output_final_state else None
+
+    with mock.patch("swift_ext.modeling.devices.scan_kernel", lambda _: kernel):
         yield calls

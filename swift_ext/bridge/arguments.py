@@ -21,8 +21,9 @@ from swift_ext.bridge.given import was_given
 from swift_ext.bridge.job import job_of
 from swift_ext.bridge.models import build_template, remembered_checkpoint
 from swift_ext.bridge.patches import family_of
+from swift_ext.bridge.training import cards
 from swift_ext.bridge.training.experts import check_experts
-from swift_ext.bridge.training.grpo_arguments import check_grpo
+from swift_ext.bridge.training.grpo_arguments import check_grpo, leave_room_beside_vllm
 from swift_ext.bridge.training.task_metrics import set_up_task_metrics
 from swift_ext.bridge.training.tuners import refuse_tuner
 from swift_ext.errors import SetupError
@@ -58,6 +59,7 @@ def start_up(original: Callable[..., Any], args: BaseArguments) -> None:
         set_row_defaults(args)
         if getattr(args, "rlhf_type", None) == "grpo":
             check_grpo(args)
+            leave_room_beside_vllm(args)
         check_given_flags(args)
         if family is AUTO:
             start_auto(args)
@@ -122,11 +124,18 @@ def _run_on_cpu(args: SftArguments) -> None:
     deepspeed.init_distributed("gloo", timeout=timedelta(seconds=args.ddp_timeout))
 
 
-def float32_on_cpu(original: Callable[..., Any], args: BaseArguments) -> None:
-    """ms-swift trains float32 weights under float16 autocast, which a CPU cannot."""
-    on_cpu = not torch.accelerator.is_available() or args.use_cpu
-    if family_of(args) and on_cpu and args.fp16 is None and args.torch_dtype == torch.float32:
-        args.fp16 = False
+def fit_to_device(original: Callable[..., Any], args: SftArguments) -> None:
+    """Choose a precision that the device has, before ms-swift derives the rest from it."""
+    if family_of(args):
+        if not args.use_cpu and not getattr(args, "only_plans", False):
+            cards.require_usable_card()
+            cards.warn_of_idle_cards(args)
+        if args.use_cpu or not torch.accelerator.is_available():
+            # ms-swift trains float32 weights under float16 autocast, which a CPU cannot.
+            if args.fp16 is None and args.torch_dtype == torch.float32:
+                args.fp16 = False
+        elif torch.cuda.is_available():
+            cards.avoid_emulated_bfloat16(args)
     original(args)
 
 

@@ -47,6 +47,8 @@ class TrainingData:
 class _DataOnly:
     """Takes every training flag, and acts only on those that shape the data. The others are kept for the plan."""
 
+    only_plans = True
+
     def __post_init__(self: SftArguments) -> None:
         deepspeed, quant_method = self.deepspeed, self.quant_method
         self.deepspeed = self.quant_method = None

@@ -78,7 +78,7 @@ PATCHES = (
     Patch(SwiftDeploy, "run", safety.serve_no_files_unasked),
     Patch(AutoConfig, "from_pretrained", loader.read_config_without_code),
     Patch(TemplateArguments, "__post_init__", arguments.start_up),
-    Patch(ModelArguments, "_init_mixed_precision", arguments.float32_on_cpu),
+    Patch(ModelArguments, "_init_mixed_precision", arguments.fit_to_device),
     Patch(SftArguments, "_check_padding_free", arguments.pack_on_any_kernel),
     Patch(BaseArguments, "get_template", arguments.get_template),
     Patch(DatasetLoader, "concat_datasets", joining.join_verbatim),

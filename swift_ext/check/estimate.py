@@ -135,6 +135,16 @@ class Estimate:
             policies = self.memory_model.choose(self.largest, self.activation_bytes)
         return self.memory_model.peak(self.largest, policies)
 
+    def policies_on(self, card_bytes: float) -> Sequence[CheckpointPolicy]:
+        """What the layers save of the largest batch under `auto`, on an empty card of that size."""
+        if not costs.has_known_layers(self.args):
+            return ()
+        return self.memory_model.affordable(self.largest, card_bytes - RESERVED_BYTES - self.memory.weights)
+
+    def memory_on(self, card_bytes: float) -> Memory:
+        """The peak under `auto` on that card."""
+        return self.memory_model.peak(self.largest, self.policies_on(card_bytes))
+
     @property
     def card_bytes(self) -> float:
         """The smallest card that holds `memory`."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from swift_ext.geometry.packing import Group, Pack
 from swift_ext.geometry.plan import RowPlan
-from swift_ext.geometry.segments import Segment, prefix_tree
+from swift_ext.geometry.segments import SCAN_CHUNK, Segment, prefix_tree, scan_chunks
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +47,10 @@ class Load:
     supervised: int = 0
     patches: int = 0
     patch_pairs: int = 0
+    chunked: int = 0
+    """The tokens once each segment is padded to whole chunks of linear attention."""
+    continuations: int = 0
+    """The segments that have a parent."""
 
     @classmethod
     def of(cls, segments: Sequence[Segment]) -> Load:
@@ -57,7 +61,13 @@ class Load:
             parent = segment.parent
             earlier.append(0 if parent is None else earlier[parent] + segments[parent].length)
             pairs += segment.length * (2 * earlier[-1] + segment.length + 1) // 2
-        return cls(sum(segment.length for segment in segments), sum(earlier), pairs)
+        return cls(
+            tokens=sum(segment.length for segment in segments),
+            repeated=sum(earlier),
+            pairs=pairs,
+            chunked=SCAN_CHUNK * sum(scan_chunks(segment.length) for segment in segments),
+            continuations=sum(segment.parent is not None for segment in segments),
+        )
 
     def at_worst(self, patches_per_token: int) -> Load:
         """As if every token came from an image, and took a loss too."""
@@ -89,9 +99,14 @@ def largest_batch(
     packs: Iterable[Pack], sizes: Sequence[RowSize], count: int, padded: bool, patches_per_token: int
 ) -> Load:
     """The load of the `count` packs with the most tokens, which some order puts in one batch."""
+    groups = [group for pack in largest_packs(packs, sizes, count) for group in pack]
+    return batch_load(groups, sizes, padded, patches_per_token)
+
+
+def largest_packs(packs: Iterable[Pack], sizes: Sequence[RowSize], count: int) -> list[Pack]:
+    """The `count` packs that compute the most tokens."""
 
     def tokens(pack: Pack) -> int:
         return sum(sum(sum(sizes[row].lengths) for row in group.rows) - group.saved for group in pack)
 
-    groups = [group for pack in heapq.nlargest(count, packs, key=tokens) for group in pack]
-    return batch_load(groups, sizes, padded, patches_per_token)
+    return heapq.nlargest(count, packs, key=tokens)

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+SCAN_CHUNK = 64
+"""Linear attention computes a segment in chunks of this many tokens."""
+
 
 @dataclass(frozen=True)
 class Segment:
@@ -62,3 +65,8 @@ def ancestry(segments: Sequence[Segment], index: int) -> list[int]:
     while (parent := segments[chain[-1]].parent) is not None:
         chain.append(parent)
     return chain[::-1]
+
+
+def scan_chunks(length: int) -> int:
+    """How many chunks linear attention makes of a segment."""
+    return -(-length // SCAN_CHUNK)

@@ -108,8 +108,11 @@ def attend(
         return _attend_opaque(query, key, value, cu_seqlens, kernel, scale)
     batch, heads, length, size = query.shape
     query, key, value = (each.transpose(1, 2).flatten(0, 1) for each in (query, key, value))
-    at_once = kernel == "sdpa" and devices.has_varlen_kernel(value)
-    run = _flash if "flash" in kernel else _torch_flash if at_once else _by_segment
+    run = _by_segment
+    if devices.ATTENTION_KERNEL.is_on and "flash" in kernel:
+        run = _flash
+    elif devices.ATTENTION_KERNEL.is_on and kernel == "sdpa" and devices.has_varlen_kernel(value):
+        run = _torch_flash
     return run(query, key, value, cu_seqlens, kernel, scale, dropout).reshape(batch, length, heads, size)
 
 
@@ -143,12 +146,14 @@ def _by_segment(
 
 def _dense(query: Tensor, key: Tensor, value: Tensor, causal: bool, kernel: str, scale: float, drop: float) -> Tensor:
     queries, keys, groups = query.shape[2], key.shape[2], query.shape[1] // key.shape[1]
-    if kernel != "eager" and (queries == keys or not causal):
+    needs_mask = kernel == "eager" or (causal and queries != keys)
+    # Without flash, a GPU's fused kernel needs a key head for each query head. Its math kernel would keep every score.
+    if needs_mask or query.is_cuda:
+        key, value, groups = repeat_kv(key, groups), repeat_kv(value, groups), 1
+    if not needs_mask:
         return F.scaled_dot_product_attention(
             query, key, value, dropout_p=drop, is_causal=causal, scale=scale, enable_gqa=groups > 1
         )
-    # With a mask, the fused GPU kernels need a key head for each query head.
-    key, value = repeat_kv(key, groups), repeat_kv(value, groups)
     # torch's `causal_lower_right` is slower on a CPU, and fails under autocast and under a dispatch mode.
     seen = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril(keys - queries) if causal else None
     if kernel != "eager":

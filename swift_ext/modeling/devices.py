@@ -1,8 +1,13 @@
-"""What differs between devices: copying to them, their attention kernels, and how much memory they have left."""
+"""What differs between devices: copying to them, their kernels, and how much memory they have left."""
 
 from __future__ import annotations
 
+import logging
 import resource
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 import psutil
@@ -11,8 +16,29 @@ from torch import Tensor
 
 from swift_ext.modeling.precision import computed_in
 
+logger = logging.getLogger("swift_ext")
+
 CONTAINER_MEMORY = (("memory.max", "memory.current"), ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"))
 """A container's limit and use, in each of the two versions of Linux's control groups."""
+
+
+@dataclass
+class Switch:
+    """A fast path that is taken wherever it applies, unless the self-check has switched it off."""
+
+    name: str
+    is_on: bool = True
+
+    def switch_on(self) -> str:
+        self.is_on = True
+        return ""
+
+    def switch_off(self) -> None:
+        self.is_on = False
+
+
+ATTENTION_KERNEL = Switch("The flash kernel for packs")
+SCAN_KERNEL = Switch("flash-linear-attention")
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
@@ -32,12 +58,35 @@ def has_varlen_kernel(value: Tensor) -> bool:
     )
 
 
+@cache
+def scan_kernel(device: torch.device) -> Callable[..., tuple[Tensor, Tensor | None]] | None:
+    """flash-linear-attention's gated delta rule, if it runs on `device`: a card from Ampere on."""
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
+        return None
+    try:
+        return import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
+    except Exception as error:
+        logger.warning(
+            "Linear attention runs on plain torch, which is much slower, since flash-linear-attention cannot be "
+            "imported (%s). Run `pip install flash-linear-attention`.",
+            error,
+        )
+        return None
+
+
 def avoid_cudnn_attention() -> None:
     """Keep attention from cuDNN, which would plan for about a second at each new length.
 
     It holds for the process, since recomputation runs in the backward pass, outside any context of ours.
     """
     torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def used_memory(device: torch.device) -> int:
+    """The bytes that this process holds on `device`, read without waiting for it. 0 where that cannot be told."""
+    if device.type == "cuda":
+        return torch.cuda.memory_allocated(device)
+    return psutil.Process().memory_info().rss if device.type == "cpu" else 0
 
 
 def free_memory(device: torch.device, processes: int = 1) -> int:

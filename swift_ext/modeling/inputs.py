@@ -10,8 +10,8 @@ from torch import Tensor
 from swift_ext.geometry.plan import MediaPlan, Span
 from swift_ext.geometry.segments import Segment
 
-Payload = Literal["pixels", "features", "nothing"]
-"""What stands for an image or clip: the tower's input, its output, or nothing, as that output is at hand."""
+Payload = Literal["pixels", "features", "projected", "nothing"]
+"""What stands for an image or clip: the tower's input, its output, the projectors', or nothing, as one is at hand."""
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,11 @@ class MediaItem:
     span: Span
     """Counted in the batch's columns."""
     payload: Payload
-    """Whether it is next in `pixel_values`, next in `tower_features`, or left out because a cache has it."""
+    """Whether it is next in `pixel_values` or `tower_features`, in `projected`, or left out as a cache has it."""
     key: str | None = None
     """A hash of what the tower sees, if its output is to be reused. The tower runs once for equal keys."""
+    projected: Tensor | None = field(default=None, compare=False, repr=False)
+    """The projectors' stored output, `[n, tokens, hidden]`."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -22,6 +22,8 @@ from swift_ext.runner.prefixes import Tokens, common_start
 
 Batch = dict[str, Any]
 """A model's keyword arguments."""
+Way = Literal["shared", "packed", "padded"]
+"""How a batch holds its rows: in prefix trees, whole and end to end, or side by side."""
 
 TENSOR_NAMES = {"pixels": "pixel_values", "features": "tower_features"}
 
@@ -46,6 +48,16 @@ def share_start(rows: Sequence[LoadedRow]) -> list[LoadedRow]:
         keyed = [replace(loaded, key=span.key) for loaded, span in zip(row.loaded, tokens[place].spans, strict=True)]
         sharing.append(LoadedRow(row.plan, keyed, start if place else 0))
     return sharing
+
+
+def unshared(rows: Sequence[LoadedRow]) -> list[LoadedRow]:
+    """The rows whole. Each takes the media of its shared prefix from the row before."""
+    whole: list[LoadedRow] = []
+    for row in rows:
+        count = sum(span.start < row.shared for span in row.plan.spans)
+        inherited = whole[-1].loaded[:count] if count else ()
+        whole.append(LoadedRow(row.plan, [*inherited, *row.loaded[count:]]))
+    return whole
 
 
 def on_device(batch: Batch, device: torch.device) -> Batch:
@@ -176,8 +188,9 @@ def _media(placed: Sequence[_Placed], preparer: Preparer, height: int, width: in
         for span, loaded in zip(place.row.plan.spans, place.row.loaded, strict=True):
             if span.start < place.row.shared:
                 continue
-            items.append(MediaItem(row, span.moved(column - place.row.shared), loaded.payload, loaded.key))
-            if loaded.data is not None:
+            projected = loaded.data if loaded.payload == "projected" else None
+            items.append(MediaItem(row, span.moved(column - place.row.shared), loaded.payload, loaded.key, projected))
+            if loaded.data is not None and projected is None:
                 tensors[TENSOR_NAMES[loaded.payload]].append(loaded.data)
     media = MediaBatch(tuple(items), height, preparer.pad_ids, preparer.dummy())
     if isinstance(preparer, AutoPreparer):

@@ -33,6 +33,8 @@ class MediaLoader:
         if self.feature_cache is None:
             return Loaded("pixels", self.preparer.pixels(plan))
         key = media_key(plan)
+        if self.feature_cache.projectors and (stored := self.feature_cache.get(key, projected=True)) is not None:
+            return Loaded("projected", stored, key)
         stored = self.feature_cache.get(key)
         if stored is None:
             return Loaded("pixels", self.preparer.pixels(plan), key)

@@ -53,6 +53,10 @@ class LossKeeper:
             rows, losses = rows.to("cpu", non_blocking=True), losses.to("cpu", non_blocking=True)
             self._batches.append((info.origins, rows, losses))
 
+    def restart_step(self) -> None:
+        """Forget the batches of the step under way, which are about to be computed again."""
+        self._batches.clear()
+
     def end_step(self, step: int, applied: bool) -> None:
         """Keep the losses of a step that changed the weights. The caller has read its loss, so the copies are done."""
         for origins, rows, losses in self._batches if applied else ():

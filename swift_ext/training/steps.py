@@ -82,9 +82,11 @@ class StepGuard:
             for origin in origins:
                 self.skipped_rows.record(RowError("non_finite_step", message, "", origin), "left out with its step")
         if suspects:
-            message += f" The loss is non-finite for {_listed(suspects)}."
+            message += f" The loss is non-finite for {listed(suspects)}."
         if others:
-            message += f" Its {'other rows' if suspects else 'rows'}: {_listed(others)}."
+            message += f" Its {'other rows' if suspects else 'rows'}: {listed(others)}."
+        if max(len(suspects), len(others)) > MOST_NAMED:
+            message += " skipped_rows.jsonl names them all."
         if self.speaks:
             logger.warning("%s", message)
 
@@ -100,6 +102,7 @@ def _own_shard(weight: Tensor) -> Tensor:
     return shard.to_local() if hasattr(shard, "to_local") else shard
 
 
-def _listed(rows: Sequence[Origin]) -> str:
-    more = f" and {len(rows) - MOST_NAMED:,} more, which skipped_rows.jsonl names" if len(rows) > MOST_NAMED else ""
+def listed(rows: Sequence[Origin]) -> str:
+    """The rows' origins, in words."""
+    more = f" and {len(rows) - MOST_NAMED:,} more" if len(rows) > MOST_NAMED else ""
     return ", ".join(map(str, rows[:MOST_NAMED])) + more

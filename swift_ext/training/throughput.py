@@ -61,7 +61,7 @@ class Throughput(TrainerCallback):
                 self._counts.padding += value.padding
             elif isinstance(value, MediaBatch):
                 self._counts.media += len(value.items)
-                self._counts.cache_hits += sum(item.payload == "features" for item in value.items)
+                self._counts.cache_hits += sum(item.payload in ("features", "projected") for item in value.items)
 
     def figures(self, args: TrainingArguments) -> dict[str, float]:
         """The figures for the steps since the last call, over all ranks."""

@@ -102,6 +102,7 @@ RELIED_ON = (
     "transformers.cache_utils:LinearAttentionLayer",
     "transformers.models.qwen3_5.modeling_qwen3_5:Qwen3_5GatedDeltaNet.forward",
     "transformers.models.qwen3_5.modeling_qwen3_5:torch_chunk_gated_delta_rule",
+    "transformers.integrations.hub_kernels:use_kernel_func_from_hub_with_fallback",
     "transformers.models.qwen3_5.modeling_qwen3_5:Qwen3_5VisionModel.forward",
     "transformers.models.qwen3_vl.modeling_qwen3_vl:Qwen3VLVisionModel.forward",
     "transformers.models.qwen3_vl.modeling_qwen3_vl:Qwen3VLVisionAttention.forward",

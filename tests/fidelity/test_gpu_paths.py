@@ -101,7 +101,7 @@ def test_features_keep_the_towers_dtype_when_its_last_norm_returns_float32():
     batch = collate(template, mixed_rows()[1:2])
     (item,) = batch["media"].items
     object.__setattr__(item, "key", "key")
-    model.vision_stage.store = SimpleNamespace(put=stored.append)
+    model.vision_stage.store = SimpleNamespace(put=stored.append, projectors="")
     forward(model, template, batch)
     assert stored[0]["key"].dtype == torch.bfloat16
 

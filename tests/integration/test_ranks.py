@@ -106,17 +106,18 @@ def test_buckets_keep_the_calls_equal(tmp_path, one_process, family, buckets, st
     assert_same_weights(run, one_process(family, "full"), family)
 
 
-def test_cache_hits_on_one_rank_and_misses_on_the_other(tmp_path, one_process):
+@pytest.mark.parametrize(("family", "stored"), [("keye_vl", "features"), ("qwen3_vl_ext", "projected")])
+def test_cache_hits_on_one_rank_and_misses_on_the_other(tmp_path, one_process, family, stored):
     env = {"SWIFT_EXT_FEATURE_CACHE": tmp_path / "features"}
-    train(tmp_path / "warm", "keye_vl", [row_of("keye_vl", "image", number) for number in range(3)], env=env)
-    run = paired_run(tmp_path, "keye_vl", "frozen", ranks=2, deepspeed=zero(3), env=env)
+    train(tmp_path / "warm", family, [row_of(family, "image", number) for number in range(3)], env=env)
+    run = paired_run(tmp_path, family, "frozen", ranks=2, deepspeed=zero(3), env=env)
     held = [[entry["held"] for entry in run.probed("pass", rank)] for rank in (0, 1)]
     assert any(
-        {*a} == {"features"} and "pixels" in b for a, b in (*zip(*held, strict=True), *zip(*held[::-1], strict=True))
+        {*a} == {stored} and "pixels" in b for a, b in (*zip(*held, strict=True), *zip(*held[::-1], strict=True))
     )
     first, second = calls_by_rank(run)
     assert first == second
-    assert_same_weights(run, one_process("keye_vl", "frozen"))
+    assert_same_weights(run, one_process(family, "frozen"))
 
 
 @pytest.mark.parametrize("tuning", ["full", "lora"])

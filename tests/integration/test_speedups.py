@@ -36,7 +36,9 @@ def test_fused_layers_and_a_mixed_choice_train_the_plain_weights(tmp_path, tunin
     for stage in (3, None):
         run = train(tmp_path / f"{stage}", FAMILY, rows, env=env, ranks=2, deepspeed=zero(stage), **options)
         assert "are fused" in run.log and "recompile_limit" not in run.log
-        assert keeps(run, 0) == keeps(run, 1) == [["matmuls", "matmuls", "everything"]] * 4
+        for_the_largest, chosen = ["matmuls", "matmuls", "everything"], keeps(run, 0) + keeps(run, 1)
+        # Under DDP each rank chooses for each batch.
+        assert chosen == [for_the_largest] * 8 if stage else for_the_largest in chosen and ["everything"] * 3 in chosen
         assert "of 3 layers, 1 save everything, 2 their matrix multiplications and 0 only their input" in run.log
         assert tuning or (lean_lora(run), lean_lora(plain)) == ({True}, {False})
         assert_same_weights(run, plain, FAMILY if tuning else None)
@@ -93,5 +95,7 @@ def test_the_gpu_check_runs_and_passes_on_a_small_model():
     command = [sys.executable, "-m", "benchmarks.gpu_check", "--small"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr[-4000:]
-    assert done.stdout.count("  ok") == 5
+    block = done.stdout.split("```")[1]
+    assert block.count("  ok") == 15 and "memory under auto" in block and "Self-check: the decoder is" in block
+    assert all(name in block for name in ("qwen3_5_ext", "qwen3_vl_moe_ext", "auto_ext", "torch 2."))
     assert re.search(r"ours: [\d,]+ tokens a second", done.stdout)

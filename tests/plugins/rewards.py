@@ -8,9 +8,11 @@ from pathlib import Path
 from swift.rewards import ORM, orms
 from swift.rollout.multi_turn import MultiTurnScheduler, multi_turns
 
+from swift_ext.bridge.training import speedups
 from swift_ext.modeling.model import GenerativeModel
 from swift_ext.modeling.vision.stage import VisionStage
 from swift_ext.runner.media import MediaLoader
+from swift_ext.swapping import swapped
 
 
 def write(**event):
@@ -51,6 +53,12 @@ def decode(model, embeds, *arguments, original=GenerativeModel.decode, **keyword
     return original(model, embeds, *arguments, **keywords)
 
 
+def check_fast_paths(*arguments, original=speedups.check_fast_paths, unrecorded=GenerativeModel.decode):
+    with swapped(GenerativeModel, "decode", unrecorded):
+        original(*arguments)
+
+
+speedups.check_fast_paths = check_fast_paths
 orms["scrambled"] = Scrambled
 multi_turns["ask_again"] = AskAgain
 MediaLoader.load, VisionStage._run_tower, GenerativeModel.decode = load, run_tower, decode

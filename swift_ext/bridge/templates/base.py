@@ -6,7 +6,7 @@ import copy
 import inspect
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import TypeVar
@@ -21,7 +21,7 @@ from swift_ext.bridge.templates.encoded import Encoded, loaded_row
 from swift_ext.errors import SetupError
 from swift_ext.families.registry import MODEL_TYPES
 from swift_ext.families.spec import Family, Preparer
-from swift_ext.runner.collate import Batch, collate
+from swift_ext.runner.collate import Batch, LoadedRow, Way, collate, unshared
 from swift_ext.settings import Settings
 
 logger = logging.getLogger("swift_ext")
@@ -38,6 +38,8 @@ class FamilyTemplate(Template):
     family: Family
     preparer: Preparer
     settings: Settings
+    fastest_way: Way = "shared"
+    """The self-check lowers this where a faster way to lay out a batch gives wrong results."""
 
     def __init__(
         self,
@@ -109,13 +111,17 @@ class FamilyTemplate(Template):
     def pad_id(self) -> int:
         return int(self.tokenizer.pad_token_id)
 
+    def lay_out(self, rows: Sequence[LoadedRow], packed: bool, pad_left: bool = False, pad_to: int = 0) -> Batch:
+        """The rows as one batch, shared and `packed` as far as `fastest_way` allows."""
+        rows = rows if self.fastest_way == "shared" else unshared(rows)
+        packed = packed and self.fastest_way != "padded"
+        return collate(rows, self.preparer, self.pad_id, packed=packed, pad_left=pad_left, pad_to=pad_to)
+
     def _data_collator(self, batch: list[Encoded], *, padding_to: int | None = None) -> Batch:
         if self.use_megatron:
             raise SetupError(f"Megatron is not supported for {self.family.name}. Use --deepspeed zero3.")
-        collated = collate(
+        collated = self.lay_out(
             list(map(loaded_row, batch)),
-            self.preparer,
-            self.pad_id,
             packed=bool(self.padding_free) and self.is_training,
             pad_left=self.padding_side == "left" or not self.is_training,
             pad_to=padding_to or 0,

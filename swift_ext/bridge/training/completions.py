@@ -17,7 +17,7 @@ from swift_ext.bridge.templates.encoded import Encoded, as_encoded, row_plan
 from swift_ext.bridge.training.prompts import GroupPrompt, Row
 from swift_ext.geometry.plan import IGNORE, RowPlan
 from swift_ext.metrics.reference import split_reply
-from swift_ext.runner.collate import Batch, LoadedRow, collate, share_start
+from swift_ext.runner.collate import Batch, LoadedRow, share_start
 from swift_ext.runner.logprobs import target_mask
 from swift_ext.runner.media import MediaStore
 from swift_ext.swapping import swapped
@@ -82,10 +82,8 @@ class CompletionTemplate(ChatTemplate):
         for _, members in groupby(batch, key=lambda row: row["group"]):
             group = [LoadedRow(plan, self.media.load_row(plan)) for plan in map(row_plan, members)]
             rows += share_start(group) if self.shares else group
-        collated = collate(
+        collated = self.lay_out(
             rows,
-            self.preparer,
-            self.pad_id,
             packed=self.padding_free or self.shares,
             pad_left=self.padding_side == "left",
             pad_to=padding_to or 0,

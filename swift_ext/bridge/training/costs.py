@@ -6,6 +6,7 @@ import copy
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import swift
@@ -18,6 +19,7 @@ from swift.utils import json_parse_to_dict
 from swift_ext.bridge.training.tuners import check_what_learns
 from swift_ext.errors import SetupError
 from swift_ext.job import Job
+from swift_ext.modeling import devices
 from swift_ext.modeling.costs.memory import FLOAT, MemorySettings
 from swift_ext.modeling.costs.sizes import ModelSizes
 from swift_ext.modeling.model import VisionLanguageModel
@@ -49,18 +51,18 @@ def with_flags(args: SftArguments, flags: Mapping[str, object]) -> SftArguments:
 
 def meta_model_sizes(args: SftArguments, patches_per_token: int) -> ModelSizes:
     """The sizes of the model that the checker's `args` would train, with a new adapter."""
-    return ModelSizes.of(_meta_model(args), patches_per_token)
+    return ModelSizes.of(meta_model(args), patches_per_token)
 
 
 def check_tuning(args: SftArguments) -> None:
     """Stop, as training would, at flags that leave a part or a new token unable to learn."""
     is_usual = args.freeze_vit and args.freeze_aligner and args.target_modules == ["all-linear"]
     if args.tuner_type in ("lora", "lora_llm", "full") and (args.new_special_tokens or not is_usual):
-        check_what_learns(args, _meta_model(args))
+        check_what_learns(args, meta_model(args))
 
 
-def _meta_model(args: SftArguments) -> VisionLanguageModel:
-    """No weight is read or made."""
+def meta_model(args: SftArguments) -> VisionLanguageModel:
+    """The model that the checker's `args` would train, with a new adapter. No weight is read or made."""
     args = copy.copy(args)
     args.adapters, args.resume_from_checkpoint, args.quant_method = [], None, None
     args.freeze_parameters, args.trainable_parameters = [*args.freeze_parameters], [*args.trainable_parameters]
@@ -110,6 +112,7 @@ def memory_settings(job: Job, args: SftArguments, ranks: int, *, fused: bool, on
         # ms-swift trains no weight in float16.
         learning = FLOAT if args.is_adapter or args.torch_dtype == torch.float16 else weight
     lean_layers = settings.lean_layers and has_known_layers(args)
+    has_kernels = not on_cpu and _is_recent_card(args)
     return MemorySettings(
         weight_bytes=weight,
         compute_bytes=compute,
@@ -132,7 +135,21 @@ def memory_settings(job: Job, args: SftArguments, ranks: int, *, fused: bool, on
         fused_layers=fused,
         eager=args.attn_impl == "eager",
         on_cpu=on_cpu,
+        varlen_kernel=has_kernels and compute == 2 and devices.ATTENTION_KERNEL.is_on,
+        scan_kernel=has_kernels and devices.SCAN_KERNEL.is_on and _has_scan_package(),
     )
+
+
+def _is_recent_card(args: SftArguments) -> bool:
+    """Whether the job's card is Ampere or later. With none at hand, float16 is taken as the sign of an older one."""
+    if torch.cuda.is_available():
+        return torch.cuda.get_device_capability() >= (8, 0)
+    return args.torch_dtype != torch.float16
+
+
+def _has_scan_package() -> bool:
+    """With no card at hand, the plan is for a machine that has it, as it is a dependency."""
+    return not torch.cuda.is_available() or find_spec("fla") is not None
 
 
 def _optimiser_bytes(name: str, weight_bytes: int, sharded: bool) -> int:

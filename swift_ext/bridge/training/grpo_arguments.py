@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import logging
 
+import torch
 from swift.arguments import RLHFArguments
 from swift.rewards import orms
 
 from swift_ext import metrics
+from swift_ext.bridge.given import was_given
 from swift_ext.errors import SetupError
 
 logger = logging.getLogger("swift_ext")
@@ -48,3 +50,17 @@ def check_grpo(args: RLHFArguments) -> None:
         logger.warning(
             "With %s, completions come from another distribution than the loss assumes.", " and ".join(given)
         )
+
+
+def leave_room_beside_vllm(args: RLHFArguments) -> None:
+    """By ms-swift's defaults a colocated vLLM keeps 90% of the card, and the trainer would run out of memory."""
+    if not args.use_vllm or args.vllm_mode == "server" or not torch.cuda.is_available():
+        return
+    defaults: dict[str, float] = {"vllm_gpu_memory_utilization": 0.5, "sleep_level": 1}
+    if args.max_length and not args.multi_turn_scheduler:
+        # vLLM refuses to start unless it has room for one sequence of the model's whole context.
+        defaults["vllm_max_model_len"] = args.max_length + args.max_completion_length
+    for name, value in defaults.items():
+        if not was_given(args, name):
+            setattr(args, name, value)
+            logger.info("--%s is %s, so that the trainer has room beside vLLM.", name, value)

@@ -12,7 +12,7 @@ from transformers import TrainingArguments
 from swift_ext.bridge.templates.chat import ChatTemplate
 from swift_ext.bridge.templates.encoded import Encoded, loaded_row
 from swift_ext.bridge.training.sharing import Sharing
-from swift_ext.runner.collate import Batch, collate, share_start
+from swift_ext.runner.collate import Batch, share_start
 from swift_ext.runner.logprobs import RowScores, score_rows, with_tower_outputs
 from swift_ext.swapping import swapped
 
@@ -33,7 +33,7 @@ class PairCollator:
         rows = []
         for pair in pairs:
             rows += share_start([loaded_row(pair, side) for side in sides])
-        batch = collate(rows, self.template.preparer, self.template.pad_id, packed=True)
+        batch = self.template.lay_out(rows, packed=True)
         if self.template.mode != "kto":
             return batch
         prefixed = {KTO_PREFIX + name: value for name, value in batch.items()}
@@ -65,9 +65,9 @@ class SharedDpo(_Pairs):
     """For ms-swift's `DPOTrainer`."""
 
     def get_batch_samples(self, batches: Iterator[Batch], *arguments: object) -> tuple[list[Batch], Tensor | None]:
-        """ms-swift counts a pack's pairs by its rows' first positions, which a continuation lacks."""
+        """ms-swift counts a pack's pairs by the position 0, which a continuation lacks and padding has too."""
         taken, items = super().get_batch_samples(batches, *arguments)
-        if self.shares and self.template.packing and taken:
+        if self.template.packing and taken:
             pairs = sum(len(batch["layout"].last_segments) for batch in taken) / 2
             items = self.accelerator.gather(torch.tensor(pairs, device=self.args.device)).mean()
         return taken, items

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -13,23 +15,29 @@ from peft.tuners import lora
 from swift.tuners.peft import keep_device_forward
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainingArguments
 
+from swift_ext.bridge.training import cache_room
 from swift_ext.bridge.training.costs import has_known_layers, memory_settings
+from swift_ext.bridge.training.self_check import check_fast_paths
 from swift_ext.geometry.load import Load
 from swift_ext.geometry.segments import separate
 from swift_ext.job import Job
+from swift_ext.modeling.caches.features import FeatureCache
 from swift_ext.modeling.costs.memory import MemoryModel
-from swift_ext.modeling.costs.sizes import ModelSizes
+from swift_ext.modeling.costs.sizes import ModelSizes, Weights
 from swift_ext.modeling.devices import free_memory
 from swift_ext.modeling.experts import inner_size
 from swift_ext.modeling.speedups import fused_layers, saved_activations
 from swift_ext.modeling.speedups.allocator import keep_freed_memory
 from swift_ext.modeling.speedups.fused_layers import FusedLayers
 from swift_ext.modeling.speedups.fused_lora import FusedLora
+from swift_ext.modeling.speedups.memory_guard import MemoryGuard
 from swift_ext.modeling.speedups.saved_activations import POLICIES, CheckpointPolicy, SavedActivations
 from swift_ext.modeling.speedups.selective_recompute import SelectiveRecompute
 from swift_ext.modeling.speedups.speedup import Speedup
 from swift_ext.modeling.speedups.tower import Buckets, CachedFeatures, CompiledTower
 from swift_ext.runner.rows import Rows
+from swift_ext.swapping import swapped
+from swift_ext.training.ranks import on_any_rank
 
 logger = logging.getLogger("swift_ext")
 
@@ -44,6 +52,7 @@ class Speedups(TrainerCallback):
         """Call this before the trainer reads `args`. With buckets the tower is compiled in place of the whole model."""
         self.trainer, self.job, self.buckets = trainer, job, buckets
         self.active: list[Speedup] = []
+        self._saved: SavedActivations | None = None
         self._compile_options: dict[str, str | None] = {}
         if args.torch_compile and buckets:
             self._compile_options = {"backend": args.torch_compile_backend, "mode": args.torch_compile_mode}
@@ -59,11 +68,28 @@ class Speedups(TrainerCallback):
             keep_freed_memory()
         if self.model.runs_own_forward:
             logger.info("Memory is not planned for this model, and its layers and its tower run as transformers' do.")
+            check_fast_paths(self.trainer, self.job, self.model, [])
             return
         self._lean_layers()
-        is_fused = self._fused_layers()
-        self._saved_activations(is_fused)
+        fused = self._fused_layers()
+        policies = self._saved_activations()
+        check_fast_paths(self.trainer, self.job, self.model, self.active)
+        if policies and self.saves_activations:
+            policies.plan(self._largest_batch(), is_fused=bool(fused and fused.is_on))
         self._tower()
+
+    @property
+    def saves_activations(self) -> bool:
+        return self._saved is not None and self._saved.is_on
+
+    @contextmanager
+    def saving_nothing(self) -> Iterator[None]:
+        """Recompute every layer within the block, and leave more room after it."""
+        assert self._saved and self._saved.guard
+        self._saved.guard.lower_ceiling()
+        layers = len(self._saved.decoder.layers)
+        with swapped(self._saved, "choose", lambda _: ["input"] * layers):
+            yield
 
     def on_train_end(self, *arguments: object, **keywords: object) -> None:
         while self.active:
@@ -87,31 +113,31 @@ class Speedups(TrainerCallback):
             return
         flag, decoder = "SWIFT_EXT_LEAN_LAYERS", self.model.get_decoder()
         asked = bool(self.job.settings.text(flag))
-        for speedup in (_FusedSwiftLora(decoder), SelectiveRecompute(decoder)):
+        for speedup in (FusedSwiftLora(decoder), SelectiveRecompute(decoder)):
             self._switch_on(speedup, flag, asked, self._layers_obstacle)
 
-    def _fused_layers(self) -> bool:
+    def _fused_layers(self) -> FusedLayers | None:
         decoder, asked = self.model.get_decoder(), self.job.settings.fused_layers
         sizes = len(decoder.layers), inner_size(decoder.config)
         pays = fused_layers.pays(self._tokens_to_come(), *sizes, self.trainer.args.device.type)
         if asked is False or not (asked or pays):
-            return False
-        if not self._switch_on(FusedLayers(decoder), "SWIFT_EXT_FUSED_LAYERS", bool(asked), self._layers_obstacle):
-            return False
-        logger.info("Norms, SwiGLU and rotations are fused. The first steps compile them.")
-        return True
+            return None
+        fused = FusedLayers(decoder)
+        if self._switch_on(fused, "SWIFT_EXT_FUSED_LAYERS", bool(asked), self._layers_obstacle):
+            logger.info("Norms, SwiGLU and rotations are fused. The first steps compile them.")
+        return fused
 
-    def _saved_activations(self, is_fused: bool) -> None:
+    def _saved_activations(self) -> _Policies | None:
         flag, given = "SWIFT_EXT_ACTIVATION_GB", self.job.settings.activation_bytes
         if given == 0:
             logger.info("%s is 0, so every decoder layer is recomputed.", flag)
-            return
-        obstacle = self._layers_obstacle
-        if self.job.ranks > 1 and self.job.embeds and self._measured_rows is None:
+            return None
+        obstacle, policies = self._layers_obstacle, _Policies(self.trainer, self.job, self.model)
+        if policies.in_step and self.job.embeds and self._measured_rows is None:
             obstacle = "the ranks cannot foresee their largest batch (set --lazy_tokenize false)"
-        policies = _Policies(self.trainer, self.job, self.model, is_fused)
-        if self._switch_on(SavedActivations(self.model.get_decoder(), policies.choose), flag, bool(given), obstacle):
-            policies.agree(self._largest_batch())
+        self._saved = SavedActivations(self.model.get_decoder(), policies.choose, policies.guard)
+        self._switch_on(self._saved, flag, bool(given), obstacle)
+        return policies
 
     def _tower(self) -> None:
         settings, stage = self.job.settings, self.model.vision_stage
@@ -126,7 +152,30 @@ class Speedups(TrainerCallback):
             media = self.trainer.train_dataset.media
             cache = CachedFeatures(self.model, media, settings.feature_cache, cap, self._other_models())
             if self._switch_on(cache, "SWIFT_EXT_FEATURE_CACHE", asked=True):
-                logger.info("The tower's outputs are kept in %s, up to %g GB.", stage.store.folder, cap / 1e9)
+                self._fit_to_disk(stage.store, cache.token_bytes)
+
+    def _fit_to_disk(self, cache: FeatureCache, token_bytes: int) -> None:
+        """Leave room for the run's checkpoints, and say how much of the dataset the cache then holds."""
+        args, job, asked = self.trainer.args, self.job, cache.cap_bytes
+        settings = memory_settings(job, job.args, job.ranks, fused=False, on_cpu=args.device.type == "cpu")
+        weights = Weights.of(self.model.parameters())
+        one = cache_room.checkpoint_bytes(weights, settings, job.args.is_adapter, args.save_only_model)
+        reserved = one * cache_room.most_checkpoints(args, self.trainer.state)
+        cache.limit_growth(cache_room.spare_disk(cache.folder, Path(args.output_dir), reserved))
+        tokens = None
+        if rows := self._measured_rows:
+            tokens = sum(load.patches for load in rows.loads()) // self.trainer.template.preparer.patches_per_token
+        is_short = cache.cap_bytes < asked
+        holds_all = tokens is not None and tokens * token_bytes <= cache.cap_bytes
+        logger.log(
+            logging.WARNING if not holds_all and (tokens or is_short) else logging.INFO,
+            "The %s outputs are kept in %s, up to %.3g GB%s. %s",
+            "projectors'" if cache.projectors else "tower's",
+            cache.folder,
+            cache.cap_bytes / 1e9,
+            f", which leaves the disk {reserved / 1e9:.3g} GB for checkpoints" if is_short else "",
+            cache_room.describe_share(cache.cap_bytes, token_bytes, tokens),
+        )
 
     def _other_models(self) -> list[PreTrainedModel]:
         """The reference model and the teacher, which get the same batches."""
@@ -160,36 +209,41 @@ class Speedups(TrainerCallback):
 
 
 class _Policies:
-    """What each layer saves. One process chooses for each batch. Ranks choose once, as ZeRO-3 needs them to agree."""
+    """What each layer saves. A rank chooses for each batch, except under DeepSpeed, whose ranks must agree."""
 
-    def __init__(self, trainer: Trainer, job: Job, model: PreTrainedModel, is_fused: bool) -> None:
-        self.trainer, self.job, self.model, self.is_fused = trainer, job, model, is_fused
+    def __init__(self, trainer: Trainer, job: Job, model: PreTrainedModel) -> None:
+        self.trainer, self.job, self.model = trainer, job, model
+        self.in_step = job.ranks > 1 and trainer.is_deepspeed_enabled
+        on_any = partial(on_any_rank, device=trainer.args.device) if self.in_step else None
+        self.guard = MemoryGuard(job.args.local_world_size, on_any)
 
-    def agree(self, largest: Load) -> None:
-        """Read the free memory, choose for the `largest` batch with all ranks, and log the choice."""
+    def plan(self, largest: Load, is_fused: bool) -> None:
+        """Read the free memory, choose for the `largest` batch, and log the choice."""
         job, device = self.job, self.trainer.args.device
         sizes = ModelSizes.of(self.model, self.trainer.template.preparer.patches_per_token)
-        settings = memory_settings(job, job.args, job.ranks, fused=self.is_fused, on_cpu=device.type == "cpu")
+        settings = memory_settings(job, job.args, job.ranks, fused=is_fused, on_cpu=device.type == "cpu")
         self.memory = MemoryModel(sizes, settings)
         self.free = min(free_memory(each, job.args.local_world_size) for each in self._devices())
-        self.agreed = _least_of_all_ranks(self._affordable(largest), device)
+        self.agreed = self._affordable(largest)
+        if self.in_step:
+            self.agreed = _least_of_all_ranks(self.agreed, device)
         logger.info(
             "Activations (SWIFT_EXT_ACTIVATION_GB=%s): at %s tokens, the most in a batch, %s. That is about %.3g GB.%s",
             job.settings.text("SWIFT_EXT_ACTIVATION_GB") or "auto",
             f"{largest.tokens:,}",
             saved_activations.describe(self.agreed),
             self.memory.saved(largest, self.agreed) / 1e9,
-            " A smaller batch saves more." if job.ranks == 1 and self.agreed[0] != "everything" else "",
+            " A smaller batch saves more." if not self.in_step and self.agreed[0] != "everything" else "",
         )
 
     def choose(self, load: Load) -> list[CheckpointPolicy]:
-        return self.agreed if self.job.ranks > 1 else self._affordable(load)
+        worst = load.at_worst(self.memory.sizes.patches_per_token)
+        self.guard.begin(self.memory.largest_layer(load), self.memory.logits(worst))
+        return self.agreed if self.in_step else self._affordable(load)
 
     def _affordable(self, load: Load) -> list[CheckpointPolicy]:
-        allowed: float | None = self.job.settings.activation_bytes
-        if allowed is None:
-            allowed = self.memory.room(load.at_worst(self.memory.sizes.patches_per_token), self.free)
-        return self.memory.choose(load, allowed)
+        given = self.job.settings.activation_bytes
+        return self.memory.affordable(load, self.free) if given is None else self.memory.choose(load, given)
 
     def _devices(self) -> set[torch.device]:
         """The weights show the devices that `device_map` has used, unless DeepSpeed has offloaded them."""
@@ -199,14 +253,12 @@ class _Policies:
 
 
 def _least_of_all_ranks(policies: list[CheckpointPolicy], device: torch.device) -> list[CheckpointPolicy]:
-    if not dist.is_initialized():
-        return policies
     levels = torch.tensor([POLICIES.index(policy) for policy in policies], device=device)
     dist.all_reduce(levels, dist.ReduceOp.MIN)
     return [POLICIES[level] for level in levels.tolist()]
 
 
-class _FusedSwiftLora(FusedLora):
+class FusedSwiftLora(FusedLora):
     """ms-swift wraps each `lora_B` to move its input to its device, and a wrapped module would be left unfused."""
 
     def _apply(self) -> None:

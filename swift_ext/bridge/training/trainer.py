@@ -4,6 +4,7 @@
 | --- | --- |
 | `Epochs` | Deals each row once an epoch, and records which are done |
 | `StepGuard` | Skips and names a non-finite step |
+| `StepRetry` | Takes a step again that has run out of memory |
 | `LossKeeper` | Keeps each row's loss, and saves it with each checkpoint |
 | `Validation` | The figures of one pass over the validation rows |
 | `Speedups`, `Throughput` | Callbacks that switch the speed-ups on, and time the steps |
@@ -58,6 +59,7 @@ from swift_ext.training.batch_info import INFO, BatchInfo, info_of
 from swift_ext.training.bfloat16 import REPLACED, compensated, refuse_compensated_state, rounds_updates_away
 from swift_ext.training.epochs import Epochs
 from swift_ext.training.loss_keeper import LossKeeper
+from swift_ext.training.out_of_memory import StepRetry
 from swift_ext.training.steps import StepGuard, spread_to_gradients
 from swift_ext.training.throughput import Throughput
 from swift_ext.training.validation import Prediction, Validation
@@ -93,6 +95,7 @@ class Trainer(TrainerMixin):
 
     job: Job
     custom_metrics: Metrics
+    _step: int
 
     # Setting up
 
@@ -115,6 +118,8 @@ class Trainer(TrainerMixin):
         self.guard = StepGuard(skipped_rows, args.device, speaks=args.local_process_index == 0)
         self.loss_keeper = LossKeeper(saves=args.should_save)
         self.throughput = Throughput(self.base_model.vision_stage)
+        self.speedups = speedups
+        self.retry = StepRetry(self._start_step_over, speedups.saving_nothing)
         self.add_callback(speedups)
         self.add_callback(self.throughput)
         self._validation: Validation[Any] | None = None
@@ -185,6 +190,7 @@ class Trainer(TrainerMixin):
         self.epochs.end(self.state.global_step - first_step)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Batch], *arguments: object) -> tuple[list[Batch], object]:
+        self.retry.begin_step()
         batches, targets = super().get_batch_samples(iter(self._synchronised(epoch_iterator)), *arguments)
         # GRPO's batches are lists of rows as yet. It counts them once they have their completions.
         if batches and isinstance(batches[0], dict):
@@ -217,10 +223,36 @@ class Trainer(TrainerMixin):
         if self._step_is_empty and self.is_deepspeed_enabled:
             # DeepSpeed steps inside the backward pass, and momentum would move the weights.
             return torch.zeros((), device=self.args.device)
-        with self._computing(inputs):
-            loss = super().training_step(model, inputs, *arguments, **keywords)
-        self.guard.add_batch(self.batch_info.origins, loss)
+        host_step, prepare, info = super().training_step, self._prepare_inputs, info_of(inputs)
+
+        def run(prepare_inputs: Callable[[Batch], Batch]) -> Tensor:
+            with self._computing(inputs, info), swapped(self, "_prepare_inputs", prepare_inputs):
+                return host_step(model, inputs, *arguments, **keywords)
+
+        def prepare_once(batch: Batch) -> Batch:
+            """GRPO samples its completions here, which a second attempt must not do again."""
+            prepared = prepare(batch)
+            self.retry.remember(partial(run, lambda _: dict(prepared)))
+            return dict(prepared)
+
+        loss = self.retry.attempt(partial(run, prepare_once), info.origins, self._obstacle_to_retry)
+        self.guard.add_batch(info.origins, loss)
         return loss
+
+    @property
+    def _obstacle_to_retry(self) -> str:
+        if not self.speedups.saves_activations:
+            return "No saved activations can be given up."
+        if self.job.ranks > 1 or self.is_deepspeed_enabled:
+            return "Only one process without DeepSpeed can take a step again. Set SWIFT_EXT_ACTIVATION_GB=0 first."
+        return ""
+
+    def _start_step_over(self, batches_done: int) -> None:
+        self.model.zero_grad(set_to_none=True)
+        self.loss_keeper.restart_step()
+        if self.job.method == "grpo":
+            # trl counts the batches, to tell when new completions are due.
+            self._step -= batches_done
 
     def compute_loss(self, model: nn.Module, inputs: Batch, return_outputs: bool = False, **keywords: object) -> Tensor:
         result = super().compute_loss(model, inputs, return_outputs=return_outputs, **keywords)
@@ -289,7 +321,7 @@ class Trainer(TrainerMixin):
         self, model: nn.Module, inputs: Batch, prediction_loss_only: bool, **keywords: object
     ) -> Prediction:
         predict = partial(super().prediction_step, model, **keywords)
-        with self._computing(inputs):
+        with self._computing(inputs, info_of(inputs)):
             if self._validation is None:
                 return predict(inputs, prediction_loss_only)
             return self._validation.step(predict, inputs, self.batch_info, prediction_loss_only)
@@ -346,9 +378,9 @@ class Trainer(TrainerMixin):
         return ranks.SynchronisedLoader(batches, self.args.device)
 
     @contextmanager
-    def _computing(self, batch: Batch) -> Iterator[None]:
-        """Take the info out of `batch`. While it is computed, keep fillers out of every metric."""
-        info = self.batch_info = info_of(batch)
+    def _computing(self, batch: Batch, info: BatchInfo) -> Iterator[None]:
+        """Take its `info` out of `batch`. While it is computed, keep fillers out of every metric."""
+        self.batch_info = info
         if isinstance(batch, dict):
             batch.pop(INFO, None)
         with ExitStack() as stack:

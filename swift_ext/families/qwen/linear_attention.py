@@ -6,20 +6,18 @@ keep rows apart. Here each segment starts from nothing, and a continuation from 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from transformers.activations import ACT2FN
-from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet, torch_chunk_gated_delta_rule
+from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
 
-from swift_ext.geometry.segments import Segment
 from swift_ext.modeling.attention import CuSeqLens
 from swift_ext.modeling.devices import send
+from swift_ext.modeling.scan import scan
 
 
 class SegmentDeltaNet(Qwen3_5GatedDeltaNet):
@@ -37,7 +35,7 @@ class SegmentDeltaNet(Qwen3_5GatedDeltaNet):
             each.unflatten(1, (self.num_k_heads, -1)).repeat_interleave(self.num_v_heads // self.num_k_heads, dim=1)
             for each in (query, key)
         )
-        read = _scan([query, key, value.unflatten(1, (self.num_v_heads, -1)), decay, beta], cu_seqlens)
+        read = scan([query, key, value.unflatten(1, (self.num_v_heads, -1)), decay, beta], cu_seqlens)
         normalised = self.norm(read.reshape(-1, self.head_v_dim), gate.reshape(-1, self.head_v_dim))
         return self.out_proj(normalised.view(*hidden_states.shape[:2], -1))
 
@@ -65,41 +63,3 @@ def _past_index(cu_seqlens: CuSeqLens, reach: int, device: torch.device) -> tupl
         with_past += [torch.tensor(past), tokens]
         own.append(tokens + reach * (index + 1))
     return send(torch.cat(with_past), device), send(torch.cat(own), device)
-
-
-def _scan(inputs: list[Tensor], cu_seqlens: CuSeqLens) -> Tensor:
-    """The recurrence over query, key, value, decay and beta, each `[tokens, heads, ...]`.
-
-    Neighbours that continue one prefix, and that nothing continues, run as one batch, padded at their ends.
-    """
-    segments = cu_seqlens.segments
-    parts = [each.split([segment.length for segment in segments]) for each in inputs]
-    states: dict[int, Tensor] = {}
-    outputs = []
-    for members in _scan_batches(segments, cu_seqlens.parents):
-        parent = segments[members[0]].parent
-        query, key, value, decay, beta = (pad_sequence([part[i] for i in members], batch_first=True) for part in parts)
-        output, states[members[0]] = torch_chunk_gated_delta_rule(
-            query,
-            key,
-            value,
-            g=decay,
-            beta=beta,
-            initial_state=None if parent is None else states[parent].repeat(len(members), 1, 1, 1),
-            output_final_state=members[0] in cu_seqlens.parents,
-            use_qk_l2norm_in_kernel=True,
-        )
-        outputs += [row[: segments[i].length] for i, row in zip(members, output, strict=True)]
-    return torch.cat(outputs)
-
-
-def _scan_batches(segments: Sequence[Segment], parents: frozenset[int]) -> list[list[int]]:
-    """The segments' indices in batches. Padding would spoil a parent's last state, so it runs alone."""
-    batches: list[list[int]] = []
-    for index, segment in enumerate(segments):
-        follows_sibling = segment.parent is not None and segment.parent == segments[index - 1].parent
-        if follows_sibling and parents.isdisjoint((index - 1, index)):
-            batches[-1].append(index)
-        else:
-            batches.append([index])
-    return batches

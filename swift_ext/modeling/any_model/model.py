@@ -25,6 +25,7 @@ from swift_ext.modeling.inputs import BatchLayout, MediaBatch, ProcessedRow
 from swift_ext.modeling.loss import HeadRule, Scoring, token_scores
 from swift_ext.modeling.model import GenerativeModel
 from swift_ext.modeling.precision import Float32Frequencies
+from swift_ext.modeling.scan import route_scans
 from swift_ext.modeling.transformers_models import TransformersModel, mix_in
 from swift_ext.modeling.vision.stage import VisionStage
 from swift_ext.swapping import swapped
@@ -237,6 +238,7 @@ def adopt(model: PreTrainedModel, verdict: Verdict) -> AnyModel:
     adopted.verdict, adopted.vision_stage = verdict, VisionStage()
     adopted.set_output_embeddings(adopted.get_output_embeddings())
     prepare_decoder(adopted.get_decoder())
+    route_scans(adopted)
     for module in adopted.modules():
         if any(name.endswith("inv_freq") for name, _ in module.named_buffers(recurse=False)):
             mix_in(module, Float32Frequencies)

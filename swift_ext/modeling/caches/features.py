@@ -1,6 +1,7 @@
 """A frozen tower's outputs on disk, shared by epochs, runs and ranks.
 
 Format 1: `DIR/v1/KK/KEY.safetensors` holds the tensors `features` and `checksum`.
+The features are a tower's, `[patches, width]`, or under keys of their own its projectors', `[n, tokens, hidden]`.
 `DIR/v1/size` counts the bytes in use, and its lock keeps several processes under one cap.
 """
 
@@ -27,7 +28,8 @@ from torch import Tensor
 from swift_ext.outputs import whole_file
 
 FORMAT = 1
-PENDING_BATCHES = 4
+MOST_PENDING_BYTES = 2**29
+"""What may wait for the disk. It stays on the device until then."""
 
 logger = logging.getLogger("swift_ext")
 
@@ -61,25 +63,28 @@ def _checksum(key: str, features: Tensor) -> int:
 class FeatureCache:
     """Loader workers read it and the training process writes it. No fault of the disk stops training."""
 
-    def __init__(self, folder: str | os.PathLike[str], tower: str, cap_bytes: int) -> None:
+    def __init__(self, folder: str | os.PathLike[str], tower: str, cap_bytes: int, projectors: str = "") -> None:
+        """`tower` is a fingerprint. With one of the `projectors`, it is their output that is stored."""
         self.folder = Path(folder).expanduser().absolute() / f"v{FORMAT}"
-        self.tower = tower
+        self.tower, self.projectors = tower, projectors
         self.cap_bytes = cap_bytes
+        self._has_fallen_behind = False
         self._started = time.time()
         self._writing = True
         self._stale: list[tuple[float, int, Path]] | None = None
         self._writer: ThreadPoolExecutor | None = None
-        self._pending: deque[Future[None]] = deque()
+        self._pending: deque[tuple[Future[None], int]] = deque()
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return type(self), (self.folder.parent, self.tower, self.cap_bytes)
+        return type(self), (self.folder.parent, self.tower, self.cap_bytes, self.projectors)
 
-    def key(self, media_identity: str) -> str:
-        """The name of the entry for this media under this tower."""
-        return hashlib.sha256(f"{self.tower} {media_identity}".encode()).hexdigest()
+    def key(self, media_identity: str, projected: bool = False) -> str:
+        """The name of the entry for this media under this tower, and if `projected`, these projectors."""
+        model = f"{self.tower} {self.projectors}" if projected else self.tower
+        return hashlib.sha256(f"{model} {media_identity}".encode()).hexdigest()
 
-    def get(self, media_identity: str) -> Tensor | None:
-        key = self.key(media_identity)
+    def get(self, media_identity: str, projected: bool = False) -> Tensor | None:
+        key = self.key(media_identity, projected)
         path = self._path(key)
         try:
             entry = load(path.read_bytes())
@@ -95,25 +100,38 @@ class FeatureCache:
         return entry["features"]
 
     def put(self, features: dict[str, Tensor]) -> None:
-        """Store outputs by their media's identity. Returns at once, unless the disk is several batches behind."""
+        """Store outputs by their media's identity. It never waits: what the disk has no time for is left out."""
         if not self._writing or not features:
             return
+        while self._pending and self._pending[0][0].done():
+            self._pending.popleft()[0].result()
+        size = sum(each.nbytes for each in features.values())
+        if self._pending and size + sum(waiting for _, waiting in self._pending) > MOST_PENDING_BYTES:
+            if not self._has_fallen_behind:
+                logger.warning("The feature cache's disk is slower than training, so it fills over several epochs.")
+            self._has_fallen_behind = True
+            return
         self._writer = self._writer or ThreadPoolExecutor(1, thread_name_prefix="feature-cache")
-        self.flush(leave=PENDING_BATCHES)
-        self._pending.append(self._writer.submit(self._write_all, features))
+        self._pending.append((self._writer.submit(self._write_all, features), size))
 
-    def flush(self, leave: int = 0) -> None:
-        while len(self._pending) > leave:
-            self._pending.popleft().result()
+    def flush(self) -> None:
+        """Wait until all is written."""
+        while self._pending:
+            self._pending.popleft()[0].result()
+
+    def limit_growth(self, spare_bytes: int) -> None:
+        """Lower the cap, so that the folder grows by at most `spare_bytes`."""
+        if spare_bytes < self.cap_bytes:
+            self.cap_bytes = min(self.cap_bytes, spare_bytes + sum(size for _, size, _ in self._entries()))
 
     def _path(self, key: str) -> Path:
         return self.folder / key[:2] / f"{key}.safetensors"
 
     def _write_all(self, batch: dict[str, Tensor]) -> None:
         for media_identity, output in batch.items():
-            key, features = self.key(media_identity), output.detach().cpu().contiguous()
-            # An overflow may be this run's alone, and must not outlive it.
-            if self._writing and features.isfinite().all():
+            key, features = self.key(media_identity, bool(self.projectors)), output.detach().cpu().contiguous()
+            # An overflow may be this run's alone, and must not outlive it. Any would show in the extremes.
+            if self._writing and torch.stack(features.aminmax()).isfinite().all():
                 try:
                     self._write(key, save({"features": features, "checksum": torch.tensor(_checksum(key, features))}))
                 except OSError as error:
@@ -161,7 +179,9 @@ class FeatureCache:
                     path.unlink()
                     used -= size
         if used + needed > self.cap_bytes:
-            self._stop(f"has reached its cap of {self.cap_bytes / 1e9:g} GB (SWIFT_EXT_FEATURE_CACHE_GB)")
+            self._stop(
+                f"has reached its cap of {self.cap_bytes / 1e9:.3g} GB (SWIFT_EXT_FEATURE_CACHE_GB, or the free disk)"
+            )
             return used
         return used + needed
 

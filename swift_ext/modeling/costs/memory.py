@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 
 from swift_ext.geometry.load import Load
+from swift_ext.geometry.segments import SCAN_CHUNK
 from swift_ext.modeling.costs.sizes import Layer, ModelSizes
 from swift_ext.modeling.loss import CHUNK_LOGITS
 from swift_ext.modeling.speedups.saved_activations import CheckpointPolicy
@@ -47,6 +48,10 @@ class MemorySettings:
     fused_layers: bool = False
     eager: bool = False
     on_cpu: bool = False
+    varlen_kernel: bool = True
+    """Whether a GPU's attention takes a whole pack in one call. Otherwise it runs segment by segment."""
+    scan_kernel: bool = False
+    """Whether linear attention runs on flash-linear-attention."""
 
 
 @dataclass(frozen=True)
@@ -76,19 +81,21 @@ class MemoryModel:
         """The parts at the fullest moment of a step. Without `policies`, all is recomputed that can be."""
         sizes, settings = self.sizes, self.settings
         policies = self._in_force(policies)
-        state = self._state()
+        state = self.state()
         # The first backward pass of a step makes the gradients, unless they live in a wrapper's buckets.
         lasting = settings.accumulation > 1 or settings.ranks > 1 or settings.zero_stage is not None
         early = state if lasting else replace(state, gradients=0)
         stream = settings.weight_bytes * sizes.width * load.tokens
         held = 2 * stream + sum(self._saved(load, *each) + stream for each in zip(sizes.layers, policies, strict=True))
         held -= stream * policies.count("everything")
-        whole, last = (self._saved(load, sizes.layers[-1], policy) for policy in ("everything", policies[-1]))
+        whole, last = self.largest_layer(load), self._saved(load, sizes.layers[-1], policies[-1])
         working = 2 * stream + 2 * settings.compute_bytes * sizes.layers[-1].inner * load.tokens
         in_tower, from_tower = self._vision(load)
         moments = (
             replace(state if sizes.tower.weights.learning else early, vision=in_tower, decoder=stream),
-            replace(early, vision=from_tower, decoder=held + 2 * stream, logits=self._logits(load)),
+            replace(
+                early, vision=from_tower, decoder=held + 2 * stream + self._casts(policies), logits=self.logits(load)
+            ),
             replace(early, vision=from_tower, decoder=held + working + whole - last),
             replace(state, vision=from_tower, decoder=3 * stream + working + whole),
         )
@@ -97,6 +104,10 @@ class MemoryModel:
     def saved(self, load: Load, policies: Sequence[CheckpointPolicy]) -> float:
         """What `policies` holds beyond the layers' inputs."""
         return sum(self._saved(load, *each) for each in zip(self.sizes.layers, policies, strict=True))
+
+    def largest_layer(self, load: Load) -> float:
+        """The most that one layer holds while it saves everything, as each does when it is recomputed."""
+        return max(self._saved(load, layer, "everything") for layer in set(self.sizes.layers))
 
     def choose(self, load: Load, allowed: float) -> list[CheckpointPolicy]:
         """The most that fits in `allowed` bytes: matrix multiplications first, which spare most for their size.
@@ -117,13 +128,17 @@ class MemoryModel:
             policies[index] = policy
         return policies
 
+    def affordable(self, load: Load, free: float) -> list[CheckpointPolicy]:
+        """What `auto` chooses for a batch, whose images and replies the decoder does not see."""
+        return self.choose(load, self.room(load.at_worst(self.sizes.patches_per_token), free))
+
     def room(self, load: Load, free: float) -> float:
         """What a batch may save, if `free` bytes are left once the weights are loaded.
 
         The margins cover this model's error and the allocator's gaps. Other programs share a CPU's memory too.
         """
         peak = self.peak(load)
-        needed = peak.total - peak.weights - peak.gradients + self._state().gradients + self._gathered()
+        needed = peak.total - peak.weights - peak.gradients + self.state().gradients + self._gathered()
         return max(0, (0.5 if self.settings.on_cpu else 0.8) * (free - 1.25 * needed))
 
     def _in_force(self, policies: Sequence[CheckpointPolicy]) -> list[CheckpointPolicy]:
@@ -133,7 +148,7 @@ class MemoryModel:
     def _can_save_matmuls(self, layer: Layer) -> bool:
         return bool(layer.matmuls) and self.settings.selective_recompute and not self.settings.quantised_bits
 
-    def _state(self) -> Memory:
+    def state(self) -> Memory:
         """Weights, gradients and the optimiser's state."""
         sizes, settings = self.sizes, self.settings
         learning, stage = sizes.weights.learning, settings.zero_stage
@@ -160,6 +175,13 @@ class MemoryModel:
             optimiser / (settings.ranks if stage else 1),
         )
 
+    def _casts(self, policies: Sequence[CheckpointPolicy]) -> float:
+        """Autocast keeps its copy of each learning weight through the forward pass, also in a recomputed layer."""
+        if self.settings.weight_bytes == self.settings.compute_bytes:
+            return 0
+        recomputed = 1 - policies.count("everything") / len(policies)
+        return self.settings.compute_bytes * self.sizes.decoder.learning * recomputed
+
     def _gathered(self) -> float:
         sharded = self.settings.zero_stage == 3
         return min(self.sizes.weights.total, ZERO_LIVE_WEIGHTS) * self.settings.weight_bytes if sharded else 0
@@ -174,15 +196,33 @@ class MemoryModel:
         norm = settings.weight_bytes if settings.fused_layers else FLOAT + settings.weight_bytes * trains_norms
         token = norm * (2 * width + layer.normed) + size * width * (5 if casts else 2)
         token += size * (3 * layer.query + 2 * layer.key + (3 if settings.fused_layers else 4) * layer.inner)
-        if layer.recurrent:
-            # Counted from what transformers' chunked linear attention saves, much of it in float32.
-            token += (12 * FLOAT + 16 * size) * layer.recurrent + 300 * FLOAT * layer.heads
         token += (size + (size if settings.on_cpu else 1)) * layer.dropped
         token += size * layer.adapted if not settings.fused_lora and settings.learning_bytes != size else 0
         total = token * load.tokens + (size * layer.weights if casts else 0)
-        # Each continuation has a copy of its prefix's keys and values: on a CPU, one for each query head.
-        total += 2 * size * (layer.query if settings.on_cpu or settings.eager else layer.key) * load.repeated
-        return total + ((FLOAT + size) * layer.heads * 2 * load.pairs if settings.eager and layer.query else 0)
+        return total + (self._linear_attention(load, layer) if layer.recurrent else self._attention(load, layer))
+
+    def _attention(self, load: Load, layer: Layer) -> float:
+        """What attention saves beyond one query, key and value for each token."""
+        settings, size = self.settings, self.settings.compute_bytes
+        if settings.varlen_kernel and not settings.on_cpu and not settings.eager:
+            # Each continuation has a copy of its prefix's keys and values.
+            return 2 * size * layer.key * load.repeated
+        # Segment by segment that copy has a head for each query head. On a GPU, so have a segment's own keys.
+        copies = 2 * size * layer.query * load.repeated
+        if not settings.on_cpu:
+            copies += 2 * size * (layer.query - layer.key) * load.tokens
+        return copies + ((FLOAT + size) * layer.heads * 2 * load.pairs if settings.eager else 0)
+
+    def _linear_attention(self, load: Load, layer: Layer) -> float:
+        """What the convolution, the scan and the gated norm save."""
+        size = self.settings.compute_bytes
+        around = (4 * FLOAT + 5 * size) * layer.recurrent * load.tokens
+        if self.settings.scan_kernel:
+            token = size * (3 * layer.recurrent + SCAN_CHUNK * layer.heads)
+            return around + token * load.tokens + FLOAT * layer.state * load.continuations
+        # Counted from transformers' chunked scan, much of which is in float32. It saves a state for each chunk.
+        token = (6 * FLOAT + 9 * size) * layer.recurrent + 300 * FLOAT * layer.heads
+        return around + (token + (FLOAT + size % FLOAT) * layer.state / SCAN_CHUNK) * load.chunked
 
     def _vision(self, load: Load) -> tuple[float, float]:
         """The most while the tower runs, and what stays while the decoder does."""
@@ -201,7 +241,8 @@ class MemoryModel:
         held += size * tower.pixels * patches + tower.layers * (inputs if settings.tower_checkpointing else layer)
         return max(normalising, held + layer + size * tower.inner * patches), held
 
-    def _logits(self, load: Load) -> float:
+    def logits(self, load: Load) -> float:
+        """What the head and the loss hold at once."""
         sizes, size = self.sizes, self.settings.compute_bytes
         narrow = size if size < FLOAT else 0
         if self.settings.full_logits:

@@ -58,6 +58,8 @@ class Layer:
     """The weights of the experts that one token passes through."""
     idle_learning: int = 0
     """Those of the other experts, if they learn."""
+    state: int = 0
+    """The values in a linear-attention layer's state."""
 
     @classmethod
     def of(cls, layer: GradientCheckpointingLayer, config: PreTrainedConfig) -> Layer:
@@ -79,6 +81,7 @@ class Layer:
             key=key,
             normed=query + key if hasattr(attention, "q_norm") else 0,
             recurrent=0 if attention else layer.linear_attn.value_dim,
+            state=0 if attention else layer.linear_attn.value_dim * layer.linear_attn.head_k_dim,
             matmuls=sum(each.out_features for each in saveable_linears(layer)),
             adapted=sum(each.in_features for each in adapted),
             dropped=sum(each.in_features for each in dropped),

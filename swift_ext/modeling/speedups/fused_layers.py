@@ -58,6 +58,13 @@ class FusedLayers(LayerSpeedup):
             if hasattr(layer, "self_attn"):
                 self._while_training(layer.self_attn, _with_fused_rotation(type(layer.self_attn).forward))
 
+    def exercise(self, hidden: Tensor) -> Tensor:
+        model_norm = self.decoder.norm
+        norm = type(model_norm)(hidden.shape[1]).to(hidden).requires_grad_(model_norm.weight.requires_grad)
+        if not self.is_on:
+            return _swiglu(norm(hidden), hidden + 1)
+        return _compiled(_swiglu)(_fused_norm(norm, hidden), hidden + 1)
+
     def _while_training(self, module: nn.Module, fused: Callable[..., object]) -> None:
         self._set(module, "forward", partial(_choose, module, fused))
 

@@ -29,6 +29,10 @@ class FusedLora(LayerSpeedup):
                 for second in module.lora_B.values():
                     self._set(second, "forward", partial(_onto, second))
 
+    def exercise(self, hidden: Tensor) -> Tensor:
+        second = nn.Linear(16, hidden.shape[1], bias=False).to(hidden)
+        return _onto(second, hidden[:, :16], hidden) if self.is_on else hidden + second(hidden[:, :16])
+
 
 def _is_plain_lora(module: lora.Linear) -> bool:
     return (

@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
+import torch
 from peft.tuners import lora
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from swift_ext.geometry.load import Load
 from swift_ext.geometry.segments import separate
+from swift_ext.modeling.speedups.memory_guard import MemoryGuard
 from swift_ext.modeling.speedups.selective_recompute import saving_matmuls
 from swift_ext.modeling.speedups.speedup import Speedup
 
@@ -21,13 +23,18 @@ POLICIES: tuple[CheckpointPolicy, ...] = get_args(CheckpointPolicy)
 
 
 class SavedActivations(Speedup):
-    """Before each training pass, asks `choose` what each layer saves of that batch."""
+    """Before each training pass, asks `choose` what each layer saves of that batch. A `guard` may overrule it."""
 
     name = "Saving activations"
 
-    def __init__(self, decoder: PreTrainedModel, choose: Callable[[Load], Sequence[CheckpointPolicy]]) -> None:
+    def __init__(
+        self,
+        decoder: PreTrainedModel,
+        choose: Callable[[Load], Sequence[CheckpointPolicy]],
+        guard: MemoryGuard | None = None,
+    ) -> None:
         super().__init__()
-        self.decoder, self.choose = decoder, choose
+        self.decoder, self.choose, self.guard = decoder, choose, guard
 
     def obstacle(self) -> str:
         if not self.decoder.layers[0].gradient_checkpointing:
@@ -50,6 +57,7 @@ class SavedActivations(Speedup):
             if not isinstance(layer._gradient_checkpointing_func, _Checkpoint):
                 layer._gradient_checkpointing_func = _Checkpoint(layer._gradient_checkpointing_func)
             layer._gradient_checkpointing_func.policy = policy
+            layer._gradient_checkpointing_func.guard = self.guard
 
     def _drop_policies(self) -> None:
         for layer in self.decoder.layers:
@@ -72,10 +80,21 @@ class _Checkpoint:
 
     original: Callable[..., Tensor]
     policy: CheckpointPolicy = "input"
+    guard: MemoryGuard | None = None
 
-    def __call__(self, call: Callable[..., Tensor], *arguments: object) -> Tensor:
-        if self.policy == "everything":
-            return call(*arguments)
-        if self.policy == "matmuls":
+    def __call__(self, call: Callable[..., Tensor], hidden: Tensor, *others: object) -> Tensor:
+        policy = self._affordable(hidden.device)
+        if policy == "everything":
+            return call(hidden, *others)
+        if policy == "matmuls":
             call = saving_matmuls(call)
-        return self.original(call, *arguments)
+        return self.original(call, hidden, *others)
+
+    def _affordable(self, device: torch.device) -> CheckpointPolicy:
+        if self.guard is None or not torch.is_grad_enabled():
+            return self.policy
+        is_full = self.guard.is_near_ceiling(device)
+        # The other two policies call the same modules, so ranks may differ between them.
+        if self.policy == "everything" and self.guard.on_any_rank:
+            is_full = self.guard.on_any_rank(is_full)
+        return "input" if is_full else self.policy

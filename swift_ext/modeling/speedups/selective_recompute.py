@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import torch.utils.checkpoint
 from peft.tuners import lora
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -38,6 +39,13 @@ class SelectiveRecompute(LayerSpeedup):
                 down = down.base_layer
             if is_stock(down, nn.Linear) and down.bias is None:
                 self._set(down, "forward", partial(_last_matmul, down, layer))
+
+    def exercise(self, hidden: Tensor) -> Tensor:
+        linear = nn.Linear(hidden.shape[1], 64).to(hidden)
+        if not self.is_on:
+            return F.silu(linear(hidden))
+        call = saving_matmuls(lambda x: F.silu(_saveable_matmul(linear, x)))
+        return torch.utils.checkpoint.checkpoint(call, hidden, use_reentrant=True)
 
 
 def saveable_linears(layer: nn.Module) -> list[nn.Linear]:

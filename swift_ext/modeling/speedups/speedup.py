@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from contextlib import ExitStack
 from typing import ClassVar
 
+from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VLDecoderLayer
@@ -74,6 +75,10 @@ class LayerSpeedup(Speedup):
         if any(type(layer) not in TESTED_LAYERS for layer in self.decoder.layers):
             return "it was not tested on this decoder's layers"
         return ""
+
+    @abstractmethod
+    def exercise(self, hidden: Tensor) -> Tensor:
+        """Its operators on `[tokens, hidden]`, or while it is off the plain ones. No module of the model is called."""
 
 
 def is_stock(module: object, kind: type) -> bool:

@@ -54,7 +54,10 @@ class FeatureReader(Protocol):
 
 
 class CachedFeatures(Speedup):
-    """Keeps a frozen tower's outputs in `folder`. `others` are models that are run on the same batches."""
+    """Keeps a frozen tower's outputs in `folder`, or its frozen projectors' if those are smaller.
+
+    `others` are models that are run on the same batches.
+    """
 
     name = "The feature cache"
 
@@ -69,6 +72,8 @@ class CachedFeatures(Speedup):
         super().__init__()
         self.model, self.reader, self.others = model, reader, others
         self.folder, self.cap_bytes = folder, cap_bytes
+        self.token_bytes = 0
+        """What one pad token takes in the cache, once that is on."""
 
     def obstacle(self) -> str:
         return self.model.vision_encoder().why_not_frozen([other.vision_encoder() for other in self.others])
@@ -77,7 +82,14 @@ class CachedFeatures(Speedup):
         encoder = self.model.vision_encoder()
         tower: PreTrainedModel = encoder.tower
         described = f"{type(tower).__name__} {tower.config.to_json_string(use_diff=False)}"
-        cache = FeatureCache(self.folder, tower_fingerprint(encoder.tower_tensors(), described), self.cap_bytes)
+        (read, written), projectors = encoder.values_per_token(), ""
+        if written < read and encoder.projectors_are_frozen([other.vision_encoder() for other in self.others]):
+            # Of the model's configuration, only this Nemotron key changes what the projectors are given.
+            order = str(getattr(self.model.config, "ps_version", ""))
+            projectors = tower_fingerprint(encoder.projector_tensors(), order)
+        self.token_bytes = (written if projectors else read) * next(tower.parameters()).itemsize
+        fingerprint = tower_fingerprint(encoder.tower_tensors(), described)
+        cache = FeatureCache(self.folder, fingerprint, self.cap_bytes, projectors)
         self._undo.callback(cache.flush)
         self._set(self.model.vision_stage, "store", cache)
         self._set(self.reader, "feature_cache", cache)

@@ -98,6 +98,26 @@ class VisionEncoder(ABC):
             return "the reference model or the teacher has another tower"
         return ""
 
+    def projector_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """The weights and buffers that decide the projectors' output."""
+        return iter(nn.ModuleList(self.projectors).state_dict(keep_vars=True).items())
+
+    def projectors_are_frozen(self, others: Sequence[VisionEncoder] = ()) -> bool:
+        """Whether their output too can be reused, by `others` as well. All ranks must ask together."""
+        for name, tensor in self.projector_tensors():
+            if tensor.requires_grad or ".base_layer." in name or ".original_module." in name:
+                return False
+        return not others or len({tower_fingerprint(each.projector_tensors(), "") for each in (self, *others)}) == 1
+
+    def values_per_token(self) -> tuple[int, int]:
+        """How many values the projectors read for one pad token, and how many they write."""
+        read = written = 0
+        for module in self.projectors:
+            for projector in module if isinstance(module, nn.ModuleList) else [module]:
+                linears = [each for name, each in projector.named_modules() if _is_base_linear(name, each)]
+                read, written = read + linears[0].in_features, written + linears[-1].out_features
+        return read, written
+
     def trainable_parameters(self) -> Iterator[nn.Parameter]:
         """Of the tower and the projectors."""
         return (each for module in (self.tower, *self.projectors) for each in module.parameters() if each.requires_grad)
@@ -141,6 +161,10 @@ class PatchEncoder(VisionEncoder):
         most = bucket // self.tower.config.spatial_merge_size**2
         lengths = [F.pad(F.pad(each, (0, 1), value=padding), (0, most - len(each))) for each in lengths]
         return [TowerCall((*(each[index] for each in tensors), *lengths), len(pixels), padding, static=True)]
+
+
+def _is_base_linear(name: str, module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) and "lora_" not in name
 
 
 def _joined(describe: Callable[[Grid], list[Tensor]], grids: Sequence[Grid]) -> list[Tensor]:

@@ -7,7 +7,7 @@ differ wait for each other for ever.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 
 import torch
@@ -29,7 +29,7 @@ class VisionStage:
 
     def __init__(self) -> None:
         self.store: FeatureCache | None = None
-        """Where the tower's outputs are written for later epochs and runs. Loaders read it."""
+        """Where the tower's or the projectors' outputs are written for later epochs and runs. Loaders read it."""
         self.patches = 0
         """Real patches through the tower so far."""
         self.padding = 0
@@ -66,7 +66,7 @@ class VisionStage:
             self._dummy_in_graph = False
             return embeds, {}
 
-        projected = self._encode_images(encoder, media, wanted, all_ranks_calling)
+        projected = self._with_stored(encoder, media, wanted, all_ranks_calling)
         projected = [each.to(embeds.device, embeds.dtype) for each in projected]
         mask = torch.zeros(media.rows, end - start, dtype=torch.bool)
         for item, _ in wanted:
@@ -92,6 +92,24 @@ class VisionStage:
             return False
         return _ranks() > 1 or (torch.is_grad_enabled() and any(True for _ in encoder.trainable_parameters()))
 
+    def _with_stored(
+        self,
+        encoder: VisionEncoder,
+        media: MediaBatch,
+        wanted: list[tuple[MediaItem, Tensor | None]],
+        all_ranks_calling: bool,
+    ) -> list[Tensor]:
+        """What the encoder projects for `wanted`, of which some may bring the projectors' stored output along."""
+        missing = [(item, data) for item, data in wanted if item.projected is None]
+        if len(missing) == len(wanted):
+            return self._encode_images(encoder, media, wanted, all_ranks_calling)
+        computed: Iterator[Tensor] = iter(())
+        if missing or self.needs_dummy(encoder, all_ranks_calling):
+            computed = iter(_by_item(self._encode_images(encoder, media, missing, all_ranks_calling), missing))
+        device = next(encoder.projectors[0].parameters()).device
+        parts = [next(computed) if item.projected is None else item.projected for item, _ in wanted]
+        return list(torch.cat([send(part, device) for part in parts], 1))
+
     def _encode_images(
         self,
         encoder: VisionEncoder,
@@ -116,13 +134,12 @@ class VisionStage:
             else:
                 unseen[name] = item.span.media, data
 
+        keyed: dict[str, Tensor] = {}
         if unseen:
             fresh = self._run_unseen(encoder, unseen, all_ranks_calling)
             outputs.update(fresh)
             keyed = {name: features for name, features in fresh.items() if isinstance(name, str)}
             lent.update(keyed)
-            if self.store is not None:
-                self.store.put(keyed)
         elif not wanted or self.needs_dummy(encoder, all_ranks_calling):
             blank = send(encoder.blank(media.dummy), device)
             dummy_output = self._run_tower(encoder, blank, [media.dummy], all_ranks_calling)
@@ -131,7 +148,13 @@ class VisionStage:
         if not wanted:
             return [each[:0] for each in encoder.project(dummy_output, [media.dummy])]
         features = torch.cat([send(outputs[name], device) for name in names])
-        return encoder.project(features, [item.span.media for item, _ in wanted])
+        projected = encoder.project(features, [item.span.media for item, _ in wanted])
+        if self.store is not None and keyed:
+            if self.store.projectors:
+                by_name = dict(zip(names, _by_item(projected, wanted), strict=True))
+                keyed = {name: by_name[name] for name in keyed}
+            self.store.put(keyed)
+        return projected
 
     def _run_unseen(
         self, encoder: VisionEncoder, unseen: dict[MediaName, tuple[MediaPlan, Tensor]], all_ranks_calling: bool
@@ -182,6 +205,11 @@ class VisionStage:
         return gradient.nan_to_num(0.0, 0.0, 0.0) if self._dummy_in_graph else gradient
 
 
+def _by_item(projected: list[Tensor], items: list[tuple[MediaItem, Tensor | None]]) -> Sequence[Tensor]:
+    """Each item's part of the projectors' output, `[n, tokens, hidden]`."""
+    return torch.stack(projected).split([item.span.media.tokens for item, _ in items], 1) if items else ()
+
+
 def _call_tower(encoder: VisionEncoder, *arguments: Tensor) -> Tensor:
     return encoder.run_tower(*arguments)
 
@@ -204,7 +232,7 @@ def _unpack(
                 "Pass the collator's output on unchanged."
             )
         parts[payload] = iter(() if tensor is None else tensor.split(sizes))
-    return [(item, None if item.payload == "nothing" else next(parts[item.payload])) for item in media.items]
+    return [(item, next(parts[item.payload]) if item.payload in parts else None) for item in media.items]
 
 
 def _check_counts(input_ids: Tensor, mask: Tensor, features: int, pad_ids: Sequence[int], exact: bool) -> None:

@@ -18,7 +18,9 @@ def test_a_group_computes_its_prefix_and_its_media_once(rows, prefix):
         for key in range(query + 1)
     }
     repeated = prefix * len(rows) if len(rows) > 1 else 0
-    assert load == Load(sum(rows) - prefix * (len(rows) - 1), repeated, len(seen), len(rows), 4 * prefix, 9)
+    continuations = len(rows) if len(rows) > 1 else 0
+    tokens, chunked = sum(rows) - prefix * (len(rows) - 1), 64 * (1 + continuations)
+    assert load == Load(tokens, repeated, len(seen), len(rows), 4 * prefix, 9, chunked, continuations)
 
 
 @given(lengths, st.integers(1, 3), st.booleans(), st.randoms())

@@ -4,16 +4,20 @@ import errno
 import fcntl
 import os
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from swift_ext import media
+from swift_ext.demo import miniature
+from swift_ext.modeling.caches import features
 from swift_ext.modeling.caches.features import FeatureCache, tower_fingerprint
 from swift_ext.modeling.speedups.tower import CachedFeatures
 from swift_ext.runner.media import MediaLoader
-from tests.support import TALL, WIDE, assert_same, chat, forward, load, mixed_rows, template_for
+from tests.support import QWEN, SMOL, TALL, WIDE, assert_same, chat, forward, load, mixed_rows, template_for
 
 ENTRY = torch.arange(1000.0).view(250, 4)
 
@@ -159,3 +163,55 @@ def test_a_forked_worker_does_not_keep_the_lock(tmp_path):
         fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
         assert other.read() == "12"
     os.close(inherited)
+
+
+@pytest.mark.parametrize("family", ["keye_vl_1_5", "nemotron_nano_vl", SMOL, *QWEN[:2]])
+def test_frozen_projectors_store_their_smaller_output_and_older_entries_still_hit(tmp_path, family):
+    # The projector of Keye's reference checkpoint writes as many values as it reads.
+    model, processor = load(family, miniature.build(family, tmp_path / "model") if "keye" in family else None)
+    template, rows = template_for(processor), mixed_rows(family)
+    loader = MediaLoader(template.preparer)
+    expected = forward(model.eval(), template, loaded_batch(template, rows, loader)).logits
+
+    def run(some_rows):
+        """The payloads and logits of one job's batch, and whether its new files have the size that it foresaw."""
+        cache, before = CachedFeatures(model, loader, tmp_path, 10**9), entries(tmp_path)
+        assert cache.switch_on() == ""
+        batch = loaded_batch(template, some_rows, loader)
+        logits = forward(model, template, batch).logits
+        cache.switch_off()
+        fresh = {item.key: item.span.media.tokens for item in batch["media"].items if item.payload == "pixels"}
+        written = sum(load_file(path)["features"].nbytes for path in entries(tmp_path) if path not in before)
+        assert written == cache.token_bytes * sum(fresh.values())
+        return {item.payload for item in batch["media"].items}, logits, cache.token_bytes
+
+    model.requires_grad_(False).projectors[0].requires_grad_(True)
+    of_the_tower = run(rows[:2])[2]
+    model.requires_grad_(False)
+    assert run(rows[:3])[2] < of_the_tower
+    for payloads in ({"features", "projected", "pixels"}, {"features", "projected"}):
+        held, logits, _ = run(rows)
+        assert held == payloads
+        assert_same(logits, expected)
+    next(model.projectors[0].parameters()).data += 1
+    assert run(rows)[0] == {"features", "pixels"}
+
+
+def test_a_slow_disk_makes_no_step_wait(tmp_path, monkeypatch, caplog):
+    cache, disk_is_free = FeatureCache(tmp_path, "tower", 10**9), threading.Event()
+    monkeypatch.setattr(features, "MOST_PENDING_BYTES", 2 * ENTRY.nbytes)
+    monkeypatch.setattr(cache, "_write", lambda *each, write=cache._write: disk_is_free.wait(20) and write(*each))
+    for number in range(9):
+        cache.put({key(number): ENTRY})
+    disk_is_free.set()
+    cache.flush()
+    assert [path.stem for path in entries(tmp_path)] == stored(0, 1)
+    assert caplog.text.count("slower than training") == 1
+
+
+def test_the_folder_grows_only_by_what_the_disk_can_spare(tmp_path):
+    cache = filled(tmp_path, [1, 2])
+    cache.limit_growth(5000)
+    cache.put({key(number): ENTRY for number in (3, 4, 5)})
+    cache.flush()
+    assert [path.stem for path in entries(tmp_path)] == stored(1, 2, 3)

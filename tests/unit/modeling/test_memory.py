@@ -12,6 +12,7 @@ from swift_ext.geometry.segments import separate
 from swift_ext.modeling import devices
 from swift_ext.modeling.costs.memory import MemoryModel, MemorySettings
 from swift_ext.modeling.costs.sizes import Layer, ModelSizes, TowerSizes, Weights
+from swift_ext.modeling.speedups.memory_guard import MemoryGuard
 
 LAYER = Layer(193 * 10**6, 12 * 10**5, 12288, 32, 4096, 1024, 5120, 0, 34816, 36864, 0)
 TOWER = TowerSizes(Weights(411 * 10**6, 0), 27, 27, 1152, 4304, 16, 588)
@@ -51,3 +52,16 @@ def test_a_cpus_free_memory_heeds_limits_and_neighbours(tmp_path, monkeypatch):
     assert devices.free_memory(CPU) > 10**8
     monkeypatch.setattr(resource, "getrlimit", lambda _: (psutil.Process().memory_info().vms + 10**7, -1))
     assert 0 < devices.free_memory(CPU) < 2 * 10**7
+
+
+def test_the_guard_goes_by_the_layers_that_it_sees(monkeypatch):
+    """Each layer takes 10 of a card's 100, though 1 was predicted."""
+    used, guard = [20], MemoryGuard()
+    monkeypatch.setattr(devices, "used_memory", lambda _: used[0])
+    monkeypatch.setattr(devices, "free_memory", lambda *_: 100 - used[0])
+    for later_bytes, peak in ((0, 60), (20, 40)):
+        used[0] = 20
+        guard.begin(1, later_bytes)
+        for _ in range(36):
+            used[0] += 0 if guard.is_near_ceiling(CPU) else 10
+        assert used[0] == peak

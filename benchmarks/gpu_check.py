@@ -113,7 +113,7 @@ def small_models(folder: Path) -> dict[str, tuple[Path, int]]:
         qwen.OURS: (models.build_qwen(TINY, folder / "dense"), 4),
         "qwen3_5_ext": (miniature.build("qwen3_5_ext", folder / "linear", text=WIDE_HEADS), 4),
         "qwen3_vl_moe_ext": (miniature.build("qwen3_vl_moe_ext", folder / "experts", text=WIDE_HEADS), 1),
-        "auto_ext": (architectures.miniature("llava"), 1),
+        "auto_ext": (architectures.miniature("internvl"), 1),
     }
 
 

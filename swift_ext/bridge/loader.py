@@ -16,16 +16,49 @@ from swift_ext.families.registry import AUTO, FAMILIES
 from swift_ext.families.spec import Family
 from swift_ext.json_files import JsonObject, optional_json
 from swift_ext.modeling.any_model.parts import is_image_text_type
+from swift_ext.modeling.checkpoint import stored_shapes
 from swift_ext.saving import export_notes
 
 _family_folders: set[str] = set()
 """The checkpoints that have been recognised as a family's."""
 
 
-class FamilyLoader(ModelLoader):
-    """Loads the family's model class, with a bare tokenizer as its processor."""
+class CheckpointLoader(ModelLoader):
+    """The base of our loaders. It turns FP8 weights into the job's dtype, since transformers cannot train them."""
 
     default_trust_remote_code = False
+    _dequantises = False
+
+    def _postprocess_config(self, config: PreTrainedConfig) -> PreTrainedConfig:
+        stored = getattr(config, "quantization_config", None)
+        if isinstance(stored, dict) and stored.get("quant_method") == "fp8":
+            if self.load_model:
+                self._check_fp8(Path(self.model_info.model_dir))
+            self._dequantises = stored["dequantize"] = True
+        return super()._postprocess_config(config)
+
+    def _check_fp8(self, folder: Path) -> None:
+        if self.model_kwargs.get("quantization_config"):
+            raise SetupError(
+                f"{folder} is stored in FP8, and cannot be quantised again. "
+                "Leave out --quant_method, or use the unquantised checkpoint."
+            )
+        for name in stored_shapes(folder):
+            if name.endswith("_scale_inv") and not name.endswith(".weight_scale_inv"):
+                raise SetupError(
+                    f"{folder} has fused FP8 weights, whose scales such as {name} transformers does not apply. "
+                    "Use the unquantised checkpoint."
+                )
+
+    def _postprocess_model(self, model_dir: str, model: PreTrainedModel) -> None:
+        super()._postprocess_model(model_dir, model)
+        if self._dequantises:
+            # Saving undoes the conversions of loading, and would quantise the weights again.
+            model._weight_conversions = None
+
+
+class FamilyLoader(CheckpointLoader):
+    """Loads the family's model class, with a bare tokenizer as its processor."""
 
     @property
     def family(self) -> Family:
@@ -111,9 +144,14 @@ def recognise_first(
             f"{path} has model_type {config.get('model_type')!r}, which is no image-text model of the installed "
             "transformers, so auto_ext cannot run it. Leave out --model_type, or check --model."
         )
-    if family or model_type == AUTO.name:
-        _family_folders.add(os.path.abspath(model_dir))
-    return original(model_dir, model_type, *arguments, **keywords)
+    if not family and model_type != AUTO.name:
+        return original(model_dir, model_type, *arguments, **keywords)
+    _family_folders.add(os.path.abspath(model_dir))
+    info = original(model_dir, model_type, *arguments, **keywords)
+    if info.quant_method == "fp8":
+        # `CheckpointLoader` dequantises it, so to the rest of the job it is a plain model.
+        info.quant_method = info.quant_bits = None
+    return info
 
 
 def read_config_without_code(
@@ -126,9 +164,9 @@ def read_config_without_code(
 
 
 def _refuse_quantised(model_dir: str, config: JsonObject, family: Family) -> None:
-    """AWQ, GPTQ and FP8 layers need the repairs that ms-swift's own loader makes."""
+    """AWQ and GPTQ layers need the repairs that ms-swift's own loader makes."""
     method = (config.get("quantization_config") or {}).get("quant_method", "bitsandbytes")
-    if method != "bitsandbytes":
+    if method not in ("bitsandbytes", "fp8"):
         raise SetupError(
             f"{model_dir} is quantised with {method}, which {family.name} does not load. Use the unquantised "
             f"checkpoint, with --quant_method bnb --quant_bits 4 to save memory, or --model_type {family.builtin_type}."

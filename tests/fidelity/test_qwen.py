@@ -236,7 +236,7 @@ def test_without_the_flag_a_checkpoint_is_ms_swifts(family):
         (QWEN3, {"model_type": "qwen3_vl_moe"}, "--model_type qwen3_vl_moe_ext"),
         (QWEN3_5, {"model_type": "qwen3_5_moe"}, "--model_type qwen3_5_moe_ext"),
         (QWEN2_5, {"quantization_config": {"quant_method": "awq", "bits": 4}}, "quantised with awq"),
-        (QWEN3, {"quantization_config": {"quant_method": "fp8"}}, "quantised with fp8"),
+        (QWEN3, {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantised with gptq"),
         (QWEN2_5, {"use_sliding_window": True}, "use_sliding_window"),
     ],
 )

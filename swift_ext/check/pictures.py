@@ -18,11 +18,15 @@ def figure(preparer: Preparer, plan: MediaPlan, outlines: Sequence[Outline]) -> 
     """The resized image with its grid or tiles, or the sampled frames."""
     parts = (Image.fromarray(frame.permute(1, 2, 0).contiguous().numpy()) for frame in preparer.frames(plan))
     if preparer.runs_own_forward:
-        whole = Picture.of(next(parts), outlines=outlines)
+        whole, frames = None, list[Frame]()
+        if plan.kind == "image":
+            whole = Picture.of(next(parts), outlines=outlines)
+        else:
+            frames = _video(parts, plan)[1]
         caption = (
             f"{plan.original[0]} × {plan.original[1]}, shown before the processor resizes it, {plan.tokens:,} tokens"
         )
-        return Figure(plan.sources[0].name.rpartition("/")[2], caption, whole, [])
+        return Figure(plan.sources[0].name.rpartition("/")[2], caption, whole, frames)
     if plan.kind == "image":
         picture, frames, layout = _image(list(parts), plan, outlines)
     else:

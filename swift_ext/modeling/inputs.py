@@ -30,18 +30,34 @@ class MediaItem:
 
 
 @dataclass(frozen=True, eq=False)
+class ProcessedItem:
+    """One image or clip of a `ProcessedRow`."""
+
+    span: Span
+    key: str | None = None
+    pixels: Tensor | None = None
+    """As stored, until the processor has had them."""
+    features: Tensor | None = None
+    """What the decoder gets for its pad tokens, `[tokens, hidden]`, where that is at hand."""
+
+
+@dataclass(frozen=True, eq=False)
 class ProcessedRow:
     """One row as the checkpoint's own processor gives it, for a model that runs its own `forward`."""
 
     by_token: dict[str, Tensor]
     """`input_ids`, and every other input that has an entry for each token: `[length, ...]`."""
     geometry: dict[str, Tensor]
-    """What describes all of its images, such as their grids. Positions follow from it."""
-    media: dict[str, Any]
-    """The inputs for the images after its first `shared` tokens."""
+    """What describes all of its media, such as their grids. Positions follow from it."""
     start: int
     """Where its tokens from `shared` on lie in the flattened batch."""
     shared: int
+    items: tuple[ProcessedItem, ...] = ()
+    """Its media after the first `shared` tokens."""
+    media: dict[str, Any] = field(default_factory=dict)
+    """The model's inputs for those of them that have no features."""
+    media_tokens: dict[str, Tensor] = field(default_factory=dict)
+    """The `by_token` of a text that holds only these."""
 
     @property
     def ids(self) -> Tensor:

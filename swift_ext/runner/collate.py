@@ -16,7 +16,7 @@ from swift_ext.families.auto.prepare import AutoPreparer
 from swift_ext.families.spec import Preparer
 from swift_ext.geometry.plan import IGNORE, RowPlan
 from swift_ext.geometry.segments import Segment, prefix_tree
-from swift_ext.modeling.inputs import BatchLayout, MediaBatch, MediaItem
+from swift_ext.modeling.inputs import BatchLayout, MediaBatch, MediaItem, ProcessedItem
 from swift_ext.runner.media import Loaded
 from swift_ext.runner.prefixes import Tokens, common_start
 
@@ -174,8 +174,12 @@ def _processed(media: MediaBatch, placed: Sequence[_Placed], preparer: AutoPrepa
     rows = []
     for place in placed:
         plan, shared = place.row.plan, place.row.shared
-        own = [loaded.data for span, loaded in zip(plan.spans, place.row.loaded, strict=True) if span.start >= shared]
-        rows.append(preparer.process(plan, [each for each in own if each is not None], place.start, shared))
+        items = []
+        for span, loaded in zip(plan.spans, place.row.loaded, strict=True):
+            if span.start >= shared:
+                pixels, features = (loaded.data, None) if loaded.payload == "pixels" else (None, loaded.data)
+                items.append(ProcessedItem(span, loaded.key, pixels, features))
+        rows.append(preparer.process(plan, items, place.start, shared))
     may_need_dummy = not media.items and placed[0].row.plan.labels is not None
     return replace(media, processed=tuple(rows), processed_dummy=preparer.processed_dummy() if may_need_dummy else None)
 

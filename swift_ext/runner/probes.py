@@ -6,7 +6,7 @@ import logging
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle, islice, product
 
@@ -19,7 +19,6 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
 from swift_ext.families.spec import Preparer
 from swift_ext.geometry.plan import IGNORE, RowPlan
 from swift_ext.geometry.segments import ancestry, prefix_tree, separate
-from swift_ext.modeling.any_model.model import Verdict
 from swift_ext.modeling.attention import CuSeqLens, attend
 from swift_ext.modeling.costs.sizes import TowerSizes
 from swift_ext.modeling.devices import ATTENTION_KERNEL, SCAN_KERNEL, Switch
@@ -140,7 +139,7 @@ class Probes:
         with ExitStack() as stack:
             stack.enter_context(self.autocast())
             if self.model.runs_own_forward and not packed:
-                stack.enter_context(swapped(self.model, "verdict", Verdict("padded")))
+                stack.enter_context(swapped(self.model, "verdict", replace(self.model.verdict, holds="padded")))
             # `forward` goes past the template's hook, which would wait for other ranks.
             if isinstance(self.model, GenerativeModel):
                 head = self.model.get_output_embeddings()

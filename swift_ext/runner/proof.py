@@ -1,19 +1,23 @@
 """Proves that a model which we have no code for may be packed, and may share prefixes, before it is trained so.
 
 A small twin computes a few rows alone, in plain transformers and from the processor's own output. Each faster way must
-then give the same log-probabilities and gradients.
+then give the same log-probabilities and gradients. So must video and the feature cache.
 """
 
 from __future__ import annotations
 
 import hashlib
+import json
 import logging
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -23,24 +27,32 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from swift_ext import media
 from swift_ext.errors import SetupError
-from swift_ext.families.auto.chat import IMAGE, Turn
-from swift_ext.families.auto.prepare import AutoPreparer, open_processor
-from swift_ext.geometry.plan import IGNORE, RowPlan
+from swift_ext.families.auto.chat import IMAGE, VIDEO, Turn
+from swift_ext.families.auto.prepare import AutoPreparer, extent_of
+from swift_ext.families.auto.processor import media_arguments, open_processor
+from swift_ext.geometry.plan import IGNORE, MediaPlan, RowPlan
 from swift_ext.json_files import optional_json, write_json
+from swift_ext.limits import Limits
 from swift_ext.logs import dispensable
-from swift_ext.modeling.any_model.model import AnyModel, Verdict, adopt
+from swift_ext.modeling.any_model.model import AnyModel, adopt
+from swift_ext.modeling.any_model.sharding import CallTrace, sharding_fault, unsharded
 from swift_ext.modeling.any_model.twin import NARROWINGS, build_twin
+from swift_ext.modeling.any_model.verdict import Verdict
+from swift_ext.modeling.caches.features import FeatureCache
 from swift_ext.outputs import whole_file
-from swift_ext.runner.collate import LoadedRow, collate
+from swift_ext.runner.collate import Batch, LoadedRow, collate
 from swift_ext.runner.logprobs import score_tokens
 from swift_ext.runner.media import MediaLoader
 from swift_ext.runner.prefixes import Tokens, common_length
 from swift_ext.settings import Settings
+from swift_ext.swapping import swapped
 
 logger = logging.getLogger("swift_ext")
 
 TOLERANCE = 1e-3
 """Rounding in float32 stays near 1e-5, and rows that mix are off by 0.01 or far more."""
+MOST_TOKENS = 512
+"""For a small image, before the proof asks the processor for fewer tiles."""
 WAYS = ("shared", "packed", "padded")
 DECIDING_FILES = ("config.json", "*processor_config.json", "chat_template.*", "tokenizer_config.json")
 
@@ -56,6 +68,15 @@ CONVERSATIONS = (
 )
 """A question, its reply and its images. Shared, they form trees of three levels, with an image in a branch."""
 IMAGE_SIZES = ((112, 84), (56, 112), (84, 84))
+VIDEO_CONVERSATIONS = (
+    (f"{VIDEO}{_LONG} what moves.", "All of it.", (3,)),
+    (f"{VIDEO}Is it long?", "No, it is short.", (3,)),
+    (f"{VIDEO}And this one?", "A little longer.", (4,)),
+    (f"{IMAGE}Does it move?", "Not at all.", (2,)),
+    (f"{VIDEO}{IMAGE}Is this in it?", "No.", (3, 2)),
+)
+CLIPS = ((2, (84, 56)), (4, (56, 84)))
+"""The frames and the size of each. They are numbered after the images."""
 
 _verdicts: dict[str, Verdict] = {}
 
@@ -83,7 +104,9 @@ def _remembered(path: Path) -> Verdict | None:
         stored = optional_json(path)
     except SetupError:
         return None
-    return Verdict(stored["holds"], str(stored.get("reason"))) if stored.get("holds") in WAYS else None
+    if stored.get("holds") not in WAYS or set(stored) != set(asdict(Verdict("padded"))):
+        return None
+    return Verdict(**{**stored, "borrowed": tuple(map(tuple, stored["borrowed"]))})
 
 
 def _key(folder: Path, kernel: str | None) -> str:
@@ -133,12 +156,12 @@ class Outcome:
 def prove(folder: str, kernel: str | None) -> Verdict:
     """Step down from shared to packed to padded. Raises a `SetupError` if even a row alone would be wrong."""
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    preparer = AutoPreparer(Path(folder), config, open_processor(folder).tokenizer)
+    preparer = _with_few_tiles(AutoPreparer(Path(folder), config, open_processor(folder).tokenizer))
     rows = samples(preparer)
     rotary = str(getattr(config.get_text_config(), "rope_parameters", ""))
     if "'dynamic'" in rotary or "'longrope'" in rotary:
         return Verdict("padded", "its rotary frequencies depend on the longest row of a call")
-    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad(), unsharded():
         torch.default_generator.manual_seed(0)
         try:
             twin, expected = _twin(config, kernel, rows)
@@ -146,44 +169,150 @@ def prove(folder: str, kernel: str | None) -> Verdict:
             raise
         except Exception as error:
             return Verdict("padded", f"no small twin of the model can be built ({_in_short(error)})")
-        if fault := _fault(twin, preparer, rows, expected, Verdict("padded")):
-            raise SetupError(
-                f"auto_ext cannot train {config.model_type}: for a row alone, {fault}. "
-                "Use one of ms-swift's own model types, if it has one for this model."
-            )
-        if fault := _fault(twin, preparer, rows, expected, Verdict("packed")):
+        verdict = _fastest_way(twin, preparer, rows, expected)
+        verdict = _with_sharding(twin, preparer, rows, verdict)
+        verdict = replace(verdict, cache_fault=_cache_fault(twin, preparer, rows, expected, verdict))
+        return _with_video(twin, preparer, verdict)
+
+
+def _with_few_tiles(preparer: AutoPreparer) -> AutoPreparer:
+    """A processor that enlarges the smallest image to many tiles is held to one. The proof would take minutes."""
+    tile = getattr(preparer.processor.image_processor, "max_image_size", None)
+    if not isinstance(tile, dict) or preparer.dummy().tokens <= MOST_TOKENS:
+        return preparer
+    return cast(AutoPreparer, preparer.with_limits(Limits(processor_options=json.dumps({"size": tile}))))
+
+
+def _fastest_way(twin: AnyModel, preparer: AutoPreparer, rows: Sequence[Sample], expected: Outcome) -> Verdict:
+    def fault_of(way: Verdict) -> str:
+        return _fault(partial(outcome, twin, preparer, rows, way), expected)
+
+    if fault := fault_of(Verdict("padded")):
+        raise SetupError(
+            f"auto_ext cannot train {twin.config.model_type}: for a row alone, {fault}. "
+            "Use one of ms-swift's own model types, if it has one for this model."
+        )
+    packed = Verdict("packed")
+    if fault := fault_of(packed):
+        packed = replace(packed, images_apart=True)
+        if fault_of(packed):
             return Verdict("padded", f"in a pack, {fault}")
-        if fault := _fault(twin, preparer, rows, expected, Verdict("shared")):
-            return Verdict("packed", f"with one, {fault}")
-    return Verdict("shared")
+    shared = replace(packed, holds="shared")
+    if fault := fault_of(shared):
+        return replace(packed, reason=f"with one, {fault}")
+    return shared
 
 
-def samples(preparer: AutoPreparer) -> list[Sample]:
+def _with_sharding(twin: AnyModel, preparer: AutoPreparer, rows: Sequence[Sample], way: Verdict) -> Verdict:
+    """`way`, and whether a row with one image and a pack with several call the same modules in the same order."""
+    if not way.packs or way.images_apart:
+        return replace(way, sharding_fault="it takes each row's images alone, so its calls depend on a rank's rows")
+    traces = []
+    twin.verdict = way
+    for some in (rows[1:2], [rows[0], rows[-1]]):
+        batch, trace = _batch(MediaLoader(preparer), some, way), CallTrace(twin)
+        with torch.no_grad(), trace.recording():
+            score_tokens(twin, batch)
+        traces.append(trace)
+    borrowed = tuple(sorted({each for trace in traces for each in trace.borrowed}))
+    return replace(way, sharding_fault=sharding_fault(twin, traces), borrowed=borrowed)
+
+
+def _cache_fault(
+    twin: AnyModel, preparer: AutoPreparer, rows: Sequence[Sample], expected: Outcome, way: Verdict
+) -> str:
+    """How the rows fail with some images' features stored. They are stored under other embeddings, which may learn."""
+
+    def from_cache(store: FeatureCache) -> Outcome:
+        loader, table = MediaLoader(preparer, store), cast(Tensor, twin.get_input_embeddings().weight)
+        with swapped(twin.vision_stage, "store", store):
+            filling = _batch(loader, rows[-2:-1], way)["media"]
+            table.neg_()
+            try:
+                twin.with_features(filling.processed)
+            finally:
+                table.neg_()
+            store.flush()
+            return outcome(twin, preparer, rows, way, loader)
+
+    of_decoder = {name: each for name, each in expected.gradients.items() if name.startswith(twin.decoder_name)}
+    with tempfile.TemporaryDirectory() as folder:
+        store = FeatureCache(folder, "twin", cap_bytes=2**40)
+        fault = _fault(partial(from_cache, store), Outcome(expected.logps, of_decoder))
+        store.flush()
+    return fault and f"with stored features, {fault}"
+
+
+def _with_video(twin: AnyModel, preparer: AutoPreparer, way: Verdict) -> Verdict:
+    """`way`, and whether it also holds for clips: beside an image if possible, and joined as images are if possible."""
+    if "video" not in preparer.placeholders:
+        return way
+    for encodes_first, mixes_kinds in product((False, True), (True, False)):
+        twin.verdict = plain_way = replace(way, encodes_clips_first=encodes_first, mixes_kinds=mixes_kinds)
+        try:
+            rows = samples(preparer, VIDEO_CONVERSATIONS if mixes_kinds else VIDEO_CONVERSATIONS[:-1])
+            _require_seen(twin, rows[1])
+            expected = plain_outcome(twin, rows)
+        except Exception as error:
+            fault = f"a plain clip fails ({_in_short(error)})"
+            continue
+        for clips_apart in (False, True):
+            tried = replace(plain_way, clips_apart=clips_apart)
+            fault = _fault(partial(outcome, twin, preparer, rows, tried), expected)
+            if not fault:
+                return tried
+    return replace(way, video_fault=fault)
+
+
+@torch.no_grad()
+def _require_seen(twin: AnyModel, row: Sample) -> None:
+    """A model that drops its pixels would agree with itself in every way."""
+    other = {name: -each if name.startswith("pixel_values") else each for name, each in row.plain.items()}
+    first, second = (twin(**inputs, use_cache=False, logits_to_keep=1).logits for inputs in (row.plain, other))
+    if torch.equal(first, second):
+        raise ValueError("the model does not look at its pixels")
+
+
+def samples(
+    preparer: AutoPreparer, conversations: Sequence[tuple[str, str, Sequence[int]]] = CONVERSATIONS
+) -> list[Sample]:
     """The rows of the proof. Raises a `SetupError` unless our tokens are the processor's."""
-    noise = np.random.default_rng(0)
-    images = [Image.fromarray(noise.integers(0, 256, (height, width, 3), np.uint8)) for width, height in IMAGE_SIZES]
-    plans = [preparer.plan_image(media.resolve(image)) for image in images]
+    plans = _noise(preparer, with_clips=any(VIDEO in question for question, _, _ in conversations))
     rows = []
-    for question, reply, shown in CONVERSATIONS:
-        turns = [Turn("user", question), Turn("assistant", reply, taught=True)]
+    for question, reply, numbers in conversations:
+        turns, shown = [Turn("user", question), Turn("assistant", reply, taught=True)], [plans[n] for n in numbers]
         if preparer.takes_suffix and not shown:
             continue
-        text, _ = preparer.writer.write(turns, finished=True)
-        inputs: dict[str, Any] = {"text": [text], "images": [[images[each] for each in shown]] if shown else None}
+        plan = preparer.plan_row(turns, shown, training=True)
+        text, _ = preparer.writer_for(turns).write(turns, finished=True)
+        inputs = media_arguments([*map(extent_of, shown)], [*map(preparer.pixels, shown)])
+        inputs.update(text=[text])
         if preparer.takes_suffix:
             inputs.update(text=[question.replace(IMAGE, preparer.image_token)], suffix=[reply])
         elif text.startswith(preparer.tokenizer.bos_token or IMAGE):
             inputs.update(add_special_tokens=False)
         plain = dict(preparer.processor(**inputs, return_tensors="pt").to(torch.float32))
         plain.pop("labels", None)
-        plan = preparer.plan_row(turns, [plans[each] for each in shown], training=True)
         if plan.ids != plain["input_ids"][0].tolist():
             raise SetupError(
-                f"{type(preparer.processor).__name__} changes a conversation's text by more than its images, which "
+                f"{type(preparer.processor).__name__} changes a conversation's text by more than its media, which "
                 "auto_ext cannot follow. Use one of ms-swift's own model types, if it has one for this model."
             )
         rows.append(Sample(plan, plain))
     return rows
+
+
+def _noise(preparer: AutoPreparer, with_clips: bool) -> list[MediaPlan]:
+    """The plans of the images, and then of the clips."""
+    random = np.random.default_rng(0)
+
+    def picture(size: tuple[int, int]) -> media.Source:
+        return media.resolve(Image.fromarray(random.integers(0, 256, (*size[::-1], 3), np.uint8)))
+
+    plans = [preparer.plan_image(picture(size)) for size in IMAGE_SIZES]
+    if with_clips:
+        plans += [preparer.plan_video(tuple(picture(size) for _ in range(count))) for count, size in CLIPS]
+    return plans
 
 
 def plain_outcome(model: AnyModel, rows: Sequence[Sample]) -> Outcome:
@@ -197,17 +326,22 @@ def plain_outcome(model: AnyModel, rows: Sequence[Sample]) -> Outcome:
     return Outcome.of(model, torch.cat(logps))
 
 
-def outcome(model: AnyModel, preparer: AutoPreparer, rows: Sequence[Sample], way: Verdict) -> Outcome:
+def outcome(
+    model: AnyModel, preparer: AutoPreparer, rows: Sequence[Sample], way: Verdict, loader: MediaLoader | None = None
+) -> Outcome:
     """The rows as training would compute them if `way` held."""
-    loader, loaded, before = MediaLoader(preparer), [], None
+    model.verdict = way
+    return Outcome.of(model, score_tokens(model, _batch(loader or MediaLoader(preparer), rows, way)).logps)
+
+
+def _batch(loader: MediaLoader, rows: Sequence[Sample], way: Verdict) -> Batch:
+    loaded, before = [], None
     for row in rows:
         tokens = Tokens.of(row.plan).shareable()
         shared = common_length(before, tokens) if way.shares and before is not None else 0
         loaded.append(LoadedRow(row.plan, [loader.load(span.media) for span in row.plan.spans], shared))
         before = tokens
-    model.verdict = way
-    batch = collate(loaded, preparer, 0, packed=way.packs)
-    return Outcome.of(model, score_tokens(model, batch).logps)
+    return collate(loaded, loader.preparer, 0, packed=way.packs)
 
 
 def _twin(config: PreTrainedConfig, kernel: str | None, rows: Sequence[Sample]) -> tuple[AnyModel, Outcome]:
@@ -231,10 +365,10 @@ def _twin(config: PreTrainedConfig, kernel: str | None, rows: Sequence[Sample]) 
     return attempt(NARROWINGS[-1])
 
 
-def _fault(twin: AnyModel, preparer: AutoPreparer, rows: Sequence[Sample], expected: Outcome, way: Verdict) -> str:
-    """How `way` fails, or "" if it holds. Unknown code may fail in any manner, and each is a verdict."""
+def _fault(compute: Callable[[], Outcome], expected: Outcome) -> str:
+    """How `compute` fails, or "" if it holds. Unknown code may fail in any manner, and each is a verdict."""
     try:
-        distance = outcome(twin, preparer, rows, way).distance(expected)
+        distance = compute().distance(expected)
     except SetupError:
         raise
     except Exception as error:

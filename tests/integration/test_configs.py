@@ -17,6 +17,7 @@ from swift_ext.families.nemotron.prepare import TilePreparer
 from swift_ext.families.qwen.prepare import TOKEN_VARIABLES
 from swift_ext.families.registry import FAMILIES
 from tests import jobs
+from tests.architectures import IN_RECIPES, miniature
 from tests.support import ROOT, WIDE, chat, checkpoint, template_for
 from tests.training import Run, weights_in, write_rows
 
@@ -26,6 +27,7 @@ RECIPES = {
     for path in sorted(ROOT.glob("configs/*.yaml"))
     if "demo" not in path.stem
 }
+OF_FAMILIES = [name for name, recipe in RECIPES.items() if recipe["model"] not in IN_RECIPES]
 DATASETS = {str(path.relative_to(ROOT)) for path in ROOT.glob("examples/data/*.jsonl")}
 
 
@@ -35,6 +37,11 @@ RECIPES.update({name: yaml.safe_load(recipes.find(name).read_text()) for name in
 
 def family_of(name):
     return {family.hub_id: family.name for family in FAMILIES.values()}[RECIPES[name]["model"]]
+
+
+def stand_in(name):
+    architecture = IN_RECIPES.get(RECIPES[name]["model"])
+    return miniature(architecture) if architecture else checkpoint(family_of(name))
 
 
 def run_recipe(name, folder, cwd=ROOT, **options):
@@ -53,7 +60,7 @@ def run_recipe(name, folder, cwd=ROOT, **options):
         cwd=cwd,
         env=env,
         ranks=2 if "deepspeed" in recipe else 1,
-        model=checkpoint(family_of(name)),
+        model=stand_in(name),
         output_dir=folder / "out",
         add_version=False,
         check_model=False,
@@ -78,7 +85,7 @@ def assert_trained(run, name):
     losses = run.logged("grad_norm" if RECIPES[name].get("rlhf_type") == "grpo" else "loss")
     assert losses and all(0 < loss < math.inf for loss in losses)
     assert not SkippedRows(run.output).counts()
-    start = weights_in(checkpoint(family_of(name)))
+    start = weights_in(stand_in(name))
     before = {key: start.get(key, torch.zeros(())).bfloat16() for key in run.weights if "lora_A" not in key}
     assert any((weight != before[key]).any() for key, weight in run.weights.items() if key in before)
 
@@ -94,10 +101,9 @@ def test_recipe_trains_with_its_switches_in_force(name, tmp_path):
         assert run.logged("feature_cache_hit_share")[-1] > 0
     saved = json.loads((run.last / "swift_ext.json").read_text())["limits"]
     limits = {key.lower(): value for key, value in switches.items() if not key.startswith(("SWIFT_EXT", "INFONCE"))}
-    side = template_for(family_of(name)).preparer.dummy().sizes[0][0]
     for key, variable in TOKEN_VARIABLES.items():
         if tokens := limits.pop(variable.lower(), None):
-            limits[key] = tokens * side**2
+            limits[key] = tokens * template_for(family_of(name)).preparer.dummy().sizes[0][0] ** 2
     assert limits and limits.items() <= saved.items()
 
 
@@ -120,7 +126,7 @@ def test_a_users_own_dataset_drops_a_long_row_and_stops_at_a_broken_one(tmp_path
     assert not run.result.ok and "gone.png" in run.log
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", OF_FAMILIES)
 def test_max_length_holds_the_largest_media(name, tmp_path):
     recipe = RECIPES[name]
     preparer = template_for(family_of(name), env=recipe["ENV"]).preparer

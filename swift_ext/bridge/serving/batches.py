@@ -91,7 +91,7 @@ class BatchGenerator:
 
     def _read(self, key: str, plan: MediaPlan, blank: bool) -> Loaded | RowError:
         if blank and self.base.runs_own_forward:
-            return Loaded("pixels", torch.zeros(3, *plan.sizes[0][::-1], dtype=torch.uint8), key)
+            return Loaded("pixels", torch.zeros(len(plan.frames), 3, *plan.sizes[0][::-1], dtype=torch.uint8), key)
         if blank:
             encoder = self.base.vision_encoder()
             smallest = encoder.blank(self.template.preparer.dummy())

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import copy
+import json
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +18,20 @@ from swift_ext.bridge.templates.base import FamilyTemplate
 from swift_ext.bridge.templates.chat import ChatTemplate
 from swift_ext.bridge.templates.sequences import PlannedInputs
 from swift_ext.data import rules
+from swift_ext.data.options import CLIP_OPTIONS
 from swift_ext.errors import RowError
-from swift_ext.families.auto.chat import IMAGE, Turn
+from swift_ext.families.auto.chat import ANY_MARK, MARKS, Turn
 from swift_ext.families.auto.prepare import AutoPreparer
 from swift_ext.families.spec import ChatFormat
 from swift_ext.geometry.plan import RowPlan
+from swift_ext.json_files import JsonObject
+from swift_ext.modeling.any_model.verdict import Verdict
+from swift_ext.nesting import parse_nested
 from swift_ext.runner.collate import Batch
 
 MODEL_INPUTS = ("media", "layout", "targets", "scoring")
 """ms-swift itself passes on the ids, the labels and the masks."""
+ROLES = ("user", "assistant", "tool_call", "tool")
 
 
 class AutoTemplate(ChatTemplate):
@@ -43,50 +51,65 @@ class AutoTemplate(ChatTemplate):
     def reply_opening(self) -> str:
         return self.preparer.writer.opening
 
+    @cached_property
+    def _verdict(self) -> Verdict:
+        return self.model_meta.prove()
+
     def splits_turns(self, rows: Dataset) -> bool:
         return False
 
     def _preprocess_tools(self, inputs: PlannedInputs) -> None:
-        if inputs.tools or any(message["role"].startswith("tool") for message in inputs.messages):
-            remedy = "Write the calls into the replies as text, or use a model type that is made for this model."
-            raise RowError("malformed_row", "auto_ext takes no tools, tool calls or tool responses.", remedy)
+        """ms-swift needs an agent template to read the tools into OpenAI's layout. Any will do, as it writes none."""
+        if inputs.tools:
+            reader = copy.copy(self)
+            reader._agent_template = "hermes"
+            ChatTemplate._preprocess_tools(reader, inputs)
 
     def _sequences(self, inputs: PlannedInputs) -> Iterator[RowPlan]:
-        options = {name: value for name, value in inputs.chat_template_kwargs.items() if value is not None}
+        given = inputs.chat_template_kwargs.items()
+        options = {name: value for name, value in given if value is not None and name not in CLIP_OPTIONS}
         for name in options:
             if name not in self.preparer.writer.source:
                 detail = f"chat_template_kwargs has {name}, which the checkpoint's chat template does not read."
                 raise RowError("unused_option", detail, "Remove it.")
-        yield self.preparer.plan_row(self._turns(inputs), inputs.media_plans["image"], self.is_training, options)
+        if inputs.tools:
+            if "tools" not in self.preparer.writer.source:
+                remedy = "Describe them in the system prompt, and write the calls into the replies as text."
+                raise RowError("malformed_row", "The checkpoint's chat template takes no tools.", remedy)
+            options["tools"] = inputs.tools
+        images, videos = inputs.media_plans["image"], inputs.media_plans["video"]
+        if videos and (fault := self._verdict.refusal_of_video(with_images=bool(images))):
+            detail = f"auto_ext cannot give this model the row's video: {fault}."
+            raise RowError("unsupported_media", detail, "Give some of its frames as images.")
+        yield self.preparer.plan_row(self._turns(inputs), [*images, *videos], self.is_training, options)
 
     def _turns(self, inputs: PlannedInputs) -> list[Turn]:
         messages = [message for message in inputs.messages if message["content"] is not None]
         last_question = max((place for place, each in enumerate(messages) if each["role"] == "user"), default=0)
-        turns = []
+        turns: list[Turn] = []
         for place, message in enumerate(messages):
             role, content = message["role"], message["content"]
-            if (
-                role not in ("user", "assistant")
-                or not isinstance(content, str)
-                or message.get("loss_scale") is not None
-            ):
-                detail = "auto_ext takes a system prompt, then user and assistant messages of text with no loss_scale."
+            if role not in ROLES or not isinstance(content, str) or message.get("loss_scale") is not None:
+                detail = "auto_ext takes a system prompt, then user, assistant and tool messages with no loss_scale."
                 raise RowError("malformed_row", detail, "Rewrite the row so.")
             taught = message.get("loss")
             if taught is None:
                 taught = self.loss_scale.base_strategy == "default" or place >= last_question
-            turns.append(Turn(role, _with_images(content), bool(taught) and role == "assistant"))
+            if role != "tool_call":
+                turns.append(Turn(role, _with_marks(content), bool(taught) and role == "assistant"))
+                continue
+            if not turns or turns[-1].role != "assistant":
+                turns.append(Turn("assistant", "", bool(taught)))
+            turns[-1] = replace(turns[-1], calls=(*turns[-1].calls, _call_in(content)))
         if turns[0].role == "assistant":
-            # A caption has no question, and its images make one.
+            # A caption has no question, and its media make one.
             caption = turns[0]
-            turns[:1] = (
-                Turn("user", IMAGE * caption.text.count(IMAGE)),
-                replace(caption, text=caption.text.replace(IMAGE, "")),
-            )
+            question = Turn("user", "".join(ANY_MARK.findall(caption.text)))
+            turns[:1] = question, replace(caption, text=ANY_MARK.sub("", caption.text))
         if not self.is_training and turns[-1] == Turn("assistant", ""):
             turns.pop()
         system = self.template_meta.default_system if inputs.system is None else inputs.system
-        return [Turn("system", _with_images(system)), *turns] if system else turns
+        return [Turn("system", _with_marks(system)), *turns] if system else turns
 
     def decode_generate_ids(self, generate_ids: list[int], **keywords: Any) -> str:
         """The reply as it stands in a dataset: without what the chat template puts around it."""
@@ -104,5 +127,22 @@ class AutoTemplate(ChatTemplate):
         return {name: inputs[name] for name in MODEL_INPUTS if name in inputs}
 
 
-def _with_images(text: str) -> str:
-    return rules.reveal(text.replace("<image>", IMAGE))
+def _with_marks(text: str) -> str:
+    for kind, mark in MARKS.items():
+        text = text.replace(f"<{kind}>", mark)
+    return rules.reveal(text)
+
+
+def _call_in(text: str) -> JsonObject:
+    """The name and the arguments that a `tool_call` message holds."""
+    try:
+        call = parse_nested(json.loads, rules.reveal(text))
+        name, arguments = call["name"], call.get("arguments") or {}
+        if isinstance(arguments, str):
+            arguments = parse_nested(json.loads, arguments)
+    except (ValueError, KeyError, TypeError):
+        name = arguments = None
+    if not isinstance(name, str) or not isinstance(arguments, dict):
+        remedy = 'Write it as JSON: {"name": "f", "arguments": {"x": 1}}.'
+        raise RowError("malformed_row", f"A tool call has no name and arguments: {text[:60]!r}.", remedy)
+    return {"name": name, "arguments": arguments}

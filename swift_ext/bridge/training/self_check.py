@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import cycle, islice
 
 import torch
 from transformers import Trainer
 
 from swift_ext.job import Job
-from swift_ext.modeling.any_model.model import Verdict
 from swift_ext.modeling.model import VisionLanguageModel
 from swift_ext.modeling.speedups.saved_activations import SavedActivations
 from swift_ext.modeling.speedups.speedup import LayerSpeedup, Speedup
@@ -46,7 +46,7 @@ def check_fast_paths(trainer: Trainer, job: Job, model: VisionLanguageModel, spe
         template.fastest_way = layouts.way
         template.padding_free = template.padding_free and layouts.way != "padded"
         if model.runs_own_forward:
-            model.verdict = Verdict(layouts.way, "the self-check has failed")
+            model.verdict = replace(model.verdict, holds=layouts.way, reason="the self-check has failed")
 
 
 def _layouts(trainer: Trainer, job: Job) -> Layouts:

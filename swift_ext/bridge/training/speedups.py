@@ -35,6 +35,7 @@ from swift_ext.modeling.speedups.saved_activations import POLICIES, CheckpointPo
 from swift_ext.modeling.speedups.selective_recompute import SelectiveRecompute
 from swift_ext.modeling.speedups.speedup import Speedup
 from swift_ext.modeling.speedups.tower import Buckets, CachedFeatures, CompiledTower
+from swift_ext.runner.projections import CachedProjections
 from swift_ext.runner.rows import Rows
 from swift_ext.swapping import swapped
 from swift_ext.training.ranks import on_any_rank
@@ -69,6 +70,7 @@ class Speedups(TrainerCallback):
         if self.model.runs_own_forward:
             logger.info("Memory is not planned for this model, and its layers and its tower run as transformers' do.")
             check_fast_paths(self.trainer, self.job, self.model, [])
+            self._tower()
             return
         self._lean_layers()
         fused = self._fused_layers()
@@ -150,7 +152,8 @@ class Speedups(TrainerCallback):
             cap = settings.feature_cache_bytes
             # Training and validation load their media through one loader.
             media = self.trainer.train_dataset.media
-            cache = CachedFeatures(self.model, media, settings.feature_cache, cap, self._other_models())
+            kind = CachedProjections if self.model.runs_own_forward else CachedFeatures
+            cache = kind(self.model, media, settings.feature_cache, cap, self._other_models())
             if self._switch_on(cache, "SWIFT_EXT_FEATURE_CACHE", asked=True):
                 self._fit_to_disk(stage.store, cache.token_bytes)
 

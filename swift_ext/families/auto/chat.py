@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import json
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from swift_ext.errors import RowError, SetupError
+from swift_ext.json_files import JsonObject
 
 SENTINEL = "Zq7sentinel7qZ"
-IMAGE = "\ufdd1"
-"""Stands for an image in a turn's text. U+FDD1 is reserved for such private use."""
+IMAGE, VIDEO = "\ufdd1", "\ufdd2"
+MARKS = {"image": IMAGE, "video": VIDEO}
+"""What stands for each kind of media in a turn's text. These characters are reserved for such private use."""
+ANY_MARK = re.compile(f"([{IMAGE}{VIDEO}])")
 PREFIX_TEMPLATE = (
     "{% if messages | map(attribute='role') | list not in (['user'], ['user', 'assistant']) %}"
     "{{ raise_exception('This model takes one question and its reply, with no system prompt') }}{% endif %}"
@@ -29,14 +35,24 @@ class Turn:
     role: str
     text: str
     taught: bool = False
+    calls: tuple[JsonObject, ...] = ()
+    """The `name` and `arguments` of each tool that a reply calls after its text."""
 
 
 class ChatWriter:
     """Asks a chat template how it opens and ends a reply. No template has to mark its replies."""
 
-    def __init__(self, source: str, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(
+        self,
+        source: str,
+        tokenizer: PreTrainedTokenizerBase,
+        apply: Callable[..., object] | None = None,
+        asked: str = "Why?",
+    ) -> None:
+        """`apply` stands in for the tokenizer's `apply_chat_template`. `asked` is the question to probe it with."""
         self.source, self.tokenizer = source, tokenizer
-        question, reply = Turn("user", "Why?"), Turn("assistant", SENTINEL)
+        self._apply = apply or partial(tokenizer.apply_chat_template, chat_template=source)
+        question, reply = Turn("user", asked), Turn("assistant", SENTINEL)
         self._as_parts = {"user"}
         for role, sample in (("assistant", [question, reply]), ("system", [Turn("system", SENTINEL), question])):
             if not self._shows_sentinel(sample):
@@ -70,19 +86,30 @@ class ChatWriter:
         return text[: text.index(token)] + token
 
     def render(self, turns: Sequence[Turn], prompt: bool = False, options: Mapping[str, object] | None = None) -> str:
-        """The template's text. `options` are its own variables, such as `enable_thinking`."""
-        messages = []
-        for turn in turns:
-            as_parts = turn.role in self._as_parts or IMAGE in turn.text
-            messages.append({"role": turn.role, "content": _parts(turn.text) if as_parts else turn.text})
+        """The template's text. `options` are its own variables, such as `tools` or `enable_thinking`."""
         try:
-            text = self.tokenizer.apply_chat_template(
-                messages, chat_template=self.source, tokenize=False, add_generation_prompt=prompt, **(options or {})
-            )
+            text = self._apply(self._messages(turns), tokenize=False, add_generation_prompt=prompt, **(options or {}))
         except (TemplateError, TypeError) as error:
             detail = f"The checkpoint's chat template refuses the row: {str(error)[:200]}."
             raise RowError("malformed_row", detail, "Write the conversation as that template expects it.") from error
         return str(text)
+
+    def _messages(self, turns: Sequence[Turn]) -> list[JsonObject]:
+        """The turns in transformers' layout. A tool's responses follow the order of the calls."""
+        messages, unanswered = [], []
+        for place, turn in enumerate(turns):
+            as_parts = turn.role in self._as_parts or ANY_MARK.search(turn.text)
+            message: JsonObject = {"role": turn.role, "content": _parts(turn.text) if as_parts else turn.text}
+            if turn.calls:
+                # Mistral's templates want ids of nine characters.
+                ids = [f"call{place:03}{number:02}" for number in range(len(turn.calls))]
+                unanswered = list(zip(ids, turn.calls, strict=True))
+                message["tool_calls"] = [{"id": id_, "type": "function", "function": call} for id_, call in unanswered]
+            elif turn.role == "tool" and unanswered:
+                id_, call = unanswered.pop(0)
+                message.update(tool_call_id=id_, name=call["name"])
+            messages.append(message)
+        return messages
 
     def write(
         self, turns: Sequence[Turn], finished: bool, options: Mapping[str, object] | None = None
@@ -99,6 +126,13 @@ class ChatWriter:
                 _require_kept(turn, whole)
                 continue
             if not (is_last or (turn.taught and finished)):
+                continue
+            if turn.calls:
+                answered, characters = self._with_calls(turns, place, options)
+                if is_last:
+                    text = answered[: characters.stop]
+                if turn.taught:
+                    taught.append(characters)
                 continue
             marked = [*turns[:place], Turn("assistant", SENTINEL), *turns[place + 1 :]]
             before, found, after = self.render(marked, options=options).rpartition(SENTINEL)
@@ -121,22 +155,41 @@ class ChatWriter:
                 taught.append(range(start, end))
         return text, taught
 
+    def _with_calls(self, turns: Sequence[Turn], place: int, options: Mapping[str, object] | None) -> tuple[str, range]:
+        """The text, and the characters of a reply that calls tools, through the token that hands over to them."""
+        turn, following = turns[place], turns[place + 1 :] or [Turn("tool", SENTINEL)]
+        whole = self.render([*turns[: place + 1], *following], options=options)
+        prompt = self.render(turns[:place], prompt=True, options=options)
+        start = len(os.path.commonprefix([prompt, whole]))
+        written = self.render(turns[: place + 1], options=options).rstrip()
+        if not whole.startswith(written):
+            # The template opens the last reply otherwise than an earlier one, and ends both alike.
+            first = whole.find(turn.calls[0]["name"], start)
+            written = whole[: max(whole.find(self.closing, first), 0)]
+        if not written.endswith(self.closing):
+            written += self._closing_in(whole[len(written) :])
+        _require_kept(turn, written[start:])
+        if any(call["name"] not in written[start:] for call in turn.calls):
+            detail = "The checkpoint's chat template does not write tool calls."
+            raise RowError("malformed_row", detail, "Write the calls into the replies as text.")
+        return whole, range(start, len(written))
+
 
 def _parts(text: str) -> list[dict[str, str]]:
+    kinds = {mark: kind for kind, mark in MARKS.items()}
     parts = []
-    for place, piece in enumerate(text.split(IMAGE)):
-        if place:
-            parts.append({"type": "image"})
-        if piece:
-            parts.append({"type": "text", "text": piece})
+    for piece in filter(None, ANY_MARK.split(text)):
+        parts.append({"type": kinds[piece]} if piece in kinds else {"type": "text", "text": piece})
     return parts or [{"type": "text", "text": ""}]
 
 
 def _require_kept(turn: Turn, written: str) -> None:
-    """A template may change the space in a turn, and nothing else."""
+    """A template may change the space in a turn, or quote a tool's response as JSON, and nothing else."""
     written = "".join(written.split())
-    if any("".join(piece.split()) not in written for piece in turn.text.split(IMAGE)):
-        raise _dropped(turn)
+    for piece in ANY_MARK.split(turn.text)[::2]:
+        spellings = [piece, json.dumps(piece, ensure_ascii=False)] if turn.role == "tool" else [piece]
+        if all("".join(spelling.split()) not in written for spelling in spellings):
+            raise _dropped(turn)
 
 
 def _dropped(turn: Turn) -> RowError:

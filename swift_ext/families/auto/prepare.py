@@ -1,133 +1,73 @@
-"""Asks the checkpoint's own processor what images become: blank ones for their tokens, real ones for their pixels."""
+"""Plans a row's tokens from what the checkpoint's own processor makes of its media, and processes their pixels."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache, lru_cache
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache, cached_property, partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from transformers import AutoProcessor, PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
 
 from swift_ext import media
 from swift_ext.errors import RowError, SetupError
-from swift_ext.families.auto.chat import IMAGE, PREFIX_TEMPLATE, ChatWriter, Turn
-from swift_ext.families.frames import channels_first, read
+from swift_ext.families.auto.chat import IMAGE, PREFIX_TEMPLATE, VIDEO, ChatWriter, Turn
+from swift_ext.families.auto.processor import (
+    SEPARATOR,
+    SMALL_IMAGE,
+    Extent,
+    Outline,
+    call,
+    configured,
+    outline,
+    placeholder,
+    sampled_frames,
+    stored_options,
+    takes_video,
+)
+from swift_ext.families.frames import LISTED_FPS, bicubic, channels_first, first_header, read
 from swift_ext.families.spec import Preparer, VideoInput
 from swift_ext.geometry.plan import IGNORE, Grid, MediaPlan, RowPlan, Size, Span
-from swift_ext.json_files import JsonObject, optional_json
+from swift_ext.json_files import JsonObject
 from swift_ext.limits import Limits
-from swift_ext.modeling.inputs import ProcessedRow
+from swift_ext.modeling.inputs import ProcessedItem, ProcessedRow
 from swift_ext.settings import LIMIT_VARIABLES, Settings
 
-SEPARATOR = "@"
-"""Stands for the text around images, where the processor is shown only those."""
-DUMMY_SIZE = (112, 112)
-MOST_GEOMETRY = 1024
-"""An integer tensor of up to this many values describes images, as a grid does. A larger one is their content."""
+MOST_CLIP_BYTES = 2**31
+"""The processor takes a clip's frames all at once, at their stored size."""
+FEWER_FRAMES = """Set the frames that are taken, as in PROCESSOR_OPTIONS='{"video_processor": {"num_frames": 8}}'."""
 
 
-def open_processor(folder: str) -> ProcessorMixin:
-    """A new copy of the checkpoint's processor. No code from the checkpoint runs."""
-    try:
-        processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
-    except (ImportError, OSError, ValueError) as error:
-        raise SetupError(f"transformers cannot open the processor in {folder}: {str(error).strip()}") from error
-    if not hasattr(processor, "image_processor") or not getattr(processor, "image_token", None):
-        raise SetupError(f"{folder} has no processor that names an image token. Restore the checkpoint's own files.")
-    return processor
-
-
-@cache
-def _processor(folder: str, options: str) -> ProcessorMixin:
-    """The options are set as a file would set them, so that an export's processor does the same."""
-    processor, chosen = open_processor(folder), json.loads(options)
-    images = processor.image_processor
-    fixed = getattr(processor.valid_processor_kwargs, "_defaults", {}).get("images_kwargs", {})
-    known = sorted(set(images.valid_kwargs.__annotations__) - set(fixed))
-    if unknown := sorted(set(chosen) - set(known)):
-        raise SetupError(
-            f"PROCESSOR_OPTIONS has {unknown[0]}, which {type(processor).__name__} does not read from its files. "
-            f"It takes {', '.join(known)}."
-        )
-    try:
-        if chosen:
-            processor.image_processor = type(images).from_dict({**images.to_dict(), **chosen})
-        # The first call also sets the tokenizer's padding, which two threads must not do at once.
-        _call(processor, [Image.new("RGB", DUMMY_SIZE)], ())
-    except Exception as error:
-        refused = f"PROCESSOR_OPTIONS {options}" if chosen else "a plain image, so auto_ext cannot use it"
-        raise SetupError(f"{type(processor).__name__} refuses {refused}: {error}") from error
-    return processor
-
-
-def _call(processor: ProcessorMixin, images: Sequence[Image.Image], touching: Sequence[bool]) -> dict[str, Any]:
-    """The processor's output for one row's images. `touching` says which have no text before the next one."""
-    token = str(processor.image_token)
-    text = SEPARATOR + token + "".join(SEPARATOR * (not touches) + token for touches in touching) + SEPARATOR
-    output = processor(text=[text], images=[list(images)], add_special_tokens=False, return_tensors="pt")
-    return {name: value for name, value in output.items() if name not in ("attention_mask", "labels")}
-
-
-def _is_by_token(name: str, output: Mapping[str, Any]) -> bool:
-    value = output[name]
-    is_as_long = isinstance(value, Tensor) and value.shape[:2] == output["input_ids"].shape
-    return is_as_long and not name.startswith(("pixel", "image", "aspect", "spatial"))
-
-
-@dataclass(frozen=True)
-class _Outline:
-    """All that the processor gives for images of some sizes, bar their content."""
-
-    by_token: dict[str, Tensor]
-    geometry: dict[str, Tensor]
-    text: str
-
-
-@lru_cache(maxsize=4096)
-def _outline(folder: str, options: str, sizes: tuple[Size, ...], touching: tuple[bool, ...]) -> _Outline:
-    processor = _processor(folder, options)
-    try:
-        output = _call(processor, [Image.new("RGB", size) for size in sizes], touching)
-    except (ValueError, RuntimeError, ZeroDivisionError) as error:
-        shapes = ", ".join(f"{width} x {height}" for width, height in sizes)
-        detail = f"The checkpoint's processor refuses images of {shapes}: {str(error)[:200]}"
-        raise RowError("extreme_shape", detail, "Crop or resize the image.") from error
-    by_token, geometry = {}, {}
-    for name, value in output.items():
-        if _is_by_token(name, output):
-            by_token[name] = value[0]
-        elif isinstance(value, Tensor) and not value.is_floating_point() and value.numel() <= MOST_GEOMETRY:
-            geometry[name] = value
-    text = processor.tokenizer.decode(by_token["input_ids"], clean_up_tokenization_spaces=False)
-    return _Outline(by_token, geometry, str(text).replace(_separator_as_decoded(processor), SEPARATOR))
-
-
-def _separator_as_decoded(processor: ProcessorMixin) -> str:
-    """Some SentencePiece tokenizers put a space before all text that follows a special token."""
-    tokenizer, token = processor.tokenizer, str(processor.image_token)
-    text = tokenizer.decode(tokenizer.encode(token + SEPARATOR, add_special_tokens=False))
-    return str(text).rpartition(token)[2]
+def extent_of(plan: MediaPlan) -> Extent:
+    if plan.kind == "image":
+        return Extent(plan.sizes[0])
+    # Frames that a control has shuffled keep the clip's times.
+    frames = tuple(sorted(plan.frames))
+    if plan.listed:
+        return Extent(plan.sizes[0], frames, len(plan.sources), 1 / plan.seconds_per_frame)
+    header = media.video_header(plan.sources[0])
+    return Extent(plan.sizes[0], frames, header.frames, header.fps)
 
 
 class AutoPreparer(Preparer):
-    """A plan keeps an image's own size, since the processor resizes it. Its one grid only counts the pad tokens."""
+    """A plan keeps its media's own size, since the processor resizes it. Its one grid only counts the pad tokens."""
 
     auto_buckets = ()
+    rate_options = ("raw_fps", "sample_fps")
     runs_own_forward = True
 
     def __init__(self, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
         self.folder, self.tokenizer = str(folder), tokenizer
         self.limits = self.defaults = Limits(processor_options="{}")
         processor = self.processor
-        self.image_token = str(processor.image_token)
+        self.image_token = placeholder(processor, "image")
         text_options = processor.valid_processor_kwargs.__annotations__["text_kwargs"].__annotations__
         self.takes_suffix = "suffix" in text_options
         """Whether the model reads its whole prompt in both directions, and must be told where the reply begins."""
@@ -138,30 +78,44 @@ class AutoPreparer(Preparer):
             raise SetupError(f"{folder} has no chat template. Put the one to serve it with in chat_template.jinja.")
         self.writer = ChatWriter(PREFIX_TEMPLATE if self.takes_suffix else source, tokenizer)
 
+        self.placeholders = {"image": self.image_token}
+        """What a chat template writes for each kind of media that the processor takes."""
         pads = {getattr(config, "image_token_id", None), *processor.image_token_ids}
+        if takes_video(processor):
+            self.placeholders["video"] = placeholder(processor, "video")
+            pads.update([getattr(config, "video_token_id", None), *processor.video_token_ids])
         self.pad_ids = tuple(sorted(each for each in pads if each is not None))
         others = [getattr(config, f"{kind}_token_id", None) for kind in ("video", "audio")]
         markers = {*pads, *others, tokenizer.convert_tokens_to_ids(self.image_token)}
         self.marker_ids = tuple(each for each in markers if each is not None)
-        self._marker_texts = list(filter(None, tokenizer.convert_ids_to_tokens(list(self.marker_ids))))
+        texts = tokenizer.convert_ids_to_tokens(list(self.marker_ids))
+        self._marker_texts = [*filter(None, texts), *self.placeholders.values()]
 
     @property
     def processor(self) -> ProcessorMixin:
-        return _processor(self.folder, self.limits.processor_options)
+        return configured(self.folder, self.limits.processor_options)
 
-    def _outline(self, sizes: Sequence[Size], touching: Sequence[bool] = ()) -> _Outline:
-        touching = touching or [False] * (len(sizes) - 1)
-        return _outline(self.folder, self.limits.processor_options, tuple(sizes), tuple(touching))
+    def writer_for(self, turns: Sequence[Turn]) -> ChatWriter:
+        return self._video_writer if any(VIDEO in turn.text for turn in turns) else self.writer
+
+    @cached_property
+    def _video_writer(self) -> ChatWriter:
+        """A processor may bring a template of its own for conversations with video."""
+        return ChatWriter(self.writer.source, self.tokenizer, partial(_processors_text, self.folder), f"{VIDEO}Why?")
+
+    def _outline(self, extents: Sequence[Extent], touching: Sequence[bool] = ()) -> Outline:
+        touching = touching or [False] * (len(extents) - 1)
+        return outline(self.folder, self.limits.processor_options, tuple(extents), tuple(touching))
 
     def chosen_limits(self, settings: Settings, max_pixels: int | None) -> dict[str, Any]:
         given = [name for name in LIMIT_VARIABLES if settings.text(name)] + ["--max_pixels"] * (max_pixels is not None)
         if given:
             raise SetupError(
-                f"{given[0]} would do nothing for auto_ext, whose images the checkpoint's processor resizes. "
+                f"{given[0]} would do nothing for auto_ext, whose media the checkpoint's processor prepares. "
                 """Set that processor's own options, as in PROCESSOR_OPTIONS='{"max_patches": 4}'."""
             )
         chosen = super().chosen_limits(settings, None)
-        _processor(self.folder, str(chosen.get("processor_options", "{}")))
+        configured(self.folder, str(chosen.get("processor_options", "{}")))
         return chosen
 
     def plan_image(self, source: media.Source) -> MediaPlan:
@@ -169,55 +123,102 @@ class AutoPreparer(Preparer):
         return self._plan(source, (header.width, header.height))
 
     def _plan(self, source: media.Source, size: Size) -> MediaPlan:
-        pads = int(np.isin(self._outline([size]).by_token["input_ids"], self.pad_ids).sum())
-        return MediaPlan("image", (source,), size, (size,), (Grid(1, 1, pads),), merge=1)
+        return MediaPlan("image", (source,), size, (size,), self._grids(Extent(size)), merge=1)
+
+    def _grids(self, extent: Extent) -> tuple[Grid]:
+        return (Grid(1, 1, int(np.isin(self._outline([extent]).by_token["input_ids"], self.pad_ids).sum())),)
 
     def plan_video(self, clip: VideoInput) -> MediaPlan:
-        raise RowError("unsupported_media", "auto_ext takes no video.", "Give some of its frames as images.")
+        """The processor chooses a file's frames. Listed frames are all taken."""
+        if "video" not in self.placeholders:
+            detail = f"{type(self.processor).__name__} takes no video."
+            raise RowError("unsupported_media", detail, "Give some of its frames as images.")
+        if isinstance(clip, tuple):
+            first, fps = first_header(clip), self.limits.listed_fps or LISTED_FPS
+            sources, extent = clip, Extent((first.width, first.height), tuple(range(len(clip))), len(clip), fps)
+        else:
+            sources, extent = (clip,), self._sampled(clip)
+        (width, height), count = extent.size, len(extent.frames)
+        if count * 3 * width * height > MOST_CLIP_BYTES:
+            detail = f"{sources[0].name} gives {count} frames of {width} x {height}, too many to process at once."
+            raise RowError("too_large", detail, FEWER_FRAMES)
+        return MediaPlan(
+            "video",
+            sources,
+            extent.size,
+            (extent.size,) * count,
+            self._grids(extent),
+            merge=1,
+            frames=extent.frames,
+            listed=isinstance(clip, tuple),
+            times=tuple(frame / extent.fps for frame in extent.frames),
+            seconds_per_frame=1 / extent.fps,
+        )
+
+    def _sampled(self, file: media.Source) -> Extent:
+        header = media.video_header(file)
+        size = header.width, header.height
+        try:
+            frames = sampled_frames(self.processor, Extent(size, (), header.frames, header.fps))
+            if not frames or max(frames) >= header.frames:
+                raise ValueError(f"it has only {header.frames}.")
+        except ValueError as error:
+            detail = f"The checkpoint's processor cannot choose the frames of {file.name}: {str(error)[:200]}"
+            raise RowError("unsupported_media", detail, FEWER_FRAMES) from error
+        return Extent(size, frames, header.frames, header.fps)
 
     def dummy(self) -> MediaPlan:
-        return self._plan(_black_dot(), DUMMY_SIZE)
+        return self._plan(_black_dot(), SMALL_IMAGE.size)
 
     def tokens(self, plan: MediaPlan) -> tuple[list[int], tuple[int, ...]]:
-        """Those of an image on its own. In a row, `plan_row` tokenises it together with the text around it."""
-        (text,) = self._image_texts([plan])
+        """Those of the media on its own. In a row, `plan_row` tokenises it together with the text around it."""
+        (text,) = self._media_texts([plan])
         return self.tokenizer.encode(text, add_special_tokens=False), (0,)
 
-    def _image_texts(self, plans: Sequence[MediaPlan]) -> list[str]:
-        """What the processor writes for each image. That may depend on the row's other images."""
-        return self._outline([plan.sizes[0] for plan in plans]).text.split(SEPARATOR)[1:-1] if plans else []
+    def _media_texts(self, plans: Sequence[MediaPlan]) -> list[str]:
+        """What the processor writes for each image and clip. That may depend on the row's others."""
+        return self._outline([*map(extent_of, plans)]).text.split(SEPARATOR)[1:-1] if plans else []
+
+    def _between_media(self, written: str, plans: Sequence[MediaPlan]) -> tuple[list[str], list[MediaPlan]]:
+        """The pieces of a template's text around its placeholders, and `plans` in the order of those."""
+        pieces = re.split(f"({'|'.join(map(re.escape, self.placeholders.values()))})", written)
+        waiting = {}
+        for kind, token in self.placeholders.items():
+            waiting[token] = [plan for plan in plans if plan.kind == kind]
+            found, wanted = pieces[1::2].count(token), len(waiting[token])
+            if found != wanted:
+                detail = f"The checkpoint's chat template writes {found} of the row's {wanted} {kind}s."
+                raise RowError("more_media_than_tags", detail, "Put each tag in a user message.")
+        return pieces[::2], [waiting[token].pop(0) for token in pieces[1::2]]
 
     def plan_row(
         self, turns: Sequence[Turn], plans: Sequence[MediaPlan], training: bool, options: JsonObject | None = None
     ) -> RowPlan:
-        """The tokens of a conversation, which has an `IMAGE` for each of `plans`. `options` are the template's."""
+        """The tokens of a conversation, which has one of `MARKS` for each of `plans`. `options` are the template's."""
         for turn in turns:
             if token := next((token for token in self._marker_texts if token in turn.text), None):
                 detail = f"A message has {token} as text, which this model would take for media."
                 raise RowError("malformed_row", detail, "Remove it, or spell it otherwise.")
-        written, taught = self.writer.write(turns, training, options)
-        first, *pieces = written.split(self.image_token)
-        if len(pieces) != len(plans) or sum(turn.text.count(IMAGE) for turn in turns) != len(plans):
-            detail = f"The checkpoint's chat template writes {len(pieces)} of the row's {len(plans)} images."
-            raise RowError("more_media_than_tags", detail, "Put each tag in a user message.")
+        written, taught = self.writer_for(turns).write(turns, training, options)
+        (first, *pieces), plans = self._between_media(written, plans)
 
-        # Each character gets the number of its image, and whether it is taught.
+        # Each character is marked as taught or not, while the placeholders are replaced.
         is_taught = np.zeros(len(written), bool)
         for reply in taught:
             is_taught[reply.start : reply.stop] = True
         text, done = first, len(first)
-        flags, images = [is_taught[:done]], []
-        for image_text, piece in zip(self._image_texts(plans), pieces, strict=True):
-            images.append((len(text), len(text) + len(image_text)))
-            text += image_text + piece
-            done += len(self.image_token) + len(piece)
-            flags += [np.zeros(len(image_text), bool), is_taught[done - len(piece) : done]]
+        flags, places = [is_taught[:done]], []
+        for plan, media_text, piece in zip(plans, self._media_texts(plans), pieces, strict=True):
+            places.append((len(text), len(text) + len(media_text)))
+            text += media_text + piece
+            done += len(self.placeholders[plan.kind]) + len(piece)
+            flags += [np.zeros(len(media_text), bool), is_taught[done - len(piece) : done]]
         taught_before = np.concatenate([[0], np.concatenate(flags).cumsum()])
 
         encoded = self.tokenizer(text, add_special_tokens=self._adds_start(text), return_offsets_mapping=True)
         ids, (starts, ends) = encoded["input_ids"], np.array(encoded["offset_mapping"]).T
         spans = []
-        for (start, end), plan in zip(images, plans, strict=True):
+        for (start, end), plan in zip(places, plans, strict=True):
             inside = np.flatnonzero((starts >= start) & (ends <= end) & (ends > start))
             spans.append(Span(int(inside[0]), int(inside[-1] + 1 - inside[0]), (0,), plan))
         labels = np.where(taught_before[ends] > taught_before[starts], ids, IGNORE)
@@ -232,56 +233,60 @@ class AutoPreparer(Preparer):
         return defaults.get("add_special_tokens", True) and not has_start
 
     def frames(self, plan: MediaPlan) -> Iterator[Tensor]:
-        yield channels_first(next(read(plan)))
+        for frame in read(plan):
+            is_odd = plan.listed and frame.size != plan.sizes[0]
+            yield channels_first(bicubic(frame, plan.sizes[0]) if is_odd else frame)
 
     def pixels(self, plan: MediaPlan) -> Tensor:
-        """`[3, height, width]`, as stored. `process` hands it to the processor with the row's other images."""
-        return next(self.frames(plan))
+        """`[frames, 3, height, width]`, as stored. `process` hands it to the processor with the row's other media."""
+        return torch.stack(list(self.frames(plan)))
 
-    def process(self, row: RowPlan, pixels: Sequence[Tensor], start: int = 0, shared: int = 0) -> ProcessedRow:
-        """The model's inputs for a row. `pixels` are those of its images after the first `shared` tokens."""
-        ids = torch.tensor(row.ids)
+    def process(self, row: RowPlan, items: Sequence[ProcessedItem], start: int = 0, shared: int = 0) -> ProcessedRow:
+        """The model's inputs for a row. `items` are its media after the first `shared` tokens."""
         touching = [first.end == second.start for first, second in pairwise(row.spans)]
-        outline = self._outline([span.media.sizes[0] for span in row.spans] or [DUMMY_SIZE], touching)
+        outline = self._outline([extent_of(span.media) for span in row.spans] or [SMALL_IMAGE], touching)
 
         # A pad token takes its values from the outline's, and other tokens from the one after the last pad.
         pads = np.flatnonzero(np.isin(outline.by_token["input_ids"], self.pad_ids))
         is_pad = np.isin(row.ids, self.pad_ids)
         if is_pad.sum() != len(pads) * bool(row.spans):
             raise SetupError(
-                "A row has other pad tokens than the processor gives for its images. If truncation has taken one of "
+                "A row has other pad tokens than the processor gives for its media. If truncation has taken one of "
                 "them, use --truncation_strategy delete."
             )
         last_pad = np.concatenate([[-1], pads])[is_pad.cumsum()]
         places = torch.from_numpy(np.where(is_pad, last_pad, last_pad + 1))
         by_token = {name: each[places] for name, each in outline.by_token.items() if row.spans or each.ndim == 1}
-        by_token["input_ids"] = ids
+        by_token["input_ids"] = torch.tensor(row.ids)
+        if "mm_token_type_ids" in by_token:
+            # A pad's kind may depend on markers that the chat template writes, and so the outline lacks.
+            by_token["mm_token_type_ids"] = torch.tensor(self.processor.create_mm_token_type_ids([row.ids])[0])
         if self.takes_suffix:
             labels = torch.tensor(row.labels or [IGNORE] * len(row))
             by_token["token_type_ids"] = (labels != IGNORE).cummax(0).values.long()
 
-        content = {}
-        if pixels:
-            images = [Image.fromarray(each.permute(1, 2, 0).contiguous().numpy()) for each in pixels]
-            output = _call(self.processor, images, touching[len(row.spans) - len(images) :])
-            content = {name: value for name, value in output.items() if not _is_by_token(name, output)}
-        return ProcessedRow(by_token, outline.geometry if row.spans else {}, content, start, shared)
+        processed = ProcessedRow(by_token, outline.geometry if row.spans else {}, start, shared)
+        raw = [item for item in items if item.pixels is not None]
+        if not raw:
+            return replace(processed, items=tuple(items))
+        touching = [first.span.end == second.span.start for first, second in pairwise(raw)]
+        extents = [extent_of(item.span.media) for item in raw]
+        tokens, content = call(self.processor, extents, [cast(Tensor, item.pixels) for item in raw], touching)
+        items = [replace(item, pixels=None) for item in items]
+        return replace(processed, items=tuple(items), media=content, media_tokens=tokens)
 
     def processed_dummy(self) -> ProcessedRow:
-        plan = self.dummy()
-        row = self.plan_row([Turn("user", f"{IMAGE}Why?"), Turn("assistant", "So.", taught=True)], [plan], True)
-        return self.process(row, [torch.zeros(3, *DUMMY_SIZE, dtype=torch.uint8)])
+        turns = [Turn("user", f"{IMAGE}Why?"), Turn("assistant", "So.", taught=True)]
+        row = self.plan_row(turns, [self.dummy()], training=True)
+        return self.process(row, [ProcessedItem(row.spans[0], pixels=SMALL_IMAGE.blank())])
 
     def server_settings(self) -> dict[str, JsonObject]:
-        chosen = json.loads(self.limits.processor_options)
-        if not chosen:
-            return {}
-        stored = self.processor.image_processor.to_dict()
-        keys = json.loads(json.dumps({name: stored.get(name, value) for name, value in chosen.items()}))
-        # transformers 5 saves the image processor inside processor_config.json, and then prefers that copy.
-        if nested := optional_json(Path(self.folder, "processor_config.json")).get("image_processor"):
-            return {"processor_config.json": {"image_processor": {**nested, **keys}}}
-        return {"preprocessor_config.json": keys}
+        return stored_options(self.folder, self.limits.processor_options)
+
+
+def _processors_text(folder: str, messages: list[JsonObject], **options: object) -> str:
+    processor = configured(folder, "{}")
+    return str(processor.apply_chat_template(messages, processor_kwargs={"do_sample_frames": False}, **options))
 
 
 @cache

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from typing import Any, Literal, cast
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel
+from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import ModelOutput
 
 from swift_ext.errors import SetupError
 from swift_ext.geometry.plan import IGNORE
+from swift_ext.modeling.any_model.features import decoder_input, placed
 from swift_ext.modeling.any_model.packs import Pack, prepare_decoder
 from swift_ext.modeling.any_model.parts import PartNames
+from swift_ext.modeling.any_model.verdict import Verdict
 from swift_ext.modeling.devices import avoid_cudnn_attention
 from swift_ext.modeling.inputs import BatchLayout, MediaBatch, ProcessedRow
 from swift_ext.modeling.loss import HeadRule, Scoring, token_scores
@@ -32,32 +35,6 @@ from swift_ext.swapping import swapped
 
 RAMP = (2.0**-10, -50.0, -3.0, 1.0, 20.0, 2.0**20)
 """Put in place of the head's output, these show what the model does to it. The first gives a scale, the last a cap."""
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """The fastest way to compute a batch that has been proved to give the results of each row alone."""
-
-    holds: Literal["shared", "packed", "padded"]
-    reason: str = ""
-    """Why the next faster way is off."""
-
-    @property
-    def packs(self) -> bool:
-        return self.holds != "padded"
-
-    @property
-    def shares(self) -> bool:
-        return self.holds == "shared"
-
-    def __str__(self) -> str:
-        if self.shares:
-            return "Proved on a small twin of the model: packing and shared prefixes give plain transformers' results."
-        if self.packs:
-            return f"Proved on a small twin of the model: packing holds. Shared prefixes are off: {self.reason}."
-        return (
-            f"Batches are padded, and each row is computed alone. Packing and shared prefixes are off: {self.reason}."
-        )
 
 
 class AnyModel(TransformersModel):
@@ -119,6 +96,11 @@ class AnyModel(TransformersModel):
         return CausalLMOutputWithPast(loss, logits)
 
     def _own_forward(self, **inputs: Any) -> ModelOutput:
+        if self.verdict.encodes_clips_first and inputs.get("pixel_values_videos") is not None:
+            given = {name: value for name, value in inputs.items() if value is not None}
+            encoded = self._prepare_multimodal_encoder_kwargs_for_generation(given)["mm_encoder_outputs"]
+            inputs = {name: value for name, value in inputs.items() if not name.startswith("pixel_values")}
+            inputs["mm_encoder_outputs"] = encoded
         return super(GenerativeModel, self).forward(**inputs)
 
     def _hidden_states(self, media: MediaBatch) -> Tensor:
@@ -129,32 +111,86 @@ class AnyModel(TransformersModel):
             raise SetupError(f"This batch shares a prefix. {self.verdict}")
         if media.processed_dummy is not None and self._needs_dummy():
             rows.append(media.processed_dummy)
+        rows = self.with_features(rows)
         if self.verdict.packs and len(rows) > 1:
             return self._packed(rows)[:tokens]
         # ZeRO reduces gradients in the order in which they are complete, and the first call decides that order.
         order = sorted(range(len(rows)), key=lambda place: not rows[place].media)
-        states = {place: self._before_head(self._side_by_side([rows[place]])) for place in order}
+        states = {place: self._alone(rows[place]) for place in order}
         return torch.cat([states[place] for place in range(len(rows))])[:tokens]
 
+    def with_features(self, rows: Sequence[ProcessedRow]) -> list[ProcessedRow]:
+        """The rows with features in place of all their pixels, if the feature cache is in use or media go apart."""
+        store, needs_features = self.vision_stage.store, self.verdict.images_apart
+        for row in rows:
+            kinds = {item.span.media.kind for item in row.items}
+            if "video" in kinds and (fault := self.verdict.refusal_of_video(with_images="image" in kinds)):
+                raise SetupError(f"auto_ext cannot give this model the batch's video: {fault}.")
+            needs_features |= "video" in kinds and self.verdict.clips_apart
+            needs_features |= any(item.features is not None for item in row.items)
+        if store is None and not needs_features:
+            return list(rows)
+        encoded = [self._encoded(row) for row in rows]
+        if store is not None:
+            for row, done in zip(rows, encoded, strict=True):
+                new = [after for before, after in zip(row.items, done.items, strict=True) if before.features is None]
+                store.put({item.key: cast(Tensor, item.features) for item in new if item.key})
+        return encoded
+
+    def _encoded(self, row: ProcessedRow) -> ProcessedRow:
+        """The row once its own media have been through the model, up to the decoder."""
+        items = list(row.items)
+        if raw := [place for place, item in enumerate(items) if item.features is None]:
+            inputs = {name: each[None] for name, each in row.media_tokens.items()}
+            ids = inputs["input_ids"]
+            # The decoder does not run, so any positions will do.
+            inputs.update(row.media, attention_mask=torch.ones_like(ids), position_ids=torch.zeros_like(ids))
+            inputs = self._on_device(inputs)
+            embeds = decoder_input(self.get_decoder(), functools.partial(self._own_forward, **inputs, use_cache=False))
+            features = embeds[self._is_pad(ids).to(embeds.device)]
+            spans = [items[place].span for place in raw]
+            counts = [int(self._is_pad(row.ids[span.start : span.end]).sum()) for span in spans]
+            for place, own in zip(raw, features.split(counts), strict=True):
+                items[place] = replace(items[place], features=own)
+        return replace(row, items=tuple(items), media=row.geometry)
+
+    def _is_pad(self, ids: Tensor) -> Tensor:
+        """Which tokens take a feature. A processor may count their markers as an image's too, but no model does."""
+        pads = [getattr(self.config, f"{kind}_token_id", None) for kind in ("image", "video")]
+        return torch.isin(ids, ids.new_tensor([pad for pad in pads if pad is not None]))
+
+    def _placing(self, rows: Sequence[ProcessedRow], ids: Tensor) -> AbstractContextManager[object]:
+        """Within the block, the decoder gets the rows' features, if they have any, for the pad tokens of `ids`."""
+        features = [item.features.to(self.device) for row in rows for item in row.items if item.features is not None]
+        return placed(self.get_decoder(), self._is_pad(ids), torch.cat(features)) if features else nullcontext()
+
     def _needs_dummy(self) -> bool:
-        """Whether a batch without images must still give every weight a gradient, as other ranks' batches do."""
+        """Whether a batch without images must still call every module, as other ranks' batches do."""
         if not torch.is_grad_enabled():
-            return False
+            return is_deepspeed_zero3_enabled()
         if dist.is_initialized() and dist.get_world_size() > 1:
             return True
         return any(each.requires_grad for part in (self.tower, *self.projectors) for each in part.parameters())
+
+    def _alone(self, row: ProcessedRow) -> Tensor:
+        with self._placing([row], row.ids[None]):
+            return self._before_head(self._side_by_side([row]))
 
     def _packed(self, rows: Sequence[ProcessedRow]) -> Tensor:
         inputs = _joined([row.media for row in rows])
         for name in rows[0].by_token:
             inputs[name] = torch.cat([row.by_token[name][row.shared :] for row in rows])[None]
-        inputs["position_ids"] = torch.cat([self._positions(row)[..., row.shared :] for row in rows], -1)
+        positions = [self._positions(row)[..., row.shared :] for row in rows]
+        # A row of text may have one axis where the others have several.
+        axes = max((each.shape[:-1] for each in positions), key=len)
+        inputs["position_ids"] = torch.cat([each.expand(*axes, -1) for each in positions], -1)
         # Without a mask, transformers would look for packed rows in the positions.
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         configs = [self.config.get_text_config()]
         configs += [module.config for module in self.get_decoder().modules() if "config" in vars(module)]
         distinct = list({id(config): config for config in configs}.values())
-        with Pack([len(row.ids) for row in rows], [row.shared for row in rows], distinct).in_force():
+        pack = Pack([len(row.ids) for row in rows], [row.shared for row in rows], distinct)
+        with pack.in_force(), self._placing(rows, inputs["input_ids"]):
             return self._before_head(inputs)
 
     def _positions(self, row: ProcessedRow) -> Tensor:
@@ -208,17 +244,20 @@ class AnyModel(TransformersModel):
 
     def generate(self, *arguments: Any, media: MediaBatch | None = None, **keywords: Any) -> Any:
         """transformers' `generate`, which also takes a batch from our collator."""
-        if media is not None:
-            ids = keywords["input_ids"]
-            for name in ("position_ids", "layout"):
-                keywords.pop(name, None)
-            keywords.update(self._on_device(self._side_by_side(media.processed)), input_ids=ids)
-            config = keywords.get("generation_config")
-            if config is not None and config.do_sample:
-                # The model could not be trained on a reply in which a pad token stands for no image.
-                config.suppress_tokens = [*(config.suppress_tokens or ()), *media.pad_ids]
-            self._forget_positions()
-        with swapped(self, "_prompts", media.processed if media else ()):
+        if media is None:
+            return GenerationMixin.generate(self, *arguments, **keywords)
+        ids = keywords["input_ids"]
+        for name in ("position_ids", "layout"):
+            keywords.pop(name, None)
+        with torch.no_grad():
+            rows = self.with_features(media.processed)
+        keywords.update(self._on_device(self._side_by_side(rows)), input_ids=ids)
+        config = keywords.get("generation_config")
+        if config is not None and config.do_sample:
+            # The model could not be trained on a reply in which a pad token stands for no image.
+            config.suppress_tokens = [*(config.suppress_tokens or ()), *media.pad_ids]
+        self._forget_positions()
+        with swapped(self, "_prompts", rows), self._placing(rows, ids):
             return GenerationMixin.generate(self, *arguments, **keywords)
 
     def _expand_inputs_for_generation(self, *arguments: Any, **keywords: Any) -> Any:

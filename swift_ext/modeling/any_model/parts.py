@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from swift_ext.errors import SetupError
+from swift_ext.modeling.any_model.sharding import unsharded
 
 
 def is_image_text_type(config_type: object) -> bool:
@@ -35,7 +36,7 @@ class PartNames:
 
     @classmethod
     def of_config(cls, config: PreTrainedConfig) -> PartNames:
-        with torch.device("meta"):
+        with torch.device("meta"), unsharded():
             return cls.of(model_class(config)(config))
 
     @classmethod

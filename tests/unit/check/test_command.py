@@ -10,8 +10,9 @@ import yaml
 from PIL import Image
 
 from swift_ext.families.registry import FAMILIES
+from tests.architectures import IN_RECIPES, miniature
 from tests.samples import blank_packets, numbered_frames, picture, write_image, write_video
-from tests.support import CLIP, EMBED, FRAMES, ROOT, TALL, WIDE, chat
+from tests.support import CLIP, EMBED, FRAMES, ROOT, TALL, WIDE, chat, checkpoint
 from tests.training import write_rows
 
 TEXT = chat("Name a colour.", "Teal.")
@@ -196,7 +197,8 @@ def test_each_shipped_config_passes_on_its_example_data(check, config):
     recipe = yaml.safe_load(config.read_text())
     family = recipe.get("model_type") or next(name for name, each in FAMILIES.items() if each.hub_id == recipe["model"])
     Path("examples").symlink_to(ROOT / "examples")
-    found = check(None, config, family=family, env={})
+    model = miniature(IN_RECIPES[recipe["model"]]) if family == "auto_ext" else checkpoint(family)
+    found = check(None, config, model=model, env={})
     assert found.code == 0 and found.usable_rows > 0
 
 

@@ -1,0 +1,36 @@
+# Qwen3-VL-30B-A3B: LoRA on images, which also reaches the experts.
+#   swift-ext sft qwen3_vl_moe_image --dataset yours.jsonl
+model: Qwen/Qwen3-VL-30B-A3B-Instruct
+model_type: qwen3_vl_moe_ext
+dataset: examples/data/image.jsonl
+output_dir: output/qwen3_vl_moe_image
+
+ENV:
+  IMAGE_MAX_TOKEN_NUM: 1280
+  SWIFT_EXT_SHARE_PREFIX: 8  # up to this many questions share one pass over their media
+  SWIFT_EXT_FEATURE_CACHE: output/feature_cache  # later epochs skip the frozen tower
+
+tuner_type: lora
+lora_rank: 16
+lora_alpha: 32
+lora_dropout: 0
+freeze_vit: true
+freeze_aligner: true
+learning_rate: 1.0e-4
+torch_dtype: bfloat16
+attn_impl: sdpa
+target_parameters: [mlp.experts.gate_up_proj, mlp.experts.down_proj]  # all-linear reaches no expert
+
+max_length: 4096
+strict: true  # stop at a broken row
+truncation_strategy: delete  # drop and count an over-long one
+packing: true  # a batch item is a pack of rows, up to max_length tokens
+
+num_train_epochs: 3
+per_device_train_batch_size: 1
+gradient_accumulation_steps: 4
+gradient_checkpointing: true
+warmup_ratio: 0.05
+dataloader_num_workers: 4
+save_strategy: epoch
+save_total_limit: 2

@@ -16,6 +16,7 @@ from peft.tuners import lora
 from swift.model import get_model_processor
 from swift.template import get_template
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import swift_ext
 from benchmarks.training import DEVICE
@@ -28,6 +29,15 @@ from swift_ext.runner.probes import DECODER_LIMITS, Layouts, Probes, text_rows
 from swift_ext.runner.self_check import Distance, self_check
 from swift_ext.swapping import swapped
 from tests import faults
+
+
+class WideProducts(TorchDispatchMode):
+    """Multiplies bfloat16 matrices in float32 and rounds the result, as a GPU does. Most CPUs' own way is very slow."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default) and args[-1].is_cpu:
+            return function(*(each.float() for each in args), **(kwargs or {})).to(args[-1].dtype)
+        return function(*args, **(kwargs or {}))
 
 
 def draw_adapter(model: nn.Module, seed: int) -> None:
@@ -43,7 +53,11 @@ def draw_adapter(model: nn.Module, seed: int) -> None:
 def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m experiments self_check", description=__doc__)
     parser.add_argument("--seeds", type=int, default=20)
-    seeds = parser.parse_args(argv).seeds
+    with WideProducts():
+        return compare(parser.parse_args(argv).seeds)
+
+
+def compare(seeds: int) -> int:
     swift_ext.register()
     logging.getLogger("swift_ext").setLevel(logging.WARNING)
     options = {"use_hf": True, "torch_dtype": torch.bfloat16, "device_map": DEVICE, "attn_impl": "sdpa"}
@@ -68,6 +82,7 @@ def main(argv: Sequence[str]) -> int:
             print(f"Seed {seed} raises a false alarm: {findings.faults or 'the decoder is beyond its limits'}")
             return 1
         noise.append(findings.distances[whole.name])
+        print(f"Seed {seed}: {noise[-1]}.", flush=True)
     least, most = (Distance(*map(extreme, zip(*noise, strict=True))) for extreme in (min, max))
     print(f"No false alarm in {seeds} seeds. The limits are {DECODER_LIMITS}.\nRounding: from {least}, to {most}.")
 

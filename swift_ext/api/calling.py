@@ -35,10 +35,13 @@ class Outcome:
     written: list[Path] = field(default_factory=list)
 
 
-def call(line: CommandLine) -> Outcome:
-    """Run `line` to its end. A mistake raises a `SetupError` or a `RowError`, any other failure a `RuntimeError`."""
+def call(line: CommandLine, scratch: str = "") -> Outcome:
+    """Run `line` to its end. A mistake raises a `SetupError` or a `RowError`, any other failure a `RuntimeError`.
+
+    `scratch` is a folder that is about to be deleted, so lines that point to it are not shown.
+    """
     refuse_windows()
-    listener = _Listener()
+    listener = _Listener(scratch)
     if line.command in job.TRAINING_COMMANDS:
         for warning in job.override_warnings(line.config(), apart_from=line.variables):
             listener.show(warning)
@@ -98,8 +101,9 @@ def _stop(child: subprocess.Popen[bytes]) -> None:
 class _Listener(OutputReader):
     """Shows the command's lines. In a notebook, one display takes the place of its bars and of the lines of losses."""
 
-    def __init__(self) -> None:
+    def __init__(self, scratch: str) -> None:
         super().__init__(sys.stdout)
+        self._scratch = scratch
         self.outcome = Outcome()
         self._display = notebook.Progress() if notebook.is_running() else None
         self._in_usage = self._has_finished = False
@@ -111,7 +115,7 @@ class _Listener(OutputReader):
         super().take_line(line)
         # Before its error, argparse lists every flag.
         self._in_usage |= line.startswith("usage: ")
-        if not self._in_usage:
+        if not self._in_usage and not (self._scratch and self._scratch in line):
             self.show(line)
 
     def take_bar(self, bar: str) -> None:

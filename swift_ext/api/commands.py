@@ -95,7 +95,7 @@ def infer(config: StrPath | None = None, *, val_dataset: Rows | None = None, **f
     with tempfile.TemporaryDirectory(prefix="swift-ext-") as scratch:
         configured = line.config().values("result_path")
         results = line.file_for("result_path", Path(configured[0]) if configured else Path(scratch, "replies.jsonl"))
-        call(line)
+        call(line, scratch)
         with results.open(encoding="utf-8") as lines:
             return [json.loads(text) for text in lines]
 

@@ -63,9 +63,10 @@ class OutputReader:
 
     def _take(self, piece: str) -> None:
         text, event = Event.split(piece)
-        text = redact(text)
+        # A nested bar moves the cursor up.
+        text = redact(text).replace("\x1b[A", "")
         if bar := BAR.match(text):
-            self.take_bar(bar[0].replace("\x1b[A", ""))
+            self.take_bar(bar[0])
             text = text[bar.end() :]
         if text.strip():
             self.take_line(text.removesuffix("\n"))

@@ -111,6 +111,7 @@ def test_keywords_become_flags_and_variables():
         (lambda: api.rlhf("qwen3_vl_grpo", dataset=ROWS, reward_funcs=[len]), "external_plugins"),
         (lambda: api.infer(model="m", dataset=ROWS), "as val_dataset"),
         (lambda: api.export(adapters="a", merge_lora=True), "Give output_dir"),
+        (lambda: api.export(adapters="a", to="gguf", llama_cpp="gone", output_dir="b"), "llama.cpp"),
         (lambda: api.sft("qwen3_vl_image+dpo", dataset=ROWS), "run it with `swift-ext rlhf`"),
         (lambda: api.check("qwen3_vl_image", dataset=ROWS, gpus="two"), "--gpus: invalid int value: 'two'"),
     ],
@@ -166,6 +167,16 @@ def test_a_run_has_its_folder_checkpoint_and_losses(monkeypatch, capsys):
     ]
     log = Path("out/swift-ext.log").read_text()
     assert log.startswith("Only for the log: 3 --dataset") and log.endswith("--seed 1\n") and os.environ == before
+
+
+def test_infer_returns_the_lines_of_its_results(monkeypatch, capsys):
+    job = """
+        path = sys.argv[sys.argv.index("--result_path") + 1]
+        open(path, "w").write('{"response": "A"}\\n{"response": "B"}\\n')
+        print("The replies are in", path)"""
+    monkeypatch.setattr(calling, "PROGRAM", program_with(job))
+    assert api.infer(model="m", val_dataset=ROWS * 2) == [{"response": "A"}, {"response": "B"}]
+    assert not capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from swift_ext.launch import CACHE_REMEDY, as_argument
 from swift_ext.outputs import OutputFile, add_overwrite_flag, whole_file
 from swift_ext.settings import Settings
 
-SMALLEST_CARD = re.compile(r"^# Smallest card: (.*?GB)", re.MULTILINE)
+SMALLEST_CARD = re.compile(r"^# Smallest card: (?P<size>\d+ GB)(, for each of (?P<count>\d+))?", re.MULTILINE)
 EXAMPLE_DATA = "examples/data/"
 EXAMPLE_ROW = (
     '{"messages": [{"role": "user", "content": "<image>What is the total?"}, '
@@ -97,8 +97,7 @@ def list_main(argv: Sequence[str]) -> int:
     for name in sorted(recipes, key=_place_in_list):
         path = recipes[name]
         model, _, purpose = title(path).partition(": ")
-        card = SMALLEST_CARD.search(path.read_text(encoding="utf-8"))
-        line = f"  {name:<{width}}  {command_for(path):<4}  {card[1] if card else '':>9}  {purpose}"
+        line = f"  {name:<{width}}  {command_for(path):<4}  {smallest_card(path):>9}  {purpose}"
         groups.setdefault("Demos" if name.startswith("demo") else model, []).append(line)
     demos = groups.pop("Demos")
     groups["Methods, to add to a recipe's name"] = [
@@ -114,6 +113,14 @@ def list_main(argv: Sequence[str]) -> int:
         "`swift-ext init NAME`."
     )
     return 0
+
+
+def smallest_card(recipe: Path) -> str:
+    """The GPUs that a recipe's comment says it needs by the plan, such as "8 x 24 GB". Empty if it has no plan."""
+    card = SMALLEST_CARD.search(recipe.read_text(encoding="utf-8"))
+    if not card:
+        return ""
+    return f"{card['count']} x {card['size']}" if card["count"] else card["size"]
 
 
 def _place_in_list(name: str) -> tuple[bool, bool, str]:

@@ -117,6 +117,16 @@ def test_recipes_are_listed_written_out_and_taken_by_name(run):
     assert "edited: true" in run("sft", "keye_vl_qlora.yaml")[1]
 
 
+def test_the_list_gives_each_recipes_cards(run, monkeypatch):
+    comments = {"one": "# Smallest card: 24 GB", "many": "# Smallest card: 32 GB, for each of 8", "demo": ""}
+    for name, comment in comments.items():
+        Path(f"{name}.yaml").write_text(f"# A model: its purpose.\n{comment}\nseed: 1\n")
+    monkeypatch.setattr(recipes, "RECIPES", Path())
+    listed = " ".join(run("recipes")[1].split())
+    assert "A model many sft 8 x 32 GB its purpose. one sft 24 GB its purpose." in listed
+    assert "demo sft its purpose." in listed
+
+
 def test_a_recipe_combines_with_methods(run):
     def combined(name):
         return Config.of(recipes.resolved([name, "--dataset", "mine.jsonl"]))

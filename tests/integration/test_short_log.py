@@ -39,7 +39,7 @@ def test_a_short_run_is_warned_of_and_the_remedy_works(tmp_path):
     assert "only 2 optimiser steps" in text and "--gradient_accumulation_steps 1" in text
     assert "not active" not in text
     score = shlex.split(re.search("Score it: (.*)", text)[1])
-    assert score == ["swift-ext", "score", "--model", "out/checkpoint-2", "--dataset", str(val)]
+    assert score == ["swift-ext", "score", "--model", "out/best-checkpoint", "--dataset", str(val)]
     assert "Merge it" not in text
 
     epochs = re.search(r"--num_train_epochs (\d+)", text)[1]

@@ -51,10 +51,15 @@ def test_three_runs_in_one_process_are_brief_and_give_the_commands_weights(tmp_p
         assert json.loads((each / "args.json").read_text())["external_plugins"][0].startswith(str(site))
     assert json.loads((on_two / "swift_ext.json").read_text())["limits"]["max_pixels"] == 8 * 32**2
 
-    options = {"dataset": write_rows(folder / "rows.jsonl", ROWS), "output_dir": "command", "add_version": False}
-    options.update(learning_rate=2e-4, dataloader_num_workers=0)
-    jobs.job("sft", recipes.find("qwen3_vl_image"), folder=folder, env={"SWIFT_EXT_FEATURE_CACHE": "own"}, **options)
-    expected = weights_in(folder / "command" / first.name)
-    assert any(weight.any() for name, weight in expected.items() if "lora_B" in name)
+    def by_command(name, dataset):
+        options = {"dataset": dataset, "output_dir": name, "add_version": False, "dataloader_num_workers": 0}
+        cache = {"SWIFT_EXT_FEATURE_CACHE": f"{name}-features"}
+        jobs.job("sft", recipes.find("qwen3_vl_image"), folder=folder, env=cache, learning_rate=2e-4, **options)
+        return weights_in(folder / name / first.name)
+
+    expected = by_command("stored", json.loads((first / "args.json").read_text())["dataset"])
+    assert max(weight.abs().max() for name, weight in expected.items() if "lora_B" in name) > 1e-4
     assert_same(weights_in(first), expected, 0)
     assert_same(weights_in(again), expected, 0)
+    # A pack orders its images by their files' hashes, so the same pixels in other files are summed in another order.
+    assert_same(weights_in(first), by_command("original", write_rows(folder / "rows.jsonl", ROWS)), 1e-6)

@@ -58,7 +58,7 @@ def describe_share(cap_bytes: int, token_bytes: int, media_tokens: int | None) -
     if media_tokens is None:
         return f"That holds {tokens:,} tokens of media. The dataset's are not known before it is read."
     if tokens >= media_tokens:
-        return f"That holds all of the dataset's media, which takes up to {media_tokens * token_bytes / 1e9:.3g} GB."
+        return "That holds all of the dataset's media."
     return (
         f"That holds at least {100 * tokens // media_tokens}% of the dataset's media, which takes up to "
         f"{media_tokens * token_bytes / 1e9:,.1f} GB. For the rest, the tower runs in every epoch."

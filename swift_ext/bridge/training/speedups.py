@@ -231,11 +231,11 @@ class _Policies:
         if self.in_step:
             self.agreed = _least_of_all_ranks(self.agreed, device)
         logger.info(
-            "Activations (SWIFT_EXT_ACTIVATION_GB=%s): at %s tokens, the most in a batch, %s. That is about %.3g GB.%s",
+            "Activations (SWIFT_EXT_ACTIVATION_GB=%s): at %s tokens, the most in a batch, %s. That is under %.1f GB.%s",
             job.settings.text("SWIFT_EXT_ACTIVATION_GB") or "auto",
             f"{largest.tokens:,}",
             saved_activations.describe(self.agreed),
-            self.memory.saved(largest, self.agreed) / 1e9,
+            (self.memory.saved(largest, self.agreed) // 1e8 + 1) / 10,
             " A smaller batch saves more." if not self.in_step and self.agreed[0] != "everything" else "",
         )
 

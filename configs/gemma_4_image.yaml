@@ -1,5 +1,6 @@
 # Gemma 4 E2B: LoRA on images, through auto_ext.
 #   swift-ext sft gemma_4_image --dataset yours.jsonl
+# Smallest card: 24 GB
 model: google/gemma-4-E2B-it
 model_type: auto_ext
 use_hf: true

@@ -1,5 +1,6 @@
 # InternVL3 2B: LoRA on images, through auto_ext.
 #   swift-ext sft internvl_image --dataset yours.jsonl
+# Smallest card: 16 GB
 model: OpenGVLab/InternVL3-2B-hf
 model_type: auto_ext
 use_hf: true

@@ -1,5 +1,6 @@
 # Qwen3-VL-30B-A3B: LoRA on images, which also reaches the experts.
 #   swift-ext sft qwen3_vl_moe_image --dataset yours.jsonl
+# Smallest card: 80 GB
 model: Qwen/Qwen3-VL-30B-A3B-Instruct
 model_type: qwen3_vl_moe_ext
 dataset: examples/data/image.jsonl

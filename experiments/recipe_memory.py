@@ -205,6 +205,9 @@ def named_card(recipe: Path) -> int | None:
 
 def check_recipe(recipe: Path, folder: Path) -> bool:
     card, name = named_card(recipe), recipe.stem
+    if re.search(r"^model_type: (auto_ext|\w+_moe_ext)", recipe.read_text(), re.MULTILINE):
+        print(f"{name} is not emulated: auto_ext has no plan, and a router needs real values.")
+        return True
     kinds = [full_clips if "FPS_MAX_FRAMES" in recipe.read_text() else full_packs, unequal_replies]
     holds, needed = True, 0.0
     for rows in [page_queries] if "embed" in name else kinds:

@@ -143,7 +143,8 @@ class Estimate:
 
     def memory_on(self, card_bytes: float) -> Memory:
         """The peak under `auto` on that card."""
-        return self.memory_model.peak(self.largest, self.policies_on(card_bytes))
+        model, chosen = self.memory_model, self.policies_on(card_bytes)
+        return model.peak(self.largest, model.guarded(self.largest, chosen, card_bytes - RESERVED_BYTES))
 
     @property
     def card_bytes(self) -> float:

@@ -85,7 +85,7 @@ def plan(estimate: Estimate, card_gb: float | None) -> Plan:
             lines["Fit"] += f" {advice}"
         elif estimate.args.gradient_checkpointing and estimate.activation_bytes is None:
             filled = estimate.memory_on(card_gb * GIGABYTE).total / GIGABYTE
-            lines["Fit"] += f" With the activations that it then saves, its tensors take up to {filled:.1f} GB."
+            lines["Fit"] += f" With the activations that it then saves, its tensors take about {filled:.1f} GB."
     memory_bytes = {name: round(size) for name, size in asdict(estimate.memory).items()}
     memory_bytes["total"] = round(estimate.memory.total)
     return Plan(ranks, estimate.steps, memory_bytes, estimate.flops, (fastest, slowest), fits, change, lines)

@@ -13,6 +13,7 @@ from swift_ext.geometry.load import Load
 from swift_ext.geometry.segments import SCAN_CHUNK
 from swift_ext.modeling.costs.sizes import Layer, ModelSizes
 from swift_ext.modeling.loss import CHUNK_LOGITS
+from swift_ext.modeling.speedups.memory_guard import CEILING, LAYERS_OF_ROOM
 from swift_ext.modeling.speedups.saved_activations import CheckpointPolicy
 
 FLOAT = 4
@@ -131,6 +132,17 @@ class MemoryModel:
     def affordable(self, load: Load, free: float) -> list[CheckpointPolicy]:
         """What `auto` chooses for a batch, whose images and replies the decoder does not see."""
         return self.choose(load, self.room(load.at_worst(self.sizes.patches_per_token), free))
+
+    def guarded(self, load: Load, policies: Sequence[CheckpointPolicy], capacity: float) -> list[CheckpointPolicy]:
+        """What `MemoryGuard` leaves of `policies` on a device with `capacity` bytes."""
+        stream = self.settings.weight_bytes * self.sizes.width * load.tokens
+        reserved = LAYERS_OF_ROOM * self.largest_layer(load) + self.logits(load.at_worst(self.sizes.patches_per_token))
+        used = self.state().total + 2 * stream
+        left: list[CheckpointPolicy] = []
+        for layer, policy in zip(self.sizes.layers, self._in_force(policies), strict=True):
+            left.append("input" if used + reserved > CEILING * capacity else policy)
+            used += stream + self._saved(load, layer, left[-1])
+        return left
 
     def room(self, load: Load, free: float) -> float:
         """What a batch may save, if `free` bytes are left once the weights are loaded.

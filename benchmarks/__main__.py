@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from swift.model import get_model_processor
 
-from benchmarks import chat, label, launches, models, prediction, qwen, smolvlm
+from benchmarks import chat, gemma, label, launches, models, prediction, qwen, smolvlm
 from benchmarks.rlhf import dpo, grpo
 from benchmarks.score import scoring
 from benchmarks.training import DEVICE, DTYPE, SHARED_ROWS, STOCK_LAYERS, Race, Variant, summary, template_of, timed
@@ -111,6 +111,7 @@ PARTS = {
     "one_question": qwen.one_question,
     "pages": qwen.pages,
     "memory": qwen.memory,
+    "gemma": gemma.questions,
     "smolvlm": smolvlm.against_trl,
     "launches": launches.at_8b,
     "predicted_memory": prediction.over_jobs,

@@ -142,3 +142,21 @@ callbacks_map.update(timer=Timer, rlhf_timer=RlhfTimer, run_timer=RunTimer)
 orms["checksum"] = Checksum
 # The peer's template holds the real vocabulary's id as a constant.
 Qwen2VLTemplate.image_token_id = int(os.environ.get("BENCH_IMAGE_TOKEN", Qwen2VLTemplate.image_token_id))
+
+
+def _join_gemma_features() -> None:
+    """The peer's Gemma 4 expects one tensor of image features, and fails on the tuple that transformers now gives."""
+    from transformers import Gemma4Model
+
+    original = Gemma4Model.get_image_features
+
+    def joined(*arguments: Any, **keywords: Any) -> Any:
+        output = original(*arguments, **keywords)
+        output.pooler_output = torch.cat(output.pooler_output)
+        return output
+
+    Gemma4Model.get_image_features = joined
+
+
+if os.environ.get("BENCH_JOIN_GEMMA_FEATURES"):
+    _join_gemma_features()

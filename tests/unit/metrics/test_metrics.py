@@ -137,7 +137,8 @@ def test_any_reply_gets_a_reward_from_0_to_1(reply):
 def test_retrieval():
     passages = dict(zip("abcd", np.array([[0.5], [0.9], [0.5], [0.1]]), strict=True))
     queries = [retrieval.Query(key, np.ones(1), set(own)) for key, own in (("p", "a"), ("q", "ad"), ("q", "b"))]
-    assert list(retrieval.search(queries, passages)) == [([3], "b"), ([2, 3], "c"), ([1], "b")]
+    found = [(places, "".join(first)) for places, first in retrieval.search(queries, passages)]
+    assert found == [([3], "bcad"), ([2, 3], "cad"), ([1], "bc")]
     tally = {name: share.amount for name, share in retrieval.ranking_tally([2, 7], 2).items()}
     ndcg = (1 / math.log2(3) + 1 / 3) / (1 + 1 / math.log2(3))
     assert tally == pytest.approx(

@@ -98,5 +98,6 @@ def _outputs(
 
 def _gist(reply: str) -> object:
     """A reply without what a server changes by itself: the reasoning, outer space, and the notation of calls."""
-    answer = after_reasoning(reply).removeprefix("<think>").strip()
+    whole_characters = reply.rstrip("\ufffd")  # A server holds back the bytes of a character that was cut short.
+    answer = after_reasoning(whole_characters).removeprefix("<think>").strip()
     return list(map(str, read_calls(answer))) if "<tool_call>" in answer else answer

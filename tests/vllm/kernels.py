@@ -5,6 +5,7 @@ They cover what the tests ask for: no sliding windows, draft tokens or logit bia
 """
 
 import gc
+import inspect
 import os
 from itertools import pairwise
 
@@ -28,7 +29,7 @@ def install():
     CPUAttentionBackend.get_supported_head_sizes = classmethod(lambda _: [])
     # Each of these would cost more than a test: a process to inspect a model class, many collections of garbage, and
     # the text of every token of the vocabulary at every place.
-    registry._run_in_subprocess = lambda inspect: inspect()
+    registry._run_in_subprocess = lambda look: look()
     decode = LogprobsProcessor._decode_rows
     LogprobsProcessor._decode_rows = lambda self, ids, context: (
         decode(self, ids, context) if ids.size < 100 else [""] * ids.size
@@ -94,7 +95,8 @@ def gated_delta_net(mixed, beta, decay, output, layer_name):
         query, key = (each.repeat_interleave(value.shape[2] // key.shape[2], dim=2) for each in (query, key))
         gates = {"g": decay[None, start:end], "beta": beta[None, start:end].sigmoid()}
         options = {"initial_state": states[slot].mT[None], "output_final_state": True, "use_qk_l2norm_in_kernel": True}
-        attended, state = torch_chunk_gated_delta_rule(query, key, value, **gates, **options)
+        # Its wrapper would call flash-linear-attention, which needs a GPU.
+        attended, state = inspect.unwrap(torch_chunk_gated_delta_rule)(query, key, value, **gates, **options)
         output[start:end], states[slot] = attended[0], state[0].mT
 
 

@@ -271,12 +271,24 @@ def parse(kind: type[Kind], body: bytes) -> Kind:
     return _validated(kind, fields)
 
 
+def _path(value: object, location: tuple[str | int, ...], is_missing: bool) -> list[str | int]:
+    """The keys and indices that lead to a fault in `value`. pydantic's `location` also names a union's alternatives."""
+    path = []
+    for step in location:
+        if isinstance(value, dict) and step in value or isinstance(value, list) and isinstance(step, int):
+            value = value[step]
+        else:
+            continue
+        path.append(step)
+    return [*path, location[-1]] if is_missing else path
+
+
 def _validated(kind: type[Kind], fields: object, *place: str | int) -> Kind:
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
         fault = error.errors()[0]
-    param = ".".join(map(str, [*place, *fault["loc"]])) or None
+    param = ".".join(map(str, [*place, *_path(fields, fault["loc"], fault["type"] == "missing")])) or None
     if fault["type"] == "extra_forbidden":
         raise ApiError(f"This server does not support {param}. Leave it out.", param=param, code="unknown_parameter")
     if fault["type"] == "literal_error":

@@ -41,6 +41,8 @@ def main() -> None:
     os.environ["PYTHONSAFEPATH"] = "1"
     if not {"NPROC_PER_NODE", "NNODES"} & os.environ.keys() or sys.argv[1] in ("deploy", "export"):
         # ms-swift's launcher would only start this one process too, but import torch first.
+        if sys.argv[1] in ("sft", "pt", "rlhf"):
+            _RedactedOutput().write(f"run sh: `swift {' '.join(sys.argv[1:])}`\n")  # For the run's log.
         sys.exit(subprocess.call([*PYTHON_MODULE, ENTRY, *sys.argv[1:]]))
     from swift.cli.main import cli_main
 

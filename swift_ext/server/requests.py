@@ -275,11 +275,10 @@ def _path(value: object, location: tuple[str | int, ...], is_missing: bool) -> l
     """The keys and indices that lead to a fault in `value`. pydantic's `location` also names a union's alternatives."""
     path = []
     for step in location:
-        if isinstance(value, dict) and step in value or isinstance(value, list) and isinstance(step, int):
-            value = value[step]
-        else:
-            continue
-        path.append(step)
+        children = dict(enumerate(value)) if isinstance(value, list) else value
+        if isinstance(children, dict) and step in children:
+            value = children[step]
+            path.append(step)
     return [*path, location[-1]] if is_missing else path
 
 

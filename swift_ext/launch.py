@@ -23,6 +23,7 @@ CACHE_REMEDY = (
     "If your home folder is read-only, set HOME to a folder that you can write, "
     "or set MODELSCOPE_CACHE, HF_HOME and XDG_CACHE_HOME to such folders."
 )
+TRAINING_COMMANDS = ("sft", "pt", "rlhf")
 PYTHON_MODULE = (sys.executable, "-Pm" if sys.version_info >= (3, 11) else "-m")
 """With -P, Python imports nothing from the working directory, which may be a downloaded checkpoint."""
 EVENT_MARK = "\x1eswift-ext "

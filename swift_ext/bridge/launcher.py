@@ -11,7 +11,7 @@ from contextlib import redirect_stdout, suppress
 
 from swift_ext import redaction
 from swift_ext.config import Config
-from swift_ext.launch import PYTHON_MODULE, remember_secrets
+from swift_ext.launch import PYTHON_MODULE, TRAINING_COMMANDS, remember_secrets
 
 ENTRY = "swift_ext.bridge.entry"
 
@@ -40,9 +40,9 @@ def main() -> None:
     # Otherwise torchrun would import from the working directory, which may be a downloaded checkpoint.
     os.environ["PYTHONSAFEPATH"] = "1"
     if not {"NPROC_PER_NODE", "NNODES"} & os.environ.keys() or sys.argv[1] in ("deploy", "export"):
-        # ms-swift's launcher would only start this one process too, but import torch first.
-        if sys.argv[1] in ("sft", "pt", "rlhf"):
+        if sys.argv[1] in TRAINING_COMMANDS:
             _RedactedOutput().write(f"run sh: `swift {' '.join(sys.argv[1:])}`\n")  # For the run's log.
+        # ms-swift's launcher would only start this one process too, but import torch first.
         sys.exit(subprocess.call([*PYTHON_MODULE, ENTRY, *sys.argv[1:]]))
     from swift.cli.main import cli_main
 

@@ -14,9 +14,8 @@ from swift_ext.cli.relay import Relay, RelayToPython
 from swift_ext.config import Config
 from swift_ext.errors import SetupError
 from swift_ext.forms import ReplyForm, add_form_flags
-from swift_ext.launch import Mode, remember_secrets, swift_command
+from swift_ext.launch import TRAINING_COMMANDS, Mode, remember_secrets, swift_command
 
-TRAINING_COMMANDS = ("sft", "pt", "rlhf")
 OWN_FLAGS = {"--verbose": "SWIFT_EXT_VERBOSE", "--overwrite": "SWIFT_EXT_OVERWRITE"}
 """ms-swift lacks these, so they reach the job as variables. `deploy` has its own --verbose, and replaces nothing."""
 

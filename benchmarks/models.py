@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from swift_ext.demo import miniature
-from swift_ext.geometry.plan import RowPlan
+from swift_ext.geometry.load import Load
 
 HEAD_SIZE = 128
 LORA_RANK = 8
@@ -30,44 +29,46 @@ class Sizes:
     tower_inner: int
     tower_heads: int = 2
 
-    def flops(self, rows: Sequence[RowPlan], needed: bool = False) -> dict[str, float]:
-        """One epoch of LoRA with checkpointing: the frozen tower runs once, and the decoder runs forward, again
-        to recompute, and backward to its inputs. Causal attention counts as half of the square.
-        `needed` leaves out all recomputation, and the logits of unsupervised tokens.
+    def flops(self, load: Load, recomputing: bool = True) -> dict[str, float]:
+        """Of LoRA: the frozen tower runs once, and the decoder runs forward, again if it is `recomputing`, and
+        backward to its inputs. Causal attention counts as half of the square.
         """
-        grids = [grid.patches for row in rows for span in row.spans for grid in span.media.grids]
         tower, query, key = self.tower_width, self.heads * HEAD_SIZE, self.key_heads * HEAD_SIZE
         per_patch = self.tower_layers * (4 * tower**2 + 2 * tower * self.tower_inner) + 588 * tower
         per_patch += 4 * tower**2 + tower * self.width
         linears = [(self.width, query)] * 2 + [(self.width, key)] * 2 + [(self.width, self.inner)] * 3
-        passes = 2 if needed else 3
+        passes = 3 if recomputing else 2
         per_token = sum(passes * a * b + (passes + 1) * LORA_RANK * (a + b) for a, b in linears)
-        predicted = sum(row.supervised if needed else len(row) for row in rows)
-        attention = 2 * (passes + 1) * query
         return {
-            "tower": sum(2 * per_patch * n + 4 * self.tower_layers * tower * n**2 for n in grids),
-            "decoder": self.layers * sum(2 * per_token * len(row) + attention * len(row) ** 2 for row in rows),
-            "head": 4 * self.width * self.vocabulary * predicted,
+            "tower": 2 * per_patch * load.patches + 4 * self.tower_layers * tower * load.patch_pairs,
+            "decoder": self.layers * (2 * per_token * load.tokens + 4 * (passes + 1) * query * load.pairs),
+            "head": 4 * self.width * self.vocabulary * load.supervised,
         }
 
-    def shares(self, rows: Sequence[RowPlan]) -> dict[str, float]:
-        flops = self.flops(rows)
+    def total_flops(self, load: Load, recomputing: bool = False) -> float:
+        return sum(self.flops(load, recomputing).values())
+
+    def shares(self, load: Load) -> dict[str, float]:
+        """Each part's share of the FLOPs, with every layer recomputed and every token's logits."""
+        flops = self.flops(replace(load, supervised=load.tokens))
         return {part: count / sum(flops.values()) for part, count in flops.items()}
 
 
 REAL = Sizes(4096, 36, 32, 8, 12288, 151936, 1152, 27, 4304, 16)
 SMALL = Sizes(1024, 4, 2, 1, 3648, 4352, 128, 1, 512)
 """1/144 of the 8B's decoder and head. Two heads keep attention's part of the decoder as it is in the 8B."""
+SMALLER = Sizes(768, 2, 1, 1, 2448, 1408, 128, 1, 512)
+"""1/576 of them, with attention's part kept too. It is for workloads that the built-in takes long over."""
 NARROW = Sizes(256, 36, 2, 1, 768, 9496, 72, 27, 269)
 """The 8B's layers at 1/16 of every width, the vocabulary included, which keeps the proportions of its memory."""
 
 
-def scaled_for(rows: Sequence[RowPlan]) -> Sizes:
-    """`SMALL` with the tower that has the 8B's share on these rows. Its MLP stays 2 to 6 times its width."""
-    wanted = REAL.shares(rows)["tower"]
-    towers = ((width, inner) for width in range(64, 769, 16) for inner in range(2 * width, 6 * width + 1, 16))
-    candidates = (replace(SMALL, tower_width=width, tower_inner=inner) for width, inner in towers)
-    return min(candidates, key=lambda sizes: abs(sizes.shares(rows)["tower"] - wanted))
+def scaled_for(load: Load, decoder: Sizes) -> Sizes:
+    """`decoder` with the tower that has the 8B's share of this load. Its MLP stays 2 to 6 times its width."""
+    wanted = REAL.shares(load)["tower"]
+    towers = ((width, inner) for width in range(32, 769, 16) for inner in range(2 * width, 6 * width + 1, 16))
+    candidates = (replace(decoder, tower_width=width, tower_inner=inner) for width, inner in towers)
+    return min(candidates, key=lambda sizes: abs(sizes.shares(load)["tower"] - wanted))
 
 
 def _decoder(sizes: Sizes) -> dict[str, int]:

@@ -11,14 +11,18 @@ from swift.template import Template
 from benchmarks import models
 from benchmarks.training import SHARED_ROWS, Race, Variant, matmul_rate, summary, template_of
 from benchmarks.workloads import Maker
+from swift_ext.geometry.load import Load
 
 OURS = "qwen3_vl_ext"
 AS_IT_COMES, UNCHECKPOINTED = "built-in", "built-in without checkpointing"
 PAGE_TOKENS = 1280
+TREE_ROWS = 32
 LIMIT = {"IMAGE_MAX_TOKEN_NUM": PAGE_TOKENS}
 
 
 class QwenRace(Race):
+    joined_frames = False
+
     def build(self, sizes: models.Sizes) -> Path:
         return models.build_qwen(sizes, self.folder / "model")
 
@@ -27,9 +31,10 @@ class QwenRace(Race):
 
     def built_in(self, **options: object) -> Variant:
         """With its best settings: no checkpointing of the frozen tower, and by default only some of the logits."""
-        pad = json.loads((self.model / "config.json").read_text())["image_token_id"]
+        config = json.loads((self.model / "config.json").read_text())
+        pads = {"BENCH_IMAGE_TOKEN": config["image_token_id"], "BENCH_VIDEO_TOKEN": config["video_token_id"]}
         options = {"model_type": "qwen3_vl", "vit_gradient_checkpointing": False, **options}
-        return Variant(options, {**LIMIT, "BENCH_IMAGE_TOKEN": pad})
+        return Variant(options, {**LIMIT, **pads})
 
     def baselines(self) -> dict[str, Variant]:
         """The built-in as it comes, which recomputes every layer, and the same without checkpointing."""
@@ -38,8 +43,33 @@ class QwenRace(Race):
             **self.tuned(UNCHECKPOINTED, self.built_in(gradient_checkpointing=False)),
         }
 
-    def against_both(self, name: str) -> dict[str, dict[str, float]]:
-        return {f"against the {baseline}": self.speed_up(name, baseline) for baseline in (AS_IT_COMES, UNCHECKPOINTED)}
+    def against_both(self, name: str, load: Load) -> dict[str, object]:
+        """The ratios of time, and beside each that of the counted FLOPs, here and at the 8B. `load` is ours."""
+        figures = {}
+        for baseline in (AS_IT_COMES, UNCHECKPOINTED):
+            here, at_8b = (
+                sizes.total_flops(self.alone, recomputing=baseline == AS_IT_COMES) / sizes.total_flops(load)
+                for sizes in (self.sizes, models.REAL)
+            )
+            time = self.speed_up(name, baseline)
+            figures[f"against the {baseline}"] = {"time": time, "FLOPs": here, "FLOPs at 8B": at_8b}
+        return figures
+
+
+class TreeRace(QwenRace):
+    """For rows with much in common, of which the last reply is taught. A worker decodes the media, untimed."""
+
+    decoder, max_length = models.SMALLER, 8192
+
+    def template(self, checkpoint: Path) -> Template:
+        return template_of(checkpoint, model_type=OURS, max_pixels=PAGE_TOKENS * 32 * 32, loss_scale="last_round")
+
+    def options(self, variant: Variant) -> dict[str, object]:
+        return super().options(variant) | {"loss_scale": "last_round", "dataloader_num_workers": 1}
+
+    def figures(self, repeats: int) -> dict[str, object]:
+        self.run({"ours": ours(SHARE_PREFIX=TREE_ROWS), **self.baselines()}, repeats)
+        return {**self.report(), "ours": self.against_both("ours", self.shared_load(TREE_ROWS))}
 
 
 def ours(packing: bool = True, **env: object) -> Variant:
@@ -53,10 +83,10 @@ def one_question(folder: Path, scale: int, repeats: int) -> dict[str, object]:
     race = QwenRace(folder, [row for row in Maker(folder).mix(scale) if "images" in row])
     variants = {"unpacked": ours(False, FUSED_LAYERS=0), "packed and fused": ours(FUSED_LAYERS=1)}
     race.run({**race.baselines(), **variants}, repeats)
-    flops, rate = sum(race.sizes.flops(race.plans, needed=True).values()), matmul_rate()
+    flops, rate = race.sizes.total_flops(race.alone), matmul_rate()
     return {
         **race.report(),
-        **{name: race.against_both(name) for name in variants},
+        **{name: race.against_both(name, race.alone) for name in variants},
         "matmul GFLOP per second": rate / 1e9,
         "share of that rate": {
             name: summary([flops / each / rate for each in race.seconds(name)]) for name in variants
@@ -68,7 +98,38 @@ def pages(folder: Path, scale: int, repeats: int) -> dict[str, object]:
     """About four questions a page. The built-in cannot pack without flash-attn."""
     race = QwenRace(folder, Maker(folder).pages(3 * scale))
     race.run({"ours": ours(SHARE_PREFIX=SHARED_ROWS), **race.baselines()}, repeats)
-    return {**race.report(), "ours": race.against_both("ours")}
+    return {**race.report(), "ours": race.against_both("ours", race.shared_load(SHARED_ROWS))}
+
+
+def system_prompt(folder: Path, scale: int, repeats: int) -> dict[str, object]:
+    """About four questions a page, behind a system prompt of 1,500 tokens."""
+    maker = Maker(folder)
+    system = {"role": "system", "content": maker.text(1500, 1500)}
+    rows = [{**row, "messages": [system, *row["messages"]]} for row in maker.pages(4 * scale)]
+    return TreeRace(folder, rows).figures(repeats)
+
+
+def trajectories(folder: Path, scale: int, repeats: int) -> dict[str, object]:
+    """Trajectories of 15 steps, a row a step, with all screenshots kept."""
+    maker = Maker(folder)
+    return TreeRace(folder, [row for _ in range(scale) for row in maker.trajectory(15)]).figures(repeats)
+
+
+def clip_questions(folder: Path, scale: int, repeats: int) -> dict[str, object]:
+    """Seven questions a clip."""
+    return TreeRace(folder, Maker(folder).clips(2 * scale, questions=7)).figures(repeats)
+
+
+def upper_half(folder: Path, scale: int, repeats: int) -> dict[str, object]:
+    """Ours with LoRA on the upper two of the four layers, against ours with LoRA on all."""
+    race, everywhere = QwenRace(folder, Maker(folder).pages(3 * scale)), ours(SHARE_PREFIX=SHARED_ROWS)
+    upper = replace(everywhere, options={**everywhere.options, "target_regex": r".*language_model.layers.[23].*_proj"})
+    race.run({"every layer": everywhere, "upper half": upper}, repeats)
+    load, counted = race.shared_load(SHARED_ROWS), {}
+    for name, sizes in {"FLOPs": race.sizes, "FLOPs at 8B": models.REAL}.items():
+        # The backward pass is about half of the decoder's work.
+        counted[name] = sizes.total_flops(load) / (sizes.total_flops(load) - sizes.flops(load, False)["decoder"] / 4)
+    return {**race.report(), "time": race.speed_up("upper half", "every layer"), **counted}
 
 
 def memory(folder: Path, scale: int, repeats: int) -> dict[str, object]:

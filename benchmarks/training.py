@@ -19,6 +19,9 @@ import swift_ext
 from benchmarks import models, workloads
 from benchmarks.workloads import Row
 from swift_ext.bridge.templates.encoded import row_plan
+from swift_ext.geometry.load import Load, RowSize
+from swift_ext.geometry.packing import Group
+from swift_ext.geometry.segments import prefix_tree
 from swift_ext.runner.prefixes import Tokens
 from swift_ext.runner.trees import find_groups
 from tests import jobs
@@ -104,12 +107,17 @@ def summary(values: Sequence[float]) -> dict[str, float]:
 
 
 class Race:
+    joined_frames = True
+    """Whether the frames of a clip attend to each other in the tower."""
+    decoder = models.SMALL
+
     def __init__(self, folder: Path, rows: list[Row], sizes: models.Sizes | None = None) -> None:
         self.folder = folder
         template = self.template(self.build(replace(models.SMALL, layers=1)))
         self.plans = [row_plan(template.plan(row)) for row in rows]
         self.tokens = sum(map(len, self.plans))
-        self.sizes = sizes or models.scaled_for(self.plans)
+        self.alone = self.load([Group((row,)) for row in range(len(rows))])
+        self.sizes = sizes or models.scaled_for(self.alone, self.decoder)
         shutil.rmtree(folder / "model")
         self.model = self.build(self.sizes)
         self.dataset = workloads.write(folder / "rows.jsonl", rows)
@@ -122,6 +130,27 @@ class Race:
 
     def template(self, checkpoint: Path) -> Template:
         return template_of(checkpoint)
+
+    def load(self, groups: Sequence[Group]) -> Load:
+        """What an epoch of these prefix trees computes."""
+        lengths, shared, unshared = [], [], []
+        for group in groups:
+            for row, common in zip(group.rows, (0, *group.shared), strict=True):
+                plan = self.plans[row]
+                lengths.append(len(plan))
+                shared.append(common)
+                unshared.append(replace(plan, spans=[span for span in plan.spans if span.start >= common]))
+        size, decoder = RowSize.of(unshared, self.joined_frames), Load.of(prefix_tree(lengths, shared)[0])
+        return replace(decoder, supervised=size.supervised, patches=size.patches, patch_pairs=size.patch_pairs)
+
+    def shared_load(self, most_rows: int) -> Load:
+        starts = [Tokens.of(plan).shareable() for plan in self.plans]
+        return self.load(find_groups(starts, [*map(len, self.plans)], most_rows, self.max_length, seed=0))
+
+    @property
+    def max_length(self) -> int:
+        """As in the shipped configs for images and for video."""
+        return 4096 if max(map(len, self.plans)) <= 4096 else 8192
 
     def tuned(self, name: str, base: Variant) -> dict[str, Variant]:
         """Batch size 1, and batches of 4 in order of length: the best that length grouping can do."""
@@ -148,9 +177,7 @@ class Race:
 
     def options(self, variant: Variant) -> dict[str, Any]:
         options = {**JOB, "model": self.model, "dataset": self.dataset, "output_dir": self.folder / "out"}
-        # As in the shipped configs for images and for video.
-        options["max_length"] = 4096 if max(map(len, self.plans)) <= 4096 else 8192
-        return options | variant.options
+        return options | {"max_length": self.max_length} | variant.options
 
     def job(self, variant: Variant) -> dict[str, float]:
         measured = self.measure("sft", variant)
@@ -181,8 +208,8 @@ class Race:
             "rows": len(self.plans),
             "tokens": self.tokens,
             "sizes": vars(self.sizes),
-            "FLOP shares": self.sizes.shares(self.plans),
-            "FLOP shares at 8B": models.REAL.shares(self.plans),
+            "FLOP shares": self.sizes.shares(self.alone),
+            "FLOP shares at 8B": models.REAL.shares(self.alone),
             "MiB added": {name: max(run["added_bytes"] for run in runs) / 2**20 for name, runs in self.results.items()},
             "tokens per second": {
                 name: summary([self.tokens / run["seconds"] for run in runs]) for name, runs in self.results.items()

@@ -80,6 +80,16 @@ class Maker:
     def pages(self, count: int) -> list[Row]:
         return self._asked("images", [(self.page(), DOCVQA_QUESTIONS[page % 10]) for page in range(count)])
 
+    def trajectory(self, steps: int) -> list[Row]:
+        """A row for each step, with every phone screenshot so far. One takes 253 tokens."""
+        turns, screens, rows = [], [], []
+        for step in range(steps):
+            screens.append(self.image(352, 736))
+            task = "" if step else self.text(40, 80)
+            turns += self.row(task, self.text(10, 30), images=screens)["messages"]
+            rows.append({"messages": list(turns), "images": list(screens)})
+        return self._shuffled(rows)
+
     def _asked(self, kind: str, files: list[tuple[str, int]]) -> list[Row]:
         rows = [self.row(self.text(8, 20), self.text(2, 12), **{kind: [f]}) for f, count in files for _ in range(count)]
         return self._shuffled(rows)

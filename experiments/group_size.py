@@ -1,6 +1,6 @@
 """Do prefix trees of 32 rows cost accuracy against trees of 8? SmolVLM on the SET cards, with 32 questions a card.
 
-As in the recipes, a step holds a fixed count of tokens. Larger trees then make fewer steps, each about fewer images.
+A step holds 32 rows either way: about one card, or about four.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from swift_ext.demo.workspace import chat
 SMALL, LARGE = 8, 32
 SEEDS = (0, 1, 2)
 STEP_TOKENS = 832
-"""Room for one tree of 32 rows, or for three of 8."""
+"""Room for one tree of 32 rows, or for four of 8."""
 ATTRIBUTES = {
     "count": ("1", "2", "3"),
     "colour": ("red", "green", "purple"),

@@ -140,7 +140,8 @@ class Checksum(ORM):
 
 callbacks_map.update(timer=Timer, rlhf_timer=RlhfTimer, run_timer=RunTimer)
 orms["checksum"] = Checksum
-# The peer's template holds the real vocabulary's id as a constant.
+# The peer's template holds the real vocabulary's ids as constants.
+Qwen2VLTemplate.video_token_id = int(os.environ.get("BENCH_VIDEO_TOKEN", Qwen2VLTemplate.video_token_id))
 Qwen2VLTemplate.image_token_id = int(os.environ.get("BENCH_IMAGE_TOKEN", Qwen2VLTemplate.image_token_id))
 
 

@@ -181,8 +181,8 @@ class Race:
 
     def job(self, variant: Variant) -> dict[str, float]:
         measured = self.measure("sft", variant)
-        # The peer's template puts a newline after each row.
-        if measured["tokens"] not in (self.tokens, self.tokens + len(self.plans)):
+        # The peer's template puts a newline after each row, and two more tokens around a clip.
+        if measured["tokens"] not in (self.tokens + extra * len(self.plans) for extra in (0, 1, 3)):
             raise RuntimeError(f"{variant} trained on {measured['tokens']} tokens, not {self.tokens}.")
         return measured
 

@@ -35,7 +35,7 @@ from swift_ext.demo import miniature
 from swift_ext.modeling import devices
 from swift_ext.modeling.speedups.fused_layers import FusedLayers
 from swift_ext.modeling.speedups.fused_lora import FusedLora
-from swift_ext.modeling.speedups.saved_activations import SavedActivations
+from swift_ext.modeling.speedups.saved_activations import SavedActivations, mixed_choice
 from swift_ext.modeling.speedups.selective_recompute import SelectiveRecompute
 from swift_ext.modeling.speedups.speedup import Speedup
 from swift_ext.runner.logprobs import supervised_loss
@@ -92,7 +92,7 @@ def _machine() -> list[str]:
 
 def _switch_on(decoder: PreTrainedModel, count: int) -> None:
     """Switch on the first `count` of the decoder's speed-ups."""
-    saved = SavedActivations(decoder, lambda _: ["matmuls", "everything"])
+    saved = SavedActivations(decoder, lambda _: mixed_choice(len(decoder.layers)))
     speedups: list[Speedup] = [FusedLora(decoder), SelectiveRecompute(decoder), saved, FusedLayers(decoder)]
     for speedup in speedups[:count]:
         if obstacle := speedup.switch_on():

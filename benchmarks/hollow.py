@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 from swift_ext.geometry.segments import SCAN_CHUNK, scan_chunks
 from swift_ext.modeling import devices, loss
+from swift_ext.modeling.speedups import saved_activations
 from swift_ext.modeling.speedups.allocator import return_freed_memory
 
 aten = torch.ops.aten
@@ -32,7 +33,7 @@ class Hollow(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.used = self.peak = self.launches = 0
+        self.used = self.peak = self.launches = self.offloaded = 0
         self._is_hollow: dict[int, bool] = {}
         self._layouts: dict[object, tuple] = {}
 
@@ -41,6 +42,17 @@ class Hollow(TorchDispatchMode):
         tensor = torch.empty(shape, dtype=dtype)
         self._is_hollow[tensor.untyped_storage()._cdata] = True
         return tensor
+
+    @contextmanager
+    def offloading(self) -> Iterator[None]:
+        """Stands in for `save_on_cpu`: what autograd saves leaves the card, and comes back as a new tensor."""
+
+        def pack(tensor: Tensor) -> tuple:
+            self.offloaded += tensor.nbytes
+            return tensor.shape, tensor.dtype
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda kept: self.empty(*kept[0], dtype=kept[1])):
+            yield
 
     def fill(self, model: nn.Module) -> None:
         """Give a model on the meta device hollow weights and buffers."""
@@ -197,5 +209,6 @@ def as_on_a_card(capacity: int, flash: bool = True, scan_kernel: bool = True) ->
     return_freed_memory()
     with ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(devices, **answers))
+        stack.enter_context(mock.patch.object(saved_activations, "save_on_cpu", mode.offloading))
         stack.enter_context(mock.patch.dict(loss.CHUNK_LOGITS, cpu=loss.CHUNK_LOGITS["accelerator"]))
         yield stack.enter_context(mode)

@@ -27,7 +27,7 @@ def predicted(race: Race, variant: Variant, card_bytes: float | None = None) -> 
         data = load_training_data(job)
         rows, signatures = measure_all(data, decode=False, workers=1)
         estimate = replace(Estimate.of(data, training_sizes(rows), signatures), on_cpu=DEVICE == "cpu")
-        return (estimate.memory if card_bytes is None else estimate.memory_on(card_bytes)).total
+        return (estimate.memory if card_bytes is None else replace(estimate, card=card_bytes).auto_memory).total
 
 
 def compare(race: Race, options: dict[str, object], **env: object) -> dict[str, float]:

@@ -29,7 +29,7 @@ from swift_ext.demo import miniature
 from swift_ext.geometry.load import Load, largest_packs
 from swift_ext.modeling import devices
 from swift_ext.modeling.speedups.memory_guard import MemoryGuard
-from swift_ext.modeling.speedups.saved_activations import CheckpointPolicy, SavedActivations
+from swift_ext.modeling.speedups.saved_activations import Choice, SavedActivations
 from swift_ext.modeling.speedups.selective_recompute import SelectiveRecompute
 from swift_ext.runner.collate import Batch
 from swift_ext.runner.logprobs import supervised_loss
@@ -139,7 +139,7 @@ def emulate(estimate: Estimate, card_gb: int, scan_kernel: bool = True) -> tuple
     DeepSpeed cannot run hollow. Under ZeRO the activations are emulated, and the shards are the plan's.
     """
     with mock.patch.object(devices.SCAN_KERNEL, "is_on", scan_kernel):
-        estimate = replace(estimate)
+        estimate = replace(estimate, card=card_gb * GB)
         memory, args = estimate.memory_model, estimate.args
     model, batch = _model(estimate), _largest_batch(estimate)
     capacity, decoder = card_gb * GB - int(RESERVED_BYTES), model.get_decoder()
@@ -164,16 +164,17 @@ def emulate(estimate: Estimate, card_gb: int, scan_kernel: bool = True) -> tuple
             loss.backward()
             return Step(predicted, card.peak, card.launches)
 
-        def choose(load: Load) -> Sequence[CheckpointPolicy]:
+        def guarded(load: Load) -> Choice:
             worst = load.at_worst(memory.sizes.patches_per_token)
-            guard.begin(memory.largest_layer(load), memory.logits(worst))
-            return estimate.policies_on(card_gb * GB)
+            guard.begin(memory.largest_layer(load, estimate.relief.tiles), memory.logits(worst))
+            return estimate.auto_choice
 
-        for speedup in (FusedSwiftLora(decoder), SelectiveRecompute(decoder)):
+        saved, guard = SavedActivations(decoder, lambda _: estimate.relief), MemoryGuard()
+        for speedup in (FusedSwiftLora(decoder), SelectiveRecompute(decoder), saved):
             speedup.switch_on()
-        recomputing, guard = step(estimate.memory.total), MemoryGuard()
-        SavedActivations(decoder, choose, guard).switch_on()
-        return recomputing, step(estimate.memory_on(card_gb * GB).total)
+        recomputing = step(estimate.memory.total)
+        saved.choose, saved.guard = guarded, guard
+        return recomputing, step(estimate.auto_memory.total)
 
 
 def _model(estimate: Estimate) -> nn.Module:

@@ -23,7 +23,7 @@ from benchmarks.training import DEVICE
 from swift_ext.families.registry import FAMILIES
 from swift_ext.modeling import devices
 from swift_ext.modeling.speedups.fused_lora import FusedLora
-from swift_ext.modeling.speedups.saved_activations import POLICIES, SavedActivations
+from swift_ext.modeling.speedups.saved_activations import SavedActivations, mixed_choice
 from swift_ext.modeling.speedups.selective_recompute import SelectiveRecompute
 from swift_ext.runner.probes import DECODER_LIMITS, Layouts, Probes, text_rows
 from swift_ext.runner.self_check import Distance, self_check
@@ -66,7 +66,7 @@ def compare(seeds: int) -> int:
     model.gradient_checkpointing_enable({"use_reentrant": True})
     model.enable_input_require_grads()
     get_peft_model(model, LoraConfig(r=8, lora_alpha=32, target_modules=r".*text_model\..*_proj"))
-    mixed = [POLICIES[index % len(POLICIES)] for index in range(len(decoder.layers))]
+    mixed = mixed_choice(len(decoder.layers))
     speedups = [FusedLora(decoder), SelectiveRecompute(decoder), SavedActivations(decoder, lambda _: mixed)]
     for speedup in speedups:
         speedup.switch_on()

@@ -44,6 +44,7 @@ VARIABLES = (
     "SWIFT_EXT_FEATURE_CACHE_GB",
     "SWIFT_EXT_FUSED_LAYERS",
     "SWIFT_EXT_LEAN_LAYERS",
+    "SWIFT_EXT_LONG_ROWS",
     "SWIFT_EXT_MAX_IMAGE_PIXELS",
     "SWIFT_EXT_MAX_REQUEST_MB",
     "SWIFT_EXT_MAX_REQUEST_PIXELS",
@@ -132,7 +133,14 @@ class Settings:
     @property
     def fused_layers(self) -> bool | None:
         """Whether decoder layers get the kernels in `modeling.speedups.fused`. None for wherever they pay."""
-        name = "SWIFT_EXT_FUSED_LAYERS"
+        return self._is_on_or_auto("SWIFT_EXT_FUSED_LAYERS")
+
+    @property
+    def long_rows(self) -> bool | None:
+        """Whether the MLP runs in tiles and layers' inputs wait on the host. None for batches that need it."""
+        return self._is_on_or_auto("SWIFT_EXT_LONG_ROWS")
+
+    def _is_on_or_auto(self, name: str) -> bool | None:
         return None if self.text(name).lower() in ("", "auto") else self._is_on(name)
 
     @property

@@ -159,6 +159,7 @@ def _refuse_unsupported(args: BaseArguments) -> None:
             trains and settings.text("SWIFT_EXT_LEAN_LAYERS") and settings.lean_layers,
             leave_out,
         ),
+        ("SWIFT_EXT_LONG_ROWS", trains and settings.long_rows, leave_out),
         ("SWIFT_EXT_ACTIVATION_GB", trains and settings.activation_bytes, leave_out),
     ]
     for name, asked, remedy in refused:

@@ -14,16 +14,16 @@ from swift_ext.bridge.training import costs
 from swift_ext.bridge.training.costs import Arguments
 from swift_ext.geometry.load import Load, RowSize, batch_load, largest_batch
 from swift_ext.geometry.packing import Pack
-from swift_ext.modeling.costs.memory import Memory, MemoryModel
+from swift_ext.modeling.costs.memory import RESERVED_SHARE, Memory, MemoryModel
 from swift_ext.modeling.costs.sizes import ModelSizes
 from swift_ext.modeling.speedups import fused_layers
-from swift_ext.modeling.speedups.saved_activations import CheckpointPolicy
+from swift_ext.modeling.speedups.saved_activations import Choice
 from swift_ext.runner.prefixes import Tokens
 from swift_ext.runner.sampler import Dealing
 from swift_ext.runner.schedule import schedule
 
-RESERVED_SHARE, RESERVED_BYTES = 0.05, 1e9
-"""What a card needs beyond the tensors, for the allocator's gaps and for CUDA's and NCCL's own buffers."""
+RESERVED_BYTES = 1e9
+"""What a card needs for CUDA's and NCCL's own buffers."""
 EXTRA_FORWARD_PASSES = {"dpo": 1, "kto": 3}
 """The reference model's. KTO also runs both models on mismatched replies."""
 
@@ -39,6 +39,8 @@ class Estimate:
     flags: tuple[tuple[str, object], ...] = ()
     activation_bytes: int | None = None
     on_cpu: bool = False
+    card: float = math.inf
+    """The bytes of each GPU."""
     _packs: dict[tuple[int, int], list[Pack]] = field(default_factory=dict)
     _model_sizes: dict[tuple[str, bool], ModelSizes] = field(default_factory=dict)
     """Changed copies share these two, which are slow to compute."""
@@ -128,23 +130,43 @@ class Estimate:
         )
 
     @cached_property
+    def relief(self) -> Choice:
+        """What training does to make the largest batch fit the card, on a host with room enough."""
+        model, asked = self.memory_model, self.data.job.settings.long_rows
+        if asked is False or not self._chooses:
+            return model.recomputing
+        return model.relieved(self.largest, 0 if asked else self.card - RESERVED_BYTES, host_room=math.inf)
+
+    @property
+    def _chooses(self) -> bool:
+        """Whether training chooses what the layers hold."""
+        return costs.has_known_layers(self.args) and not self.args.use_dora
+
+    @cached_property
     def memory(self) -> Memory:
-        """The peak on one device. Under `auto` it is the least that the job can run in."""
-        policies: Sequence[CheckpointPolicy] = ()
-        if self.activation_bytes and costs.has_known_layers(self.args):
-            policies = self.memory_model.choose(self.largest, self.activation_bytes)
-        return self.memory_model.peak(self.largest, policies)
+        """The peak on one device. Under `auto` it is without the activations that training saves if it has room."""
+        choice = self.relief
+        if self.activation_bytes and self._chooses:
+            choice = self.memory_model.choose(self.largest, self.activation_bytes, choice)
+        return self.memory_model.peak(self.largest, choice)
 
-    def policies_on(self, card_bytes: float) -> Sequence[CheckpointPolicy]:
-        """What the layers save of the largest batch under `auto`, on an empty card of that size."""
-        if not costs.has_known_layers(self.args):
-            return ()
-        return self.memory_model.affordable(self.largest, card_bytes - RESERVED_BYTES - self.memory.weights)
+    @property
+    def host_bytes(self) -> float:
+        """What each GPU's process keeps of the largest batch on the host."""
+        return self.memory_model.on_host(self.largest, self.relief)
 
-    def memory_on(self, card_bytes: float) -> Memory:
-        """The peak under `auto` on that card."""
-        model, chosen = self.memory_model, self.policies_on(card_bytes)
-        return model.peak(self.largest, model.guarded(self.largest, chosen, card_bytes - RESERVED_BYTES))
+    @property
+    def auto_choice(self) -> Choice:
+        """What the layers hold of the largest batch under `auto`, if the card is empty."""
+        if not self._chooses:
+            return self.relief
+        return self.memory_model.affordable(self.largest, self.card - RESERVED_BYTES - self.memory.weights, self.relief)
+
+    @property
+    def auto_memory(self) -> Memory:
+        """The peak under `auto`."""
+        model = self.memory_model
+        return model.peak(self.largest, model.guarded(self.largest, self.auto_choice, self.card - RESERVED_BYTES))
 
     @property
     def card_bytes(self) -> float:

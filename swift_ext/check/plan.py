@@ -25,6 +25,7 @@ class Plan:
     gpus: int
     steps: int
     memory_bytes: dict[str, int]
+    host_bytes: int
     flops: float
     hours: tuple[float, float]
     fits: bool | None
@@ -66,7 +67,7 @@ def obstacle_to_plan(job: Job) -> str:
 
 def plan(estimate: Estimate, card_gb: float | None) -> Plan:
     """`card_gb` is each GPU's memory, if the user gave it."""
-    ranks = estimate.ranks
+    estimate, ranks = replace(estimate, card=card_gb * GIGABYTE if card_gb else math.inf), estimate.ranks
     gpus = "1 GPU" if ranks == 1 else f"{ranks} GPUs"
     fastest, slowest = (estimate.flops / rate / ranks / 3600 for rate in RATES)
     lines = {
@@ -77,18 +78,19 @@ def plan(estimate: Estimate, card_gb: float | None) -> Plan:
     }
     fits = change = None
     if card_gb:
-        fits = estimate.card_bytes <= card_gb * GIGABYTE
+        fits = estimate.card_bytes <= estimate.card
         verb = "fits" if fits else "does not fit"
         lines["Fit"] = f"It {verb} {gpus} of {card_gb:g} GB: it needs {_needs(estimate)}."
         if not fits:
-            change, advice = _advice(estimate, card_gb * GIGABYTE)
+            change, advice = _advice(estimate)
             lines["Fit"] += f" {advice}"
         elif estimate.args.gradient_checkpointing and estimate.activation_bytes is None:
-            filled = estimate.memory_on(card_gb * GIGABYTE).total / GIGABYTE
+            filled = estimate.auto_memory.total / GIGABYTE
             lines["Fit"] += f" With the activations that it then saves, its tensors take about {filled:.1f} GB."
     memory_bytes = {name: round(size) for name, size in asdict(estimate.memory).items()}
     memory_bytes["total"] = round(estimate.memory.total)
-    return Plan(ranks, estimate.steps, memory_bytes, estimate.flops, (fastest, slowest), fits, change, lines)
+    host_bytes, hours = round(estimate.host_bytes), (fastest, slowest)
+    return Plan(ranks, estimate.steps, memory_bytes, host_bytes, estimate.flops, hours, fits, change, lines)
 
 
 def _steps(estimate: Estimate) -> str:
@@ -105,6 +107,8 @@ def _memory(estimate: Estimate) -> str:
         f"batch, of {estimate.largest.tokens:,} tokens"
     )
     sentence += f" ({parts})." if parts else "."
+    if estimate.relief.is_relieved:
+        sentence += f" To save memory, {estimate.relief.describe_relief(estimate.host_bytes / GIGABYTE)}."
     if estimate.args.gradient_checkpointing and estimate.activation_bytes is None:
         sentence += " Training fills spare memory to recompute less."
     return sentence
@@ -120,19 +124,20 @@ def _durations(fastest: float, slowest: float) -> str:
 
 
 def _needs(estimate: Estimate) -> str:
-    return f"{estimate.card_bytes / GIGABYTE:.1f} GB with CUDA's own"
+    on_host = f", and {estimate.host_bytes / GIGABYTE:.1f} GB on the host for each GPU" if estimate.host_bytes else ""
+    return f"{estimate.card_bytes / GIGABYTE:.1f} GB with CUDA's own{on_host}"
 
 
-def _advice(estimate: Estimate, card_bytes: float) -> tuple[str | None, str]:
+def _advice(estimate: Estimate) -> tuple[str | None, str]:
     """The mildest changes that fit, and a sentence about them. Of sets as mild, it takes the smallest."""
     milder_kinds: list[list[_Change]] = []
     for kind in filter(None, _kinds_of_change(estimate)):
         # The strongest of each kind tells at once whether any set up to this kind fits.
         strongest = [each[-1] for each in (*milder_kinds, kind)]
-        if _changed(estimate, strongest).card_bytes <= card_bytes:
+        if _changed(estimate, strongest).card_bytes <= estimate.card:
             for change, *milder in _sets_of_changes(kind, milder_kinds):
                 changed = _changed(estimate, [change, *milder])
-                if changed.card_bytes <= card_bytes:
+                if changed.card_bytes <= estimate.card:
                     words = " ".join(map(str, (*milder, change)))
                     return words, f"The smallest change that fits is {words}, which needs {_needs(changed)}."
         milder_kinds.append(kind)

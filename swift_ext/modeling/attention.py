@@ -7,6 +7,7 @@ head size]`, as in transformers. Segments run through the batch's rows one after
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -294,7 +295,10 @@ class _Routed:
 
 
 def route_attention(decoder: nn.Module) -> None:
-    """Let a transformers decoder take `cu_seqlens=`. Without them it attends as it always does."""
+    """Let a transformers decoder take `cu_seqlens=`, and a `KeptAttention` as `keeping=`.
+
+    Without them it attends as it always does.
+    """
     for name, module in decoder.named_modules():
         if name.endswith("self_attn"):
             module.config = _Routed(module.config)
@@ -310,17 +314,20 @@ def _decoder_attention(
     scaling: float,
     dropout: float = 0.0,
     cu_seqlens: CuSeqLens | None = None,
+    keeping: AbstractContextManager | None = None,
     **others: object,
 ) -> tuple[Tensor, Tensor | None]:
     kernel = cast(_Routed, module.config).real._attn_implementation
     _refuse_unread(module, others, has_mask=cu_seqlens is None and "flash" not in kernel)
-    if cu_seqlens is not None:
-        return attend(query, key, value, cu_seqlens, kernel, scaling, dropout), None
-    if "flash" in kernel:
-        query, key, value = (each.transpose(1, 2) for each in (query, key, value))
-        return _call_flash(query, key, value, mask, True, kernel, scaling, dropout), None
-    plain = eager_attention_forward if kernel == "eager" else sdpa_attention_forward
-    return plain(module, query, key, value, mask, scaling=scaling, dropout=dropout)
+    # A kernel that is not run again would not draw dropout's random numbers again.
+    with keeping if keeping and not dropout else nullcontext():
+        if cu_seqlens is not None:
+            return attend(query, key, value, cu_seqlens, kernel, scaling, dropout), None
+        if "flash" in kernel:
+            query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+            return _call_flash(query, key, value, mask, True, kernel, scaling, dropout), None
+        plain = eager_attention_forward if kernel == "eager" else sdpa_attention_forward
+        return plain(module, query, key, value, mask, scaling=scaling, dropout=dropout)
 
 
 def _refuse_unread(module: nn.Module, keywords: dict[str, object], has_mask: bool) -> None:

@@ -12,7 +12,7 @@ from swift_ext.modeling.costs.memory import MemoryModel, MemorySettings
 from swift_ext.modeling.costs.sizes import ModelSizes
 from swift_ext.modeling.speedups import fused_layers
 from swift_ext.modeling.speedups.fused_layers import FusedLayers
-from swift_ext.modeling.speedups.saved_activations import POLICIES, SavedActivations
+from swift_ext.modeling.speedups.saved_activations import POLICIES, Choice, SavedActivations
 from tests.fidelity.test_fast_paths import fast_loss, lean_layers, rewritten, shared_batch
 from tests.support import QWEN, SMOL, assert_same, chat, collate, gradients, load, mixed_rows, template_for
 
@@ -49,7 +49,7 @@ def test_whatever_is_kept_the_gradients_are_the_same_and_each_level_saves_work(f
     job, chosen, flops = Job(family, tuning, reentrant, dropout=0.2), [], []
     expected, layers = job.step(), len(job.decoder.layers)
     lean_layers(job.decoder)
-    saved = SavedActivations(job.decoder, lambda _: chosen[-1])
+    saved = SavedActivations(job.decoder, lambda _: Choice(chosen[-1]))
     saved.switch_on()
     for keeps in (*([keep] * layers for keep in POLICIES), list(POLICIES[-layers:])):
         chosen.append(keeps)
@@ -74,7 +74,7 @@ def test_two_passes_before_one_backward_each_get_their_own_products():
 
     expected = step()
     lean_layers(job.decoder)
-    SavedActivations(job.decoder, lambda _: ["matmuls"] * 2).switch_on()
+    SavedActivations(job.decoder, lambda _: Choice(["matmuls"] * 2)).switch_on()
     assert_same(step(), expected)
     # As a trainer does around generation.
     job.base.gradient_checkpointing_disable()
@@ -155,7 +155,7 @@ def test_the_model_counts_what_a_whole_layer_keeps(family, tuning, dropout):
     job = Job(family, tuning, dropout=dropout, rows=[chat("Say it.", "A long reply. " * count) for count in (20, 9)])
     job.base.gradient_checkpointing_disable()
     lean_layers(job.decoder)
-    budget, keeps = MemoryModel(ModelSizes.of(job.base, 4), FLOAT32), ["everything"] * len(job.decoder.layers)
+    budget, keeps = MemoryModel(ModelSizes.of(job.base, 4), FLOAT32), Choice(["everything"] * len(job.decoder.layers))
     assert budget.saved(Load.of(job.batch["layout"].segments), keeps) == pytest.approx(saved_bytes(job), rel=0.15)
 
 

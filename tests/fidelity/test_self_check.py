@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 
 from swift_ext.modeling import devices
 from swift_ext.modeling.speedups.fused_lora import FusedLora
-from swift_ext.modeling.speedups.saved_activations import SavedActivations
+from swift_ext.modeling.speedups.saved_activations import SavedActivations, mixed_choice
 from swift_ext.modeling.speedups.selective_recompute import SelectiveRecompute
 from swift_ext.runner.probes import Layouts, Probes, text_rows
 from swift_ext.runner.self_check import self_check
@@ -36,7 +36,7 @@ def checked(family=SMOL, dtype=torch.float32, sharded=False):
     model, template = tuned(family, dtype)
     decoder, layouts = model.get_decoder(), Layouts.of(packs=True, shares=family != EMBED)
     lean = [FusedLora(decoder), SelectiveRecompute(decoder)]
-    speedups = [*lean, SavedActivations(decoder, lambda _: ["matmuls", "everything", "input"][: len(decoder.layers)])]
+    speedups = [*lean, SavedActivations(decoder, lambda _: mixed_choice(len(decoder.layers)))]
     autocast = nullcontext if dtype == torch.float32 else lambda: torch.autocast("cpu", dtype)
     probes = Probes(model, layouts, CPU, dtype, autocast)
     chosen = list(probes.of_operators())

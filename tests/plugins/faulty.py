@@ -36,9 +36,9 @@ def on_train_begin(callback, *arguments, original=speedups.Speedups.on_train_beg
 
 
 def affordable(checkpoint, device, original=saved_activations._Checkpoint._affordable):
-    policy = original(checkpoint, device)
+    policy, keeps_attention = original(checkpoint, device)
     print(f"Rank {RANK} saves {policy}.", flush=True)
-    return policy
+    return policy, keeps_attention
 
 
 if os.environ.get("OUT_OF_MEMORY"):

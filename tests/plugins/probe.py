@@ -8,7 +8,7 @@ import threading
 from pathlib import Path
 
 from swift_ext.bridge.loader import FamilyLoader
-from swift_ext.bridge.training import speedups
+from swift_ext.bridge.training import activations, speedups
 from swift_ext.modeling.vision.stage import VisionStage
 
 RANK = int(os.environ.get("RANK", 0))
@@ -89,6 +89,6 @@ speedups.Speedups.on_train_begin = on_train_begin
 if os.environ.get("PROBE_MEMORY"):
     FamilyLoader.get_model = get_model
 if free := os.environ.get("PROBE_FREE_BYTES"):
-    speedups.free_memory = lambda *_: int(free.split()[RANK])
+    activations.free_memory = lambda *_: int(free.split()[RANK])
 if os.environ.get("PROBE_NO_DUMMY"):
     VisionStage.needs_dummy = lambda *_: False

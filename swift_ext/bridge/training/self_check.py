@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import cycle, islice
 
 import torch
 from transformers import Trainer
 
 from swift_ext.job import Job
 from swift_ext.modeling.model import VisionLanguageModel
-from swift_ext.modeling.speedups.saved_activations import SavedActivations
+from swift_ext.modeling.speedups.saved_activations import SavedActivations, mixed_choice
 from swift_ext.modeling.speedups.speedup import LayerSpeedup, Speedup
 from swift_ext.runner.probes import Layouts, Probes, text_rows
 from swift_ext.runner.rows import Rows
@@ -37,7 +36,7 @@ def check_fast_paths(trainer: Trainer, job: Job, model: VisionLanguageModel, spe
     with ExitStack() as stack:
         for saved in (each for each in speedups if isinstance(each, SavedActivations)):
             # So small a pack would save everything.
-            mixed = list(islice(cycle(("matmuls", "everything", "input")), len(saved.decoder.layers)))
+            mixed = mixed_choice(len(saved.decoder.layers))
             stack.enter_context(swapped(saved, "choose", lambda _, mixed=mixed: mixed))
             stack.enter_context(swapped(saved, "guard", None))
         self_check(chosen, args.device)

@@ -5,40 +5,37 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 import torch.utils.checkpoint
 from peft.tuners import lora
 from swift.tuners.peft import keep_device_forward
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainingArguments
 
 from swift_ext.bridge.training import cache_room
+from swift_ext.bridge.training.activations import Activations
 from swift_ext.bridge.training.costs import has_known_layers, memory_settings
 from swift_ext.bridge.training.self_check import check_fast_paths
 from swift_ext.geometry.load import Load
 from swift_ext.geometry.segments import separate
 from swift_ext.job import Job
 from swift_ext.modeling.caches.features import FeatureCache
-from swift_ext.modeling.costs.memory import MemoryModel
-from swift_ext.modeling.costs.sizes import ModelSizes, Weights
-from swift_ext.modeling.devices import free_memory
+from swift_ext.modeling.costs.sizes import Weights
 from swift_ext.modeling.experts import inner_size
-from swift_ext.modeling.speedups import fused_layers, saved_activations
+from swift_ext.modeling.speedups import fused_layers
 from swift_ext.modeling.speedups.allocator import keep_freed_memory
+from swift_ext.modeling.speedups.frozen_layers import FrozenLayers
 from swift_ext.modeling.speedups.fused_layers import FusedLayers
 from swift_ext.modeling.speedups.fused_lora import FusedLora
-from swift_ext.modeling.speedups.memory_guard import MemoryGuard
-from swift_ext.modeling.speedups.saved_activations import POLICIES, CheckpointPolicy, SavedActivations
+from swift_ext.modeling.speedups.saved_activations import SavedActivations
 from swift_ext.modeling.speedups.selective_recompute import SelectiveRecompute
 from swift_ext.modeling.speedups.speedup import Speedup
 from swift_ext.modeling.speedups.tower import Buckets, CachedFeatures, CompiledTower
 from swift_ext.runner.projections import CachedProjections
 from swift_ext.runner.rows import Rows
 from swift_ext.swapping import swapped
-from swift_ext.training.ranks import on_any_rank
 
 logger = logging.getLogger("swift_ext")
 
@@ -74,10 +71,12 @@ class Speedups(TrainerCallback):
             return
         self._lean_layers()
         fused = self._fused_layers()
-        policies = self._saved_activations()
+        self._saved_activations()
         check_fast_paths(self.trainer, self.job, self.model, self.active)
-        if policies and self.saves_activations:
-            policies.plan(self._largest_batch(), is_fused=bool(fused and fused.is_on))
+        if self.saves_activations:
+            self._activations.plan(self._largest_batch(), is_fused=bool(fused and fused.is_on))
+        if self.job.settings.lean_layers and not self._layers_obstacle:
+            self._switch_on(FrozenLayers(self.model), "SWIFT_EXT_LEAN_LAYERS", asked=False)
         self._tower()
 
     @property
@@ -86,11 +85,9 @@ class Speedups(TrainerCallback):
 
     @contextmanager
     def saving_nothing(self) -> Iterator[None]:
-        """Recompute every layer within the block, and leave more room after it."""
-        assert self._saved and self._saved.guard
-        self._saved.guard.lower_ceiling()
-        layers = len(self._saved.decoder.layers)
-        with swapped(self._saved, "choose", lambda _: ["input"] * layers):
+        """Take the least memory within the block, and leave more room after it."""
+        self._activations.guard.lower_ceiling()
+        with swapped(self._saved, "choose", self._activations.least):
             yield
 
     def on_train_end(self, *arguments: object, **keywords: object) -> None:
@@ -129,17 +126,14 @@ class Speedups(TrainerCallback):
             logger.info("Norms, SwiGLU and rotations are fused. The first steps compile them.")
         return fused
 
-    def _saved_activations(self) -> _Policies | None:
-        flag, given = "SWIFT_EXT_ACTIVATION_GB", self.job.settings.activation_bytes
-        if given == 0:
-            logger.info("%s is 0, so every decoder layer is recomputed.", flag)
-            return None
-        obstacle, policies = self._layers_obstacle, _Policies(self.trainer, self.job, self.model)
-        if policies.in_step and self.job.embeds and self._measured_rows is None:
+    def _saved_activations(self) -> None:
+        settings, obstacle = self.job.settings, self._layers_obstacle
+        self._activations = Activations(self.trainer, self.job, self.model)
+        if self._activations.in_step and self.job.embeds and self._measured_rows is None:
             obstacle = "the ranks cannot foresee their largest batch (set --lazy_tokenize false)"
-        self._saved = SavedActivations(self.model.get_decoder(), policies.choose, policies.guard)
-        self._switch_on(self._saved, flag, bool(given), obstacle)
-        return policies
+        self._saved = SavedActivations(self.model.get_decoder(), self._activations.choose, self._activations.guard)
+        flag = "SWIFT_EXT_LONG_ROWS" if settings.long_rows else "SWIFT_EXT_ACTIVATION_GB"
+        self._switch_on(self._saved, flag, bool(settings.long_rows or settings.activation_bytes), obstacle)
 
     def _tower(self) -> None:
         settings, stage = self.job.settings, self.model.vision_stage
@@ -209,56 +203,6 @@ class Speedups(TrainerCallback):
         elif self.job.is_rlhf:
             sequences *= 2
         return Load.of(separate([length] * sequences))
-
-
-class _Policies:
-    """What each layer saves. A rank chooses for each batch, except under DeepSpeed, whose ranks must agree."""
-
-    def __init__(self, trainer: Trainer, job: Job, model: PreTrainedModel) -> None:
-        self.trainer, self.job, self.model = trainer, job, model
-        self.in_step = job.ranks > 1 and trainer.is_deepspeed_enabled
-        on_any = partial(on_any_rank, device=trainer.args.device) if self.in_step else None
-        self.guard = MemoryGuard(job.args.local_world_size, on_any)
-
-    def plan(self, largest: Load, is_fused: bool) -> None:
-        """Read the free memory, choose for the `largest` batch, and log the choice."""
-        job, device = self.job, self.trainer.args.device
-        sizes = ModelSizes.of(self.model, self.trainer.template.preparer.patches_per_token)
-        settings = memory_settings(job, job.args, job.ranks, fused=is_fused, on_cpu=device.type == "cpu")
-        self.memory = MemoryModel(sizes, settings)
-        self.free = min(free_memory(each, job.args.local_world_size) for each in self._devices())
-        self.agreed = self._affordable(largest)
-        if self.in_step:
-            self.agreed = _least_of_all_ranks(self.agreed, device)
-        logger.info(
-            "Activations (SWIFT_EXT_ACTIVATION_GB=%s): at %s tokens, the most in a batch, %s. That is under %.1f GB.%s",
-            job.settings.text("SWIFT_EXT_ACTIVATION_GB") or "auto",
-            f"{largest.tokens:,}",
-            saved_activations.describe(self.agreed),
-            (self.memory.saved(largest, self.agreed) // 1e8 + 1) / 10,
-            " A smaller batch saves more." if not self.in_step and self.agreed[0] != "everything" else "",
-        )
-
-    def choose(self, load: Load) -> list[CheckpointPolicy]:
-        worst = load.at_worst(self.memory.sizes.patches_per_token)
-        self.guard.begin(self.memory.largest_layer(load), self.memory.logits(worst))
-        return self.agreed if self.in_step else self._affordable(load)
-
-    def _affordable(self, load: Load) -> list[CheckpointPolicy]:
-        given = self.job.settings.activation_bytes
-        return self.memory.affordable(load, self.free) if given is None else self.memory.choose(load, given)
-
-    def _devices(self) -> set[torch.device]:
-        """The weights show the devices that `device_map` has used, unless DeepSpeed has offloaded them."""
-        if self.trainer.is_deepspeed_enabled:
-            return {self.trainer.args.device}
-        return {weight.device for weight in self.model.get_decoder().layers.parameters()}
-
-
-def _least_of_all_ranks(policies: list[CheckpointPolicy], device: torch.device) -> list[CheckpointPolicy]:
-    levels = torch.tensor([POLICIES.index(policy) for policy in policies], device=device)
-    dist.all_reduce(levels, dist.ReduceOp.MIN)
-    return [POLICIES[level] for level in levels.tolist()]
 
 
 class FusedSwiftLora(FusedLora):

@@ -6,17 +6,24 @@ the sum against measured jobs.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
+from functools import partial
+from itertools import product
 
 from swift_ext.geometry.load import Load
 from swift_ext.geometry.segments import SCAN_CHUNK
 from swift_ext.modeling.costs.sizes import Layer, ModelSizes
 from swift_ext.modeling.loss import CHUNK_LOGITS
 from swift_ext.modeling.speedups.memory_guard import CEILING, LAYERS_OF_ROOM
-from swift_ext.modeling.speedups.saved_activations import CheckpointPolicy
+from swift_ext.modeling.speedups.saved_activations import POLICIES, CheckpointPolicy, Choice
 
 FLOAT = 4
+RESERVED_SHARE = 0.05
+"""What a device needs beyond the tensors, for the allocator's gaps."""
+MOST_TILES, LEAST_TILE = 32, 1024
+"""More tiles would save little more, and fewer tokens in one would leave a GPU idle."""
 ZERO_BUCKET = 2e8
 """The gradients that ms-swift's presets for ZeRO-1 and ZeRO-2 reduce at once."""
 ZERO_LIVE_WEIGHTS = 1e9
@@ -78,84 +85,142 @@ class MemoryModel:
     sizes: ModelSizes
     settings: MemorySettings
 
-    def peak(self, load: Load, policies: Sequence[CheckpointPolicy] = ()) -> Memory:
-        """The parts at the fullest moment of a step. Without `policies`, all is recomputed that can be."""
+    @property
+    def recomputing(self) -> Choice:
+        """The choice in which every layer saves only its input."""
+        return Choice(["input"] * len(self.sizes.layers))
+
+    def peak(self, load: Load, choice: Choice | None = None) -> Memory:
+        """The parts at the fullest moment of a step. Without a `choice`, all is recomputed that can be."""
+        return max(self._moments(load, choice or self.recomputing), key=lambda memory: memory.total)
+
+    def _moments(self, load: Load, choice: Choice) -> list[Memory]:
+        """In the tower, in the loss, and in the backward pass of the last and of the first layer."""
         sizes, settings = self.sizes, self.settings
-        policies = self._in_force(policies)
+        if not settings.checkpointing:
+            choice = Choice(["everything"] * len(sizes.layers))
         state = self.state()
         # The first backward pass of a step makes the gradients, unless they live in a wrapper's buckets.
         lasting = settings.accumulation > 1 or settings.ranks > 1 or settings.zero_stage is not None
         early = state if lasting else replace(state, gradients=0)
-        stream = settings.weight_bytes * sizes.width * load.tokens
-        held = 2 * stream + sum(self._saved(load, *each) + stream for each in zip(sizes.layers, policies, strict=True))
-        held -= stream * policies.count("everything")
-        whole, last = self.largest_layer(load), self._saved(load, sizes.layers[-1], policies[-1])
-        working = 2 * stream + 2 * settings.compute_bytes * sizes.layers[-1].inner * load.tokens
+        stream = self._stream(load)
+        inputs = sum(policy != "everything" for policy in choice.policies[max(sizes.frozen, choice.offloaded) :])
+        held = (2 + inputs) * stream + self.saved(load, choice)
+        whole, last = self.largest_layer(load, choice.tiles), self._saved_by_layer(load, choice)[-1]
+        working = self._working(load, choice.tiles) + (stream if choice.offloaded == len(sizes.layers) else 0)
         in_tower, from_tower = self._vision(load)
-        moments = (
+        casts = self._casts(choice.policies)
+        return [
             replace(state if sizes.tower.weights.learning else early, vision=in_tower, decoder=stream),
-            replace(
-                early, vision=from_tower, decoder=held + 2 * stream + self._casts(policies), logits=self.logits(load)
-            ),
+            replace(early, vision=from_tower, decoder=held + 2 * stream + casts, logits=self.logits(load)),
             replace(early, vision=from_tower, decoder=held + working + whole - last),
-            replace(state, vision=from_tower, decoder=3 * stream + working + whole),
-        )
-        return max(moments, key=lambda memory: memory.total)
+            replace(
+                state, vision=from_tower, decoder=2 * stream + (0 if choice.offloaded else stream) + working + whole
+            ),
+        ]
 
-    def saved(self, load: Load, policies: Sequence[CheckpointPolicy]) -> float:
-        """What `policies` holds beyond the layers' inputs."""
-        return sum(self._saved(load, *each) for each in zip(self.sizes.layers, policies, strict=True))
+    def on_host(self, load: Load, choice: Choice) -> float:
+        """What the offloaded inputs take of the host's memory."""
+        return max(0, choice.offloaded - self.sizes.frozen) * self._stream(load)
 
-    def largest_layer(self, load: Load) -> float:
+    def saved(self, load: Load, choice: Choice) -> float:
+        """What `choice` holds beyond the layers' inputs."""
+        return sum(self._saved_by_layer(load, choice))
+
+    def largest_layer(self, load: Load, tiles: int = 1) -> float:
         """The most that one layer holds while it saves everything, as each does when it is recomputed."""
-        return max(self._saved(load, layer, "everything") for layer in set(self.sizes.layers))
+        return max(self._saved(load, layer, "everything", tiles) for layer in set(self.sizes.layers))
 
-    def choose(self, load: Load, allowed: float) -> list[CheckpointPolicy]:
-        """The most that fits in `allowed` bytes: matrix multiplications first, which spare most for their size.
+    def relieved(self, load: Load, capacity: float, host_room: float) -> Choice:
+        """The mildest choice with which the decoder fits in `capacity` bytes, or else the strongest.
+
+        Tiles come first, since they cost no FLOPs and no copies.
+        """
+        if not self.settings.checkpointing:
+            return self.recomputing
+        strongest = self.strongest_relief(load, host_room)
+        # The decoder is not told which tokens take a loss.
+        worst = replace(load, supervised=load.tokens)
+        for choice in (self.recomputing, replace(strongest, offloaded=0)):
+            if (1 + RESERVED_SHARE) * max(each.total for each in self._moments(worst, choice)[1:]) <= capacity:
+                return choice
+        return strongest
+
+    def strongest_relief(self, load: Load, host_room: float) -> Choice:
+        """The MLP in tiles, and as many layers' inputs on the host as `host_room` bytes hold."""
+        layers = self.sizes.layers
+        tiles = min(MOST_TILES, max(2, load.tokens // LEAST_TILE)) if layers[0].can_tile else 1
+        offloaded = min(len(layers), host_room / self._stream(load) + self.sizes.frozen) if host_room else 0
+        return replace(self.recomputing, offloaded=int(offloaded), tiles=tiles)
+
+    def choose(self, load: Load, allowed: float, base: Choice | None = None) -> Choice:
+        """`base` with the most that fits in `allowed` bytes, in the order of the FLOPs that a byte spares.
 
         The last layers go first. The backward pass frees them before it recomputes any other.
         """
+        base = base or self.recomputing
+        choices = [base, *self._richer(load, base)]
+        return choices[bisect_right(choices, allowed, key=partial(self.saved, load)) - 1]
+
+    def _richer(self, load: Load, choice: Choice) -> Iterator[Choice]:
+        """Choices that each save a little more: attention's output, matrix multiplications, and then everything."""
         layers = self.sizes.layers
-        policies: list[CheckpointPolicy] = ["input"] * len(layers)
-        backwards = range(len(layers))[::-1]
-        steps: list[tuple[int, CheckpointPolicy]] = [
-            (index, "matmuls") for index in backwards if self._can_save_matmuls(layers[index])
-        ]
-        steps += [(index, "everything") for index in backwards]
-        for index, policy in steps:
-            allowed -= self._saved(load, layers[index], policy) - self._saved(load, layers[index], policies[index])
-            if allowed < 0:
-                break
-            policies[index] = policy
-        return policies
+        # A value of attention's output spares 4 FLOPs for each key that its token sees, and a product's 2 x width.
+        if 2 * load.pairs > self.sizes.width * load.tokens and not self.settings.eager:
+            for count in range(1, len(layers) - self.sizes.frozen + 1):
+                yield (choice := replace(choice, attention=count))
+        if choice.is_relieved:
+            return
+        policies = list(choice.policies)
+        for policy, index in product(POLICIES[1:], reversed(range(len(layers)))):
+            if policy == "everything" or self._can_save_matmuls(layers[index]):
+                policies[index] = policy
+                yield replace(choice, policies=list(policies))
 
-    def affordable(self, load: Load, free: float) -> list[CheckpointPolicy]:
+    def affordable(self, load: Load, free: float, base: Choice | None = None) -> Choice:
         """What `auto` chooses for a batch, whose images and replies the decoder does not see."""
-        return self.choose(load, self.room(load.at_worst(self.sizes.patches_per_token), free))
+        return self.choose(load, self.room(load.at_worst(self.sizes.patches_per_token), free, base), base)
 
-    def guarded(self, load: Load, policies: Sequence[CheckpointPolicy], capacity: float) -> list[CheckpointPolicy]:
-        """What `MemoryGuard` leaves of `policies` on a device with `capacity` bytes."""
-        stream = self.settings.weight_bytes * self.sizes.width * load.tokens
-        reserved = LAYERS_OF_ROOM * self.largest_layer(load) + self.logits(load.at_worst(self.sizes.patches_per_token))
-        used = self.state().total + 2 * stream
-        left: list[CheckpointPolicy] = []
-        for layer, policy in zip(self.sizes.layers, self._in_force(policies), strict=True):
-            left.append("input" if used + reserved > CEILING * capacity else policy)
-            used += stream + self._saved(load, layer, left[-1])
-        return left
+    def guarded(self, load: Load, choice: Choice, capacity: float) -> Choice:
+        """What `MemoryGuard` leaves of `choice` on a device with `capacity` bytes."""
+        worst = load.at_worst(self.sizes.patches_per_token)
+        reserved = LAYERS_OF_ROOM * self.largest_layer(load, choice.tiles) + self.logits(worst)
+        used, stream = self.state().total + 2 * self._stream(load), self._stream(load)
+        for index, saved in enumerate(self._saved_by_layer(load, choice)):
+            if used + reserved > CEILING * capacity:
+                stopped = len(choice.policies) - index
+                policies = [*choice.policies[:index], *self.recomputing.policies[index:]]
+                return replace(choice, policies=policies, attention=max(0, choice.attention - stopped))
+            used += saved + (stream if index >= max(choice.offloaded, self.sizes.frozen) else 0)
+        return choice
 
-    def room(self, load: Load, free: float) -> float:
-        """What a batch may save, if `free` bytes are left once the weights are loaded.
+    def room(self, load: Load, free: float, base: Choice | None = None) -> float:
+        """What a batch may save beyond `base`, if `free` bytes are left once the weights are loaded.
 
         The margins cover this model's error and the allocator's gaps. Other programs share a CPU's memory too.
         """
-        peak = self.peak(load)
+        peak = self.peak(load, base)
         needed = peak.total - peak.weights - peak.gradients + self.state().gradients + self._gathered()
         return max(0, (0.5 if self.settings.on_cpu else 0.8) * (free - 1.25 * needed))
 
-    def _in_force(self, policies: Sequence[CheckpointPolicy]) -> list[CheckpointPolicy]:
-        default: CheckpointPolicy = "input" if self.settings.checkpointing else "everything"
-        return list(policies) if policies and self.settings.checkpointing else [default] * len(self.sizes.layers)
+    def _stream(self, load: Load) -> float:
+        """One layer's input."""
+        return self.settings.weight_bytes * self.sizes.width * load.tokens
+
+    def _saved_by_layer(self, load: Load, choice: Choice) -> list[float]:
+        layers, saved = self.sizes.layers, []
+        for index, (layer, policy) in enumerate(zip(layers, choice.policies, strict=True)):
+            own = self._saved(load, layer, policy)
+            if policy != "everything" and layer.query and index >= len(layers) - choice.attention:
+                own += (self.settings.compute_bytes * layer.query + FLOAT * layer.heads) * load.tokens
+            saved.append(own if index >= self.sizes.frozen else 0)
+        return saved
+
+    def _working(self, load: Load, tiles: int) -> float:
+        """The gradients that are alive at once within one layer."""
+        layer, size = self.sizes.layers[-1], self.settings.compute_bytes
+        in_mlp = 2 * size * layer.inner * load.tokens / tiles
+        return 2 * self._stream(load) + (in_mlp if tiles == 1 else in_mlp + 2 * self._stream(load))
 
     def _can_save_matmuls(self, layer: Layer) -> bool:
         return bool(layer.matmuls) and self.settings.selective_recompute and not self.settings.quantised_bits
@@ -198,7 +263,7 @@ class MemoryModel:
         sharded = self.settings.zero_stage == 3
         return min(self.sizes.weights.total, ZERO_LIVE_WEIGHTS) * self.settings.weight_bytes if sharded else 0
 
-    def _saved(self, load: Load, layer: Layer, policy: CheckpointPolicy) -> float:
+    def _saved(self, load: Load, layer: Layer, policy: CheckpointPolicy, tiles: int = 1) -> float:
         settings, width = self.settings, self.sizes.width
         size, casts = settings.compute_bytes, settings.weight_bytes != settings.compute_bytes
         if policy != "everything":
@@ -206,10 +271,14 @@ class MemoryModel:
         # A plain norm saves its input in float32, and if it learns, the normalised values too.
         trains_norms = self.sizes.decoder.learning == self.sizes.decoder.total
         norm = settings.weight_bytes if settings.fused_layers else FLOAT + settings.weight_bytes * trains_norms
-        token = norm * (2 * width + layer.normed) + size * width * (5 if casts else 2)
+        token: float = norm * (2 * width + layer.normed) + size * width * (5 if casts else 2)
         token += size * (3 * layer.query + 2 * layer.key + (3 if settings.fused_layers else 4) * layer.inner)
         token += (size + (size if settings.on_cpu else 1)) * layer.dropped
         token += size * layer.adapted if not settings.fused_lora and settings.learning_bytes != size else 0
+        if tiles > 1:
+            # Two tiles are alive at once, and the MLP's input stays.
+            in_mlp = (norm + size) * width + size * (3 if settings.fused_layers else 4) * layer.inner
+            token -= in_mlp * (1 - 2 / tiles) - settings.weight_bytes * width
         total = token * load.tokens + (size * layer.weights if casts else 0)
         return total + (self._linear_attention(load, layer) if layer.recurrent else self._attention(load, layer))
 

@@ -14,6 +14,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from swift_ext.geometry.load import Load
 from swift_ext.modeling.experts import inner_size
 from swift_ext.modeling.model import VisionLanguageModel
+from swift_ext.modeling.speedups.frozen_layers import frozen_layers
+from swift_ext.modeling.speedups.saved_activations import can_tile
 from swift_ext.modeling.speedups.selective_recompute import saveable_linears
 
 HEADS = ("num_heads", "heads")
@@ -60,6 +62,8 @@ class Layer:
     """Those of the other experts, if they learn."""
     state: int = 0
     """The values in a linear-attention layer's state."""
+    can_tile: bool = True
+    """Whether its MLP can run in tiles."""
 
     @classmethod
     def of(cls, layer: GradientCheckpointingLayer, config: PreTrainedConfig) -> Layer:
@@ -85,6 +89,7 @@ class Layer:
             matmuls=sum(each.out_features for each in saveable_linears(layer)),
             adapted=sum(each.in_features for each in adapted),
             dropped=sum(each.in_features for each in dropped),
+            can_tile=can_tile(layer),
         )
 
 
@@ -131,6 +136,10 @@ class ModelSizes:
     tower: TowerSizes
     projectors: Weights
     patches_per_token: int
+    frozen: int = 0
+    """How many of the first layers the backward pass does not reach."""
+    deep_streams: int = 0
+    """How many features the media has for later layers, beside those for its pad tokens."""
 
     @classmethod
     def of(cls, model: VisionLanguageModel, patches_per_token: int) -> ModelSizes:
@@ -145,18 +154,22 @@ class ModelSizes:
             tower=TowerSizes.of(model.tower),
             projectors=Weights.of(parameter for each in model.projectors for parameter in each.parameters()),
             patches_per_token=patches_per_token,
+            frozen=frozen_layers(model),
+            deep_streams=len(getattr(model.tower, "deepstack_visual_indexes", ())),
         )
 
     def forward_flops(self, load: Load) -> float:
         """Of the decoder's layers in one forward pass."""
-        weights, queries = self._summed
+        weights, queries = self._all_layers
         return 2 * weights * load.tokens + 4 * queries * load.pairs
 
     @cached_property
-    def _summed(self) -> tuple[int, int]:
-        return sum(each.weights + each.experts + each.adapters for each in self.layers), sum(
-            each.query for each in self.layers
-        )
+    def _all_layers(self) -> tuple[int, int]:
+        return _weights_and_queries(self.layers)
+
+    @cached_property
+    def _backward_layers(self) -> tuple[int, int]:
+        return _weights_and_queries(self.layers[self.frozen :])
 
     def flops(self, load: Load) -> float:
         """Of one batch's forward and backward pass, with nothing recomputed.
@@ -164,14 +177,19 @@ class ModelSizes:
         A linear module takes 2 FLOPs for each weight and row: forward, to its input, and to a weight that learns.
         """
         tower, media_tokens = self.tower, load.patches / self.patches_per_token
-        attention = 4 * load.pairs * self._summed[1]
+        weights, queries = self._backward_layers
         learning = self.decoder.learning - sum(each.idle_learning for each in self.layers)
-        total = 2 * self.forward_flops(load) + attention + 2 * learning * load.tokens
+        total = self.forward_flops(load) + 2 * (weights + learning) * load.tokens + 8 * queries * load.pairs
         total += 2 * (2 * self.head.total + self.head.learning) * load.supervised
         passes = 2 if tower.weights.learning else 1
         total += 2 * (passes * tower.weights.total + tower.weights.learning) * load.patches
         total += 4 * (2 * passes - 1) * tower.width * tower.unwindowed * load.patch_pairs
         return total + 2 * (self.projectors.total + 2 * self.projectors.learning) * media_tokens
+
+
+def _weights_and_queries(layers: tuple[Layer, ...]) -> tuple[int, int]:
+    weights = sum(each.weights + each.experts + each.adapters for each in layers)
+    return weights, sum(each.query for each in layers)
 
 
 def _is_expert(name: str) -> bool:

@@ -73,7 +73,8 @@ def saving_matmuls(call: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return run
 
 
-def _recomputing() -> bool:
+def is_recomputing() -> bool:
+    """Whether this code runs within a backward pass."""
     return torch._C._current_graph_task_id() != -1
 
 
@@ -81,7 +82,7 @@ def _saveable_matmul(module: nn.Linear, x: Tensor) -> Tensor:
     saved = _saved.get()
     if saved is None:
         return F.linear(x, module.weight, module.bias)
-    if _recomputing():
+    if is_recomputing():
         return _matmul(module, x, saved.pop(module, None))
     output = _matmul(module, x, None)
     saved[module] = output.detach()
@@ -91,7 +92,7 @@ def _saveable_matmul(module: nn.Linear, x: Tensor) -> Tensor:
 def _last_matmul(module: nn.Linear, layer: GradientCheckpointingLayer, x: Tensor) -> Tensor:
     if not (layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()):
         return F.linear(x, module.weight)
-    if not _recomputing():
+    if not is_recomputing():
         return _matmul(module, x, None)
     unread = x.new_zeros((*x.shape[:-1], module.out_features), dtype=computed_in(module.weight))
     return _matmul(module, x, unread)

@@ -32,6 +32,8 @@ class VisionStage:
         """Where the tower's or the projectors' outputs are written for later epochs and runs. Loaders read it."""
         self.patches = 0
         """Real patches through the tower so far."""
+        self.batch_patches = 0
+        """The patches of the latest batch's media."""
         self.padding = 0
         """Patches added to fill buckets so far."""
         self.buckets: tuple[int, ...] = ()
@@ -61,6 +63,7 @@ class VisionStage:
             raise ValueError(f"Tokens {start} to {end} hold only part of an image or clip. Pass its span whole.")
         items = _unpack(encoder, media, pixel_values, tower_features)
         wanted = [(item, data) for item, data in items if start <= item.span.start < end]
+        self.batch_patches = sum(item.span.media.patches for item, _ in wanted)
         embeds = embed_tokens(input_ids)
         if not wanted and (start or not self.needs_dummy(encoder, all_ranks_calling)):
             self._dummy_in_graph = False

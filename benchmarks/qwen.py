@@ -6,12 +6,14 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from swift.template import Template
 
 from benchmarks import models
-from benchmarks.training import SHARED_ROWS, Race, Variant, matmul_rate, summary, template_of
+from benchmarks.training import DEVICE, SHARED_ROWS, Race, Variant, summary, template_of
 from benchmarks.workloads import Maker
 from swift_ext.geometry.load import Load
+from swift_ext.modeling.devices import matmul_rate
 
 OURS = "qwen3_vl_ext"
 AS_IT_COMES, UNCHECKPOINTED = "built-in", "built-in without checkpointing"
@@ -83,7 +85,7 @@ def one_question(folder: Path, scale: int, repeats: int) -> dict[str, object]:
     race = QwenRace(folder, [row for row in Maker(folder).mix(scale) if "images" in row])
     variants = {"unpacked": ours(False, FUSED_LAYERS=0), "packed and fused": ours(FUSED_LAYERS=1)}
     race.run({**race.baselines(), **variants}, repeats)
-    flops, rate = race.sizes.total_flops(race.alone), matmul_rate()
+    flops, rate = race.sizes.total_flops(race.alone), matmul_rate(torch.device(DEVICE))
     return {
         **race.report(),
         **{name: race.against_both(name, race.alone) for name in variants},

@@ -75,13 +75,6 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def matmul_rate() -> float:
-    """FLOPs per second of the best of ten large products."""
-    side = 8192 if DEVICE == "cuda" else 3072
-    a, b, out = (torch.randn(side, side, device=DEVICE, dtype=DTYPE) for _ in range(3))
-    return 2 * side**3 / min(timed(lambda: torch.mm(a, b.T, out=out)) for _ in range(10))
-
-
 def template_of(checkpoint: Path, model_type: str | None = None, **options: object) -> Template:
     swift_ext.register()
     template = get_template(get_model_processor(str(checkpoint), model_type=model_type, load_model=False)[1], **options)

@@ -34,6 +34,5 @@ per_device_train_batch_size: 1
 gradient_accumulation_steps: 1
 gradient_checkpointing: true
 warmup_ratio: 0.05
-dataloader_num_workers: 4
 save_strategy: epoch
 save_total_limit: 2

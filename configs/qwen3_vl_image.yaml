@@ -31,6 +31,5 @@ per_device_train_batch_size: 1
 gradient_accumulation_steps: 4
 gradient_checkpointing: true
 warmup_ratio: 0.05
-dataloader_num_workers: 4
 save_strategy: epoch
 save_total_limit: 2

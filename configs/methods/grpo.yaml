@@ -12,7 +12,6 @@ log_completions: true
 learning_rate: 1.0e-5
 packing:
 packing_length:
-dataloader_num_workers:
 num_train_epochs: 1
 per_device_train_batch_size: 8  # completions, so one group
 gradient_accumulation_steps: 4  # prompts for each device and step

@@ -140,7 +140,7 @@ class Estimate:
     @property
     def _chooses(self) -> bool:
         """Whether training chooses what the layers hold."""
-        return costs.has_known_layers(self.args) and not self.args.use_dora
+        return self.memory_model.settings.checkpointing and costs.has_known_layers(self.args) and not self.args.use_dora
 
     @cached_property
     def memory(self) -> Memory:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -22,6 +21,7 @@ from swift_ext.geometry.load import RowSize
 from swift_ext.geometry.plan import MediaPlan, RowPlan
 from swift_ext.job import Job
 from swift_ext.media.files import fingerprint
+from swift_ext.modeling.devices import usable_cores
 from swift_ext.runner.prefixes import Tokens, TokensFile
 from swift_ext.runner.survey import map_rows
 from swift_ext.runner.template import Example
@@ -77,7 +77,7 @@ def measure_all(data: TrainingData, decode: bool, workers: int | None) -> tuple[
     starts = TokensFile()
     with _without_collecting_old_objects():
         for split, rows in data.splits.items():
-            processes = max(1, min(workers or _default_workers(), len(rows)))
+            processes = max(1, min(workers or min(usable_cores(), MOST_WORKERS), len(rows)))
             # A forked worker need not import ms-swift and the plugins again.
             for index, outcome in map_rows(rows, partial(_measure, data, split, decode), processes, "fork"):
                 measured.append(_numbered(outcome, split, index))
@@ -95,12 +95,6 @@ def _numbered(outcome: _Report | RowError, split: str, index: int) -> MeasuredRo
     origin = by_index if outcome.row.origin == NO_ORIGIN else outcome.row.origin
     problems = [Problem.of(warning, "warning", origin) for warning in outcome.warnings]
     return replace(outcome.row, origin=origin, index=index, problems=problems)
-
-
-def _default_workers() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return min(len(os.sched_getaffinity(0)), MOST_WORKERS)
-    return min(os.cpu_count() or 1, MOST_WORKERS)
 
 
 @contextmanager

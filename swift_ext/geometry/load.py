@@ -21,6 +21,8 @@ class RowSize:
     patches: int = 0
     patch_pairs: int = 0
     """How many pairs of patches attend to each other in the tower."""
+    leading_text: int = 0
+    """The tokens before the first media."""
 
     @classmethod
     def of(cls, sequences: Sequence[RowPlan], joined_frames: bool) -> RowSize:
@@ -31,6 +33,7 @@ class RowSize:
             sum(each.supervised for each in sequences),
             sum(grid.patches for grid in grids),
             sum(grid.patches**2 // (1 if joined_frames else grid.frames) for grid in grids),
+            sequences[0].spans[0].start if sequences[0].spans else 0,
         )
 
 
@@ -87,8 +90,8 @@ def batch_load(groups: Sequence[Group], sizes: Sequence[RowSize], padded: bool, 
             lengths += [longest] * len(size.lengths) if padded else size.lengths
             shared += [common] * len(size.lengths)
             supervised += size.supervised
-            # A row leaves out the media in what it shares, which is taken to be as much as that can hold.
-            own = max(0, size.patches - common * patches_per_token)
+            # A row leaves out the media in what it shares, which is taken to follow the leading text without a gap.
+            own = max(0, size.patches - max(0, common - size.leading_text) * patches_per_token)
             patches += own
             patch_pairs += size.patch_pairs * own // max(size.patches, 1)
     segments, _ = prefix_tree(lengths, shared)

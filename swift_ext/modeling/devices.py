@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
+import os
 import resource
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -104,3 +106,23 @@ def free_memory(device: torch.device, processes: int = 1) -> int:
     limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
     own = [limit - psutil.Process().memory_info().vms for limit in limits if limit != resource.RLIM_INFINITY]
     return max(0, min([min(shared) // processes, *own]))
+
+
+def matmul_rate(device: torch.device) -> float:
+    """The FLOPs a second of the best of ten large products, which no training step passes."""
+    on_cpu = device.type == "cpu"
+    side, dtype, clock = (
+        (3072, torch.float32, time.process_time) if on_cpu else (8192, torch.float16, time.perf_counter)
+    )
+    matrix = torch.randn(side, side, generator=torch.Generator(device), device=device, dtype=dtype)
+    product, seconds = torch.empty_like(matrix), []
+    for _ in range(10):
+        began = clock()
+        torch.mm(matrix, matrix.T, out=product)[0, 0].item()
+        seconds.append(clock() - began)
+    return 2 * side**3 / min(seconds)
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

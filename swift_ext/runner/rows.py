@@ -39,8 +39,9 @@ class Entry(RowSize):
 
     @classmethod
     def at(cls, index: int, piece: int, size: RowSize) -> Entry:
-        supervised, patches, patch_pairs = map(_interned, (size.supervised, size.patches, size.patch_pairs))
-        return cls(size.lengths, supervised, patches, patch_pairs, index, piece)
+        counts = map(_interned, (size.supervised, size.patches, size.patch_pairs, size.leading_text))
+        supervised, patches, patch_pairs, leading_text = counts
+        return cls(size.lengths, supervised, patches, patch_pairs, leading_text, index, piece)
 
 
 @lru_cache(maxsize=4096)

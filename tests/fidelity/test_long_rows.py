@@ -13,7 +13,7 @@ from swift_ext.modeling.speedups.frozen_layers import FrozenLayers, frozen_layer
 from swift_ext.modeling.speedups.saved_activations import Choice, SavedActivations
 from tests.fidelity.test_fast_paths import fast_loss, lean_layers
 from tests.fidelity.test_layer_speedups import DECODERS, Job
-from tests.support import QWEN, assert_same, chat, collate, gradients, mixed_rows
+from tests.support import ANSWERING, QWEN, assert_same, chat, collate, gradients, mixed_rows
 from tests.varlen import varlen_on_any_device
 
 KINDS = [("lora", True), ("lora", False), ("full", True), ("full", False)]
@@ -174,3 +174,14 @@ def test_the_model_counts_no_backward_flops_for_frozen_layers():
         job.step()
     products = sum(count for name, count in counter.get_flop_counts()["Global"].items() if "attention" not in str(name))
     assert ModelSizes.of(job.base, 4).flops(load) == pytest.approx(products, rel=0.02)
+
+
+@pytest.mark.parametrize("family", [*ANSWERING, *QWEN])
+def test_a_tower_in_parts_gives_the_same_gradients(family):
+    job, calls = Job(family, "full", reentrant=False, rows=mixed_rows(family)), []
+    stage, expected = job.base.vision_stage, job.step()
+    whole, stage.most_patches = stage.call_tower, 1
+    stage.call_tower = lambda *arguments: calls.append(1) or whole(*arguments)
+    assert_same(job.step(), expected)
+    grids = [grid for item in job.batch["media"].items for grid in item.span.media.grids]
+    assert 2 < len(calls) <= sum(grid.frames for grid in grids)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import logging
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -14,11 +16,12 @@ from transformers import PreTrainedModel, Trainer
 from swift_ext.bridge.training.costs import memory_settings
 from swift_ext.geometry.load import Load
 from swift_ext.job import Job
-from swift_ext.modeling.costs.memory import MemoryModel
+from swift_ext.modeling.costs.memory import TOWER_CALLS, MemoryModel
 from swift_ext.modeling.costs.sizes import ModelSizes
 from swift_ext.modeling.devices import free_memory, used_memory
 from swift_ext.modeling.speedups.memory_guard import MemoryGuard
-from swift_ext.modeling.speedups.saved_activations import POLICIES, Choice
+from swift_ext.modeling.speedups.saved_activations import POLICIES, Choice, SavedActivations
+from swift_ext.swapping import swapped
 from swift_ext.training.ranks import on_any_rank
 
 logger = logging.getLogger("swift_ext")
@@ -47,18 +50,30 @@ class Activations:
         self.capacity = self._capacity()
         is_apart = self.device.type != "cpu" or job.settings.long_rows
         self.host_room = HOST_SHARE * free_memory(torch.device("cpu"), processes) if is_apart else 0
+        # Another batch may have fewer tokens and more media.
+        largest = replace(largest, patches=largest.tokens * sizes.patches_per_token)
         self.for_the_largest = self._agreed(self._own(largest))
         self.chooses_once = self.in_step and not on_any_rank(self.for_the_largest.is_relieved, self.device)
+        if on_any_rank(self.for_the_largest.tower_calls > 1, self.device):
+            self.model.vision_stage.most_patches = math.ceil(largest.patches / TOWER_CALLS)
         self._log(largest, self.for_the_largest)
 
     def choose(self, load: Load) -> Choice:
         load = replace(load, patches=self.model.vision_stage.batch_patches)
         return self._guarding(load, self.for_the_largest if self.chooses_once else self._agreed(self._own(load)))
 
-    def least(self, load: Load) -> Choice:
-        """The choice that takes the least memory."""
-        is_off = self.job.settings.long_rows is False
-        return self._guarding(load, self.memory.recomputing if is_off else self._strongest_relief(load))
+    @contextmanager
+    def taking_least(self, saved: SavedActivations) -> Iterator[None]:
+        """Take the least memory within the block, and leave more room after it."""
+        stage, may_relieve = self.model.vision_stage, self.job.settings.long_rows is not False
+
+        def least(load: Load) -> Choice:
+            return self._guarding(load, self._strongest_relief(load) if may_relieve else self.memory.recomputing)
+
+        self.guard.lower_ceiling()
+        most_patches = math.ceil(stage.batch_patches / TOWER_CALLS) if may_relieve else 0
+        with swapped(saved, "choose", least), swapped(stage, "most_patches", most_patches or stage.most_patches):
+            yield
 
     def _guarding(self, load: Load, choice: Choice) -> Choice:
         worst = load.at_worst(self.memory.sizes.patches_per_token)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 
@@ -35,7 +35,6 @@ from swift_ext.modeling.speedups.speedup import Speedup
 from swift_ext.modeling.speedups.tower import Buckets, CachedFeatures, CompiledTower
 from swift_ext.runner.projections import CachedProjections
 from swift_ext.runner.rows import Rows
-from swift_ext.swapping import swapped
 
 logger = logging.getLogger("swift_ext")
 
@@ -83,12 +82,10 @@ class Speedups(TrainerCallback):
     def saves_activations(self) -> bool:
         return self._saved is not None and self._saved.is_on
 
-    @contextmanager
-    def saving_nothing(self) -> Iterator[None]:
-        """Take the least memory within the block, and leave more room after it."""
-        self._activations.guard.lower_ceiling()
-        with swapped(self._saved, "choose", self._activations.least):
-            yield
+    def saving_nothing(self) -> AbstractContextManager[None]:
+        """For the second attempt at a step that has run out of memory."""
+        assert self._saved
+        return self._activations.taking_least(self._saved)
 
     def on_train_end(self, *arguments: object, **keywords: object) -> None:
         while self.active:

@@ -58,6 +58,7 @@ from swift_ext.training import ranks
 from swift_ext.training.batch_info import INFO, BatchInfo, info_of
 from swift_ext.training.bfloat16 import REPLACED, compensated, refuse_compensated_state, rounds_updates_away
 from swift_ext.training.epochs import Epochs
+from swift_ext.training.loader_workers import size_workers
 from swift_ext.training.loss_keeper import LossKeeper
 from swift_ext.training.out_of_memory import StepRetry
 from swift_ext.training.steps import StepGuard, spread_to_gradients
@@ -141,11 +142,20 @@ class Trainer(TrainerMixin):
     def train(self, resume_from_checkpoint: str | None = None, *arguments: object, **keywords: object) -> TrainOutput:
         if isinstance(self, DataLoaderMixin) or self.args.train_sampling_strategy == "random":
             self.epochs.take_over(self.train_dataset, self.base_model, self.job, resume_from_checkpoint)
+        if self._sizes_workers:
+            machine = self.args.device, self.job.args.local_world_size
+            self.args.dataloader_num_workers = size_workers(self.train_dataset, self.base_model, *machine)
         if resume_from_checkpoint and not (self.epochs.deals_rows or self.args.ignore_data_skip):
             require_same_steps(self.job.args, resume_from_checkpoint)
         if resume_from_checkpoint and self.job.resumes:
             self.loss_keeper.resume(resume_from_checkpoint)
         return super().train(resume_from_checkpoint, *arguments, **keywords)
+
+    @property
+    def _sizes_workers(self) -> bool:
+        """Unless the user has named a count. GRPO loads its media itself, and on Windows ms-swift takes none."""
+        is_open = self.job.args.dataloader_num_workers is None and self.args.dataloader_num_workers
+        return bool(is_open) and self.job.method != "grpo"
 
     def _load_from_checkpoint(self, *arguments: object, **keywords: object) -> None:
         super()._load_from_checkpoint(*arguments, **keywords)

@@ -86,8 +86,8 @@ class QwenEncoder(PatchEncoder):
 class WindowEncoder(QwenEncoder):
     """Qwen2.5-VL, most of whose layers attend within square windows. Its features are in the windows' order."""
 
-    def calls(self, pixels: Tensor, grids: Sequence[Grid], buckets: Sequence[int], least: int = 1) -> list[TowerCall]:
-        return super().calls(self._by_window(pixels, grids), grids, buckets, least)
+    def calls(self, pixels: Tensor, grids: Sequence[Grid], buckets: Sequence[int]) -> list[TowerCall]:
+        return super().calls(self._by_window(pixels, grids), grids, buckets)
 
     def patch_geometry(self, grid: Grid) -> list[Tensor]:
         return [self._by_window(self.places(grid), [grid])]

@@ -24,6 +24,8 @@ RESERVED_SHARE = 0.05
 """What a device needs beyond the tensors, for the allocator's gaps."""
 MOST_TILES, LEAST_TILE = 32, 1024
 """More tiles would save little more, and fewer tokens in one would leave a GPU idle."""
+TOWER_CALLS = 4
+"""With that many, the tower takes less than the projectors do."""
 ZERO_BUCKET = 2e8
 """The gradients that ms-swift's presets for ZeRO-1 and ZeRO-2 reduce at once."""
 ZERO_LIVE_WEIGHTS = 1e9
@@ -108,7 +110,7 @@ class MemoryModel:
         held = (2 + inputs) * stream + self.saved(load, choice)
         whole, last = self.largest_layer(load, choice.tiles), self._saved_by_layer(load, choice)[-1]
         working = self._working(load, choice.tiles) + (stream if choice.offloaded == len(sizes.layers) else 0)
-        in_tower, from_tower = self._vision(load)
+        in_tower, from_tower = self._vision(load, choice.tower_calls)
         casts = self._casts(choice.policies)
         return [
             replace(state if sizes.tower.weights.learning else early, vision=in_tower, decoder=stream),
@@ -132,26 +134,26 @@ class MemoryModel:
         return max(self._saved(load, layer, "everything", tiles) for layer in set(self.sizes.layers))
 
     def relieved(self, load: Load, capacity: float, host_room: float) -> Choice:
-        """The mildest choice with which the decoder fits in `capacity` bytes, or else the strongest.
+        """The mildest choice with which a step fits in `capacity` bytes, or else the strongest.
 
-        Tiles come first, since they cost no FLOPs and no copies.
+        Tiles come before offloading, since they cost no copies.
         """
-        if not self.settings.checkpointing:
-            return self.recomputing
-        strongest = self.strongest_relief(load, host_room)
         # The decoder is not told which tokens take a loss.
-        worst = replace(load, supervised=load.tokens)
-        for choice in (self.recomputing, replace(strongest, offloaded=0)):
-            if (1 + RESERVED_SHARE) * max(each.total for each in self._moments(worst, choice)[1:]) <= capacity:
-                return choice
-        return strongest
+        worst, strongest = replace(load, supervised=load.tokens), self.strongest_relief(load, host_room)
+
+        def fits(moments: list[Memory]) -> bool:
+            return (1 + RESERVED_SHARE) * max(each.total for each in moments) <= capacity
+
+        milder = (self.recomputing, replace(strongest, offloaded=0))
+        choice = next((each for each in milder if fits(self._moments(worst, each)[1:])), strongest)
+        return replace(choice, tower_calls=1 if fits(self._moments(worst, self.recomputing)[:1]) else TOWER_CALLS)
 
     def strongest_relief(self, load: Load, host_room: float) -> Choice:
-        """The MLP in tiles, and as many layers' inputs on the host as `host_room` bytes hold."""
+        """The tower and the MLP in parts, and as many layers' inputs on the host as `host_room` bytes hold."""
         layers = self.sizes.layers
         tiles = min(MOST_TILES, max(2, load.tokens // LEAST_TILE)) if layers[0].can_tile else 1
         offloaded = min(len(layers), host_room / self._stream(load) + self.sizes.frozen) if host_room else 0
-        return replace(self.recomputing, offloaded=int(offloaded), tiles=tiles)
+        return replace(self.recomputing, offloaded=int(offloaded), tiles=tiles, tower_calls=TOWER_CALLS)
 
     def choose(self, load: Load, allowed: float, base: Choice | None = None) -> Choice:
         """`base` with the most that fits in `allowed` bytes, in the order of the FLOPs that a byte spares.
@@ -169,7 +171,7 @@ class MemoryModel:
         if 2 * load.pairs > self.sizes.width * load.tokens and not self.settings.eager:
             for count in range(1, len(layers) - self.sizes.frozen + 1):
                 yield (choice := replace(choice, attention=count))
-        if choice.is_relieved:
+        if choice.offloaded or choice.tiles > 1:
             return
         policies = list(choice.policies)
         for policy, index in product(POLICIES[1:], reversed(range(len(layers)))):
@@ -179,12 +181,11 @@ class MemoryModel:
 
     def affordable(self, load: Load, free: float, base: Choice | None = None) -> Choice:
         """What `auto` chooses for a batch, whose images and replies the decoder does not see."""
-        return self.choose(load, self.room(load.at_worst(self.sizes.patches_per_token), free, base), base)
+        return self.choose(load, self.room(self._worst(load), free, base), base)
 
     def guarded(self, load: Load, choice: Choice, capacity: float) -> Choice:
         """What `MemoryGuard` leaves of `choice` on a device with `capacity` bytes."""
-        worst = load.at_worst(self.sizes.patches_per_token)
-        reserved = LAYERS_OF_ROOM * self.largest_layer(load, choice.tiles) + self.logits(worst)
+        reserved = LAYERS_OF_ROOM * self.largest_layer(load, choice.tiles) + self.logits(self._worst(load))
         used, stream = self.state().total + 2 * self._stream(load), self._stream(load)
         for index, saved in enumerate(self._saved_by_layer(load, choice)):
             if used + reserved > CEILING * capacity:
@@ -220,7 +221,8 @@ class MemoryModel:
         """The gradients that are alive at once within one layer."""
         layer, size = self.sizes.layers[-1], self.settings.compute_bytes
         in_mlp = 2 * size * layer.inner * load.tokens / tiles
-        return 2 * self._stream(load) + (in_mlp if tiles == 1 else in_mlp + 2 * self._stream(load))
+        # With tiles a norm's backward pass, which is in float32, takes more than the MLP's.
+        return 2 * self._stream(load) + in_mlp + (2.5 * FLOAT * self.sizes.width * load.tokens if tiles > 1 else 0)
 
     def _can_save_matmuls(self, layer: Layer) -> bool:
         return bool(layer.matmuls) and self.settings.selective_recompute and not self.settings.quantised_bits
@@ -305,7 +307,7 @@ class MemoryModel:
         token = (6 * FLOAT + 9 * size) * layer.recurrent + 300 * FLOAT * layer.heads
         return around + (token + (FLOAT + size % FLOAT) * layer.state / SCAN_CHUNK) * load.chunked
 
-    def _vision(self, load: Load) -> tuple[float, float]:
+    def _vision(self, load: Load, calls: int) -> tuple[float, float]:
         """The most while the tower runs, and what stays while the decoder does."""
         tower, settings = self.sizes.tower, self.settings
         size, patches = settings.compute_bytes, load.patches
@@ -314,13 +316,21 @@ class MemoryModel:
         scores = (FLOAT + size) * tower.heads * load.patch_pairs if settings.eager else 0
         layer = size * (10 * tower.width + 2 * tower.inner) * patches + scores
         held = pixels + (3 * size * tower.width * patches if self.sizes.projectors.learning else 0)
-        normalising = pixels + 3 * FLOAT * tower.pixels * patches
+        normalising = pixels + 3 * FLOAT * tower.pixels * patches / calls
+        features = size * (1 + self.sizes.deep_streams) * tower.width * patches
         if not tower.weights.learning:
-            passing = size * (4 * tower.width + 2 * tower.inner) * patches + scores
-            return max(normalising, pixels + passing), held
+            # Queries and keys are rotated in float32.
+            widest = max(size * (3 * tower.width + 2 * tower.inner), (6 * size + 5 * FLOAT) * tower.width)
+            passing = features + (widest * patches + scores) / calls
+            projected = (1 + self.sizes.deep_streams) * self._stream(load) * patches / self._worst(load).patches
+            projecting = 2 * features + 3 * size * tower.width * patches + projected
+            return max(normalising, pixels + passing, pixels + projecting), held
         inputs = settings.weight_bytes * tower.width * patches
         held += size * tower.pixels * patches + tower.layers * (inputs if settings.tower_checkpointing else layer)
-        return max(normalising, held + layer + size * tower.inner * patches), held
+        return max(normalising, held + (layer + size * tower.inner * patches) / calls), held
+
+    def _worst(self, load: Load) -> Load:
+        return load.at_worst(self.sizes.patches_per_token)
 
     def logits(self, load: Load) -> float:
         """What the head and the loss hold at once."""

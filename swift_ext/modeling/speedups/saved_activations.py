@@ -40,17 +40,21 @@ class Choice:
     """How many of the first layers' inputs wait in the host's memory."""
     tiles: int = 1
     """In how many parts the MLP runs, in layers that save only their input."""
+    tower_calls: int = 1
+    """In how many parts the tower takes the media."""
 
     @property
     def is_relieved(self) -> bool:
         """Whether it takes less than recomputing every layer does."""
-        return self.offloaded > 0 or self.tiles > 1
+        return self.offloaded > 0 or self.tiles > 1 or self.tower_calls > 1
 
     def describe_relief(self, host_gb: float) -> str:
-        parts = [f"the MLP runs in {self.tiles} tiles"] if self.tiles > 1 else []
+        parts = [f"the tower runs in {self.tower_calls} parts"] if self.tower_calls > 1 else []
+        if self.tiles > 1:
+            parts.append(f"the MLP runs in {self.tiles} tiles")
         if self.offloaded:
             parts.append(f"{self.offloaded} layers' inputs take {host_gb:.1f} GB of the host's memory for each GPU")
-        return ", and ".join(parts)
+        return " and ".join(parts)
 
     def __str__(self) -> str:
         inputs, matmuls, everything = map(self.policies.count, POLICIES)

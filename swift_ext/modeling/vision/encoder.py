@@ -7,8 +7,9 @@ become. `width` is the tower's feature size and `hidden` the decoder's.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
@@ -43,7 +44,7 @@ class VisionEncoder(ABC):
     """
 
     one_call: ClassVar[bool] = True
-    """Whether every batch takes exactly one call of the tower, buckets or not."""
+    """Whether `calls` always gives one, buckets or not."""
 
     def __init__(self, tower: nn.Module, projectors: Sequence[nn.Module]) -> None:
         self.tower, self.projectors = tower, projectors
@@ -57,8 +58,23 @@ class VisionEncoder(ABC):
         """The `pixel_values` of a black image with this plan."""
 
     @abstractmethod
-    def calls(self, pixels: Tensor, grids: Sequence[Grid], buckets: Sequence[int], least: int = 1) -> list[TowerCall]:
-        """At least `least` calls of `run_tower` that together cover the uint8 `pixels`."""
+    def calls(self, pixels: Tensor, grids: Sequence[Grid], buckets: Sequence[int]) -> list[TowerCall]:
+        """The calls of `run_tower` that together cover the uint8 `pixels`."""
+
+    def parts(self, grids: list[Grid], most_patches: int | None) -> list[list[Grid]]:
+        """`grids` in runs of about `most_patches`, cut only where no attention crosses."""
+        if most_patches is None:
+            return [grids]
+        runs: dict[int, list[Grid]] = defaultdict(list)
+        before = 0
+        for piece in (piece for grid in grids for piece in self.pieces(grid)):
+            runs[before // most_patches].append(piece)
+            before += piece.patches
+        return list(runs.values())
+
+    def pieces(self, grid: Grid) -> list[Grid]:
+        """The smallest grids that give the features of `grid`, one after another."""
+        return [grid]
 
     def run_tower(self, *arguments: Tensor) -> Tensor:
         """`[patches, width]` for one call. Outputs of several of the tower's layers lie side by side in `width`."""
@@ -146,10 +162,14 @@ class PatchEncoder(VisionEncoder):
         """For each pattern of attention in the tower, the lengths of the runs of patches that attend to each other."""
         return [torch.full((grid.frames,), grid.rows * grid.columns)]
 
+    def pieces(self, grid: Grid) -> list[Grid]:
+        frames_are_apart = len(self.segment_lengths(grid)[0]) == grid.frames
+        return [replace(grid, frames=1)] * grid.frames if frames_are_apart else [grid]
+
     def pixel_count(self, grids: Sequence[Grid]) -> int:
         return sum(grid.patches for grid in grids)
 
-    def calls(self, pixels: Tensor, grids: Sequence[Grid], buckets: Sequence[int], least: int = 1) -> list[TowerCall]:
+    def calls(self, pixels: Tensor, grids: Sequence[Grid], buckets: Sequence[int]) -> list[TowerCall]:
         geometry = (send(each, pixels.device) for each in _joined(self.patch_geometry, grids))
         tensors, lengths = [pixels, *geometry], _joined(self.segment_lengths, grids)
         bucket = smallest_fit(len(pixels), buckets)
@@ -184,13 +204,12 @@ class TileEncoder(VisionEncoder):
     def pixel_count(self, grids: Sequence[Grid]) -> int:
         return len(grids)
 
-    def calls(self, pixels: Tensor, grids: Sequence[Grid], buckets: Sequence[int], least: int = 1) -> list[TowerCall]:
+    def calls(self, pixels: Tensor, grids: Sequence[Grid], buckets: Sequence[int]) -> list[TowerCall]:
         each = grids[0].patches
         if not buckets:
             return [TowerCall((pixels,), len(pixels) * each)]
-        chosen = cover(len(pixels), buckets)
         calls, done = [], 0
-        for bucket in chosen + [min(buckets)] * (least - len(chosen)):
+        for bucket in cover(len(pixels), buckets):
             real = min(bucket, len(pixels) - done)
             # Padding repeats real tiles, so it overflows only if they do.
             index = torch.arange(done, done + bucket, device=pixels.device) % len(pixels)

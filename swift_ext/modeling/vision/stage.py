@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
@@ -38,6 +39,8 @@ class VisionStage:
         """Patches added to fill buckets so far."""
         self.buckets: tuple[int, ...] = ()
         """The sizes that the tower's input is padded to, if any."""
+        self.most_patches: int | None = None
+        """About the most that one call of the tower takes, where memory is short."""
         self.call_tower: Callable[..., Tensor] = _call_tower
         self._dummy_in_graph = False
         self._guarded: set[int] = set()
@@ -174,12 +177,15 @@ class VisionStage:
         plans: Sequence[MediaPlan],
         all_ranks_calling: bool,
     ) -> Tensor:
-        grids, buckets = [grid for plan in plans for grid in plan.grids], self.buckets
-        calls = encoder.calls(pixels, grids, buckets)
-        if all_ranks_calling and _ranks() > 1 and buckets and not encoder.one_call:
+        parts = encoder.parts([grid for plan in plans for grid in plan.grids], self.most_patches)
+        buckets, calls = self.buckets, []
+        for grids, own in zip(parts, pixels.split([*map(encoder.pixel_count, parts)]), strict=True):
+            calls += encoder.calls(own, grids, buckets)
+        if all_ranks_calling and _ranks() > 1 and (self.most_patches or (buckets and not encoder.one_call)):
             count = torch.tensor(len(calls), device=pixels.device)
             dist.all_reduce(count, dist.ReduceOp.MAX)
-            calls = encoder.calls(pixels, grids, buckets, least=int(count))
+            idle = replace(calls[-1], patches=0, padding=calls[-1].patches + calls[-1].padding)
+            calls += [idle] * (int(count) - len(calls))
         outputs = []
         with torch.set_grad_enabled(torch.is_grad_enabled() and encoder.tower_is_trainable()):
             for call in calls:

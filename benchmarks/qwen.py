@@ -104,10 +104,10 @@ def pages(folder: Path, scale: int, repeats: int) -> dict[str, object]:
 
 
 def system_prompt(folder: Path, scale: int, repeats: int) -> dict[str, object]:
-    """About four questions a page, behind a system prompt of 1,500 tokens."""
+    """Four questions a page, behind a system prompt of 1,500 tokens."""
     maker = Maker(folder)
     system = {"role": "system", "content": maker.text(1500, 1500)}
-    rows = [{**row, "messages": [system, *row["messages"]]} for row in maker.pages(4 * scale)]
+    rows = [{**row, "messages": [system, *row["messages"]]} for row in maker.pages(4 * scale, [4])]
     return TreeRace(folder, rows).figures(repeats)
 
 

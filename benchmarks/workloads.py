@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -77,8 +78,9 @@ class Maker:
     def clips(self, count: int, questions: int) -> list[Row]:
         return self._asked("videos", [(self.clip(), questions) for _ in range(count)])
 
-    def pages(self, count: int) -> list[Row]:
-        return self._asked("images", [(self.page(), DOCVQA_QUESTIONS[page % 10]) for page in range(count)])
+    def pages(self, count: int, questions: Sequence[int] = DOCVQA_QUESTIONS) -> list[Row]:
+        """The pages take their counts of `questions` in turn."""
+        return self._asked("images", [(self.page(), each) for each in islice(cycle(questions), count)])
 
     def trajectory(self, steps: int) -> list[Row]:
         """A row for each step, with every phone screenshot so far. One takes 253 tokens."""

@@ -9,7 +9,6 @@ import time
 from contextlib import suppress
 
 import torch
-from torch.utils.data import Dataset
 
 from swift_ext.errors import RowError, SetupError
 from swift_ext.geometry.load import Load
@@ -22,8 +21,6 @@ from swift_ext.runner.rows import Rows
 logger = logging.getLogger("swift_ext")
 
 MOST_SAMPLES, SAMPLING_SECONDS = 8, 2.0
-UNMEASURED_WORKERS = 4
-"""For a stream, whose rows cannot be sampled. They feed an H100 with images."""
 HEADROOM = 1.5
 """Rows differ, and workers are slower side by side than one is alone."""
 WORKER_BYTES = 1e9
@@ -32,14 +29,12 @@ ITEMS_HELD = 4
 """The one that it loads, that one's copy in shared memory, and two that wait."""
 
 
-def size_workers(rows: Dataset, model: VisionLanguageModel, device: torch.device, processes: int) -> int:
+def size_workers(rows: Rows, model: VisionLanguageModel, device: torch.device, processes: int) -> int:
     """The workers for one of this machine's training `processes`."""
     # The training process needs a core of its own. On a CPU it uses all that it can get.
     cores = devices.usable_cores() // processes - 1
     if cores <= 1 or device.type == "cpu":
         return 1
-    if not isinstance(rows, Rows):
-        return min(UNMEASURED_WORKERS, cores)
     seconds, tokens, largest = _load_samples(rows)
     computing = max(tokens, 1) * _flops_per_token(model) / devices.matmul_rate(device)
     wanted = math.ceil(HEADROOM * seconds / computing)

@@ -53,6 +53,7 @@ from swift_ext.geometry.plan import IGNORE
 from swift_ext.job import Job
 from swift_ext.outputs import RunFolder
 from swift_ext.runner.collate import Batch
+from swift_ext.runner.rows import Rows
 from swift_ext.swapping import swapped
 from swift_ext.training import ranks
 from swift_ext.training.batch_info import INFO, BatchInfo, info_of
@@ -153,9 +154,9 @@ class Trainer(TrainerMixin):
 
     @property
     def _sizes_workers(self) -> bool:
-        """Unless the user has named a count. GRPO loads its media itself, and on Windows ms-swift takes none."""
+        """Unless the user has named a count. ms-swift reads a stream with one, and on Windows takes none."""
         is_open = self.job.args.dataloader_num_workers is None and self.args.dataloader_num_workers
-        return bool(is_open) and self.job.method != "grpo"
+        return bool(is_open) and isinstance(self.train_dataset, Rows)
 
     def _load_from_checkpoint(self, *arguments: object, **keywords: object) -> None:
         super()._load_from_checkpoint(*arguments, **keywords)

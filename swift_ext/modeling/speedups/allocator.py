@@ -6,12 +6,13 @@ import ctypes
 import platform
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
+NEVER = -1
 
 
 def keep_freed_memory() -> None:
     """For speed, as a GPU's allocator does. The kernel would zero every large tensor's pages anew."""
     _set(M_MMAP_MAX, 0)
-    _set(M_TRIM_THRESHOLD, 2**31 - 1)
+    _set(M_TRIM_THRESHOLD, NEVER)
 
 
 def return_freed_memory() -> None:

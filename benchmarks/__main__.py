@@ -115,6 +115,7 @@ PARTS = {
     "clip_questions": qwen.clip_questions,
     "upper_half": qwen.upper_half,
     "memory": qwen.memory,
+    "long_row": qwen.long_row,
     "gemma": gemma.questions,
     "smolvlm": smolvlm.against_trl,
     "launches": launches.at_8b,

@@ -45,6 +45,11 @@ class QwenRace(Race):
             **self.tuned(UNCHECKPOINTED, self.built_in(gradient_checkpointing=False)),
         }
 
+    def tensor_bytes(self, variant: Variant) -> float:
+        """The peak of a job's tensors, beside the weights."""
+        weights = sum(path.stat().st_size for path in self.model.glob("*.safetensors"))
+        return self.job(replace(variant, env={**variant.env, "BENCH_TENSORS": 1}))["tensor_bytes"] - weights
+
     def against_both(self, name: str, load: Load) -> dict[str, object]:
         """The ratios of time, and beside each that of the counted FLOPs, here and at the 8B. `load` is ours."""
         figures = {}
@@ -144,10 +149,19 @@ def memory(folder: Path, scale: int, repeats: int) -> dict[str, object]:
         "built-in with full logits": race.built_in(use_logits_to_keep=False),
         "ours": ours(ACTIVATION_GB=0),
     }
-    weights = sum(path.stat().st_size for path in race.model.glob("*.safetensors"))
-    added = {}
-    for name, variant in variants.items():
-        measured = race.job(replace(variant, env={**variant.env, "BENCH_TENSORS": 1}))
-        added[name] = (measured["tensor_bytes"] - weights) / 2**20
+    added = {name: race.tensor_bytes(variant) / 2**20 for name, variant in variants.items()}
     ratios = {name: added["ours"] / added[name] for name in variants if name != "ours"}
     return {"tokens": race.tokens, "MiB of tensors beside the weights": added, "ours over": ratios}
+
+
+def long_row(folder: Path, scale: int, repeats: int) -> dict[str, object]:
+    """One step on a clip of about 4,000 tokens in the 8B's shape, with and without what a long row gets."""
+    maker = Maker(folder)
+    row = maker.row(maker.text(30, 30), maker.text(10, 10), videos=[[maker.image(448, 320)] * 52])
+    race, figures = QwenRace(folder, [row], models.NARROW), {}
+    for name, is_on in {"recomputing": 0, "as a long row": 1}.items():
+        variant = ours(ACTIVATION_GB=0, LONG_ROWS=is_on)
+        variant = replace(variant, env={**variant.env, "BENCH_LONG_ROW": 1})
+        figures[name] = race.tensor_bytes(variant) / race.tokens
+    ratio = figures["as a long row"] / figures["recomputing"]
+    return {"tokens": race.tokens, "bytes a token": figures, "ratio": ratio}

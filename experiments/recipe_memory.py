@@ -145,7 +145,8 @@ def emulate(estimate: Estimate, card_gb: int, scan_kernel: bool = True) -> tuple
     model, batch = _model(estimate), _largest_batch(estimate)
     capacity, decoder = card_gb * GB - int(RESERVED_BYTES), model.get_decoder()
     if estimate.relief.tower_calls > 1:
-        model.vision_stage.most_patches = math.ceil(estimate.largest.patches / estimate.relief.tower_calls)
+        worst = estimate.largest.at_worst(memory.sizes.patches_per_token)
+        model.vision_stage.most_patches = math.ceil(worst.patches / estimate.relief.tower_calls)
     dtype = torch.float16 if args.fp16 else torch.bfloat16
     with hollow.as_on_a_card(capacity, memory.settings.varlen_kernel, memory.settings.scan_kernel) as card:
         card.fill(model)

@@ -25,14 +25,15 @@ from tests.varlen import varlen_on_any_device
 SYSTEM = {"role": "system", "content": "Press the button that is asked for, and say which. " * 4}
 
 
-def trajectories():
+def trajectories(folder):
     """Two of them behind one system prompt, each written as a row a step."""
     rows = []
     for first in (0, 3):
         turns, screens = [], []
         for step in range(3):
             turns += ["<image>Next?", f"Press {first + step}."]
-            screens.append(noise(first + step, 56, 56))
+            screens.append(str(folder / f"{first + step}.png"))
+            noise(first + step, 56, 56).save(screens[-1])
             row = chat(*turns, images=list(screens), **ONE_SEQUENCE)
             rows.append({**row, "messages": [SYSTEM, *row["messages"]]})
     return rows
@@ -40,9 +41,9 @@ def trajectories():
 
 @pytest.mark.parametrize("kernel", [nullcontext, varlen_on_any_device], ids=["by segment", "one launch"])
 @pytest.mark.parametrize("family", [*ANSWERING, *QWEN])
-def test_a_deep_tree_gives_the_plain_gradients(family, kernel):
+def test_a_deep_tree_gives_the_plain_gradients(family, kernel, tmp_path):
     model, processor = load(family)
-    template, rows = template_for(processor, padding_free=True), trajectories()
+    template, rows = template_for(processor, padding_free=True), trajectories(tmp_path)
     batch, order = shared_batch(template, rows, most=6)
     layout = batch["layout"]
     assert max(len(ancestry(layout.segments, last)) for last in layout.last_segments) == 4

@@ -7,9 +7,15 @@ import re
 import threading
 from pathlib import Path
 
+import torch
+
 from swift_ext.bridge.loader import FamilyLoader
 from swift_ext.bridge.training import activations, speedups
+from swift_ext.bridge.training import trainer as trainer_module
+from swift_ext.modeling import devices
+from swift_ext.modeling.speedups.selective_recompute import is_recomputing
 from swift_ext.modeling.vision.stage import VisionStage
+from swift_ext.training.loader_workers import size_workers
 
 RANK = int(os.environ.get("RANK", 0))
 
@@ -24,6 +30,7 @@ def on_train_begin(callback, *arguments, original=speedups.Speedups.on_train_beg
     engine = trainer.model_wrapped
     write(
         event="start",
+        workers=trainer.args.dataloader_num_workers,
         engine=type(engine).__name__,
         stage=engine.zero_optimization_stage() if trainer.is_deepspeed_enabled else None,
         sharded=all(hasattr(parameter, "ds_tensor") for parameter in model.parameters()),
@@ -37,12 +44,20 @@ def on_train_begin(callback, *arguments, original=speedups.Speedups.on_train_beg
         keeps = [
             getattr(getattr(each, "_gradient_checkpointing_func", 0), "policy", "input") for each in decoder.layers
         ]
-        write(event="decoder", step=trainer.state.global_step, keeps=keeps)
+        first = getattr(decoder.layers[0], "_gradient_checkpointing_func", None)
+        tiles = first.in_tiles.keywords["tiles"] if getattr(first, "in_tiles", None) else 1
+        write(event="decoder", step=trainer.state.global_step, keeps=keeps, tiles=tiles)
+
+    def note_first_layer(_module, _arguments, output):
+        later = decoder.layers[-1].mlp.parameters()
+        gathered = sum(weight.numel() for weight in later if hasattr(weight, "ds_id"))
+        write(event="first layer", recomputed=is_recomputing(), has_graph=bool(output.grad_fn), gathered=gathered)
 
     def note_update(_module, _arguments, keywords):
         write(event="lora", lean="onto" in keywords)
 
     decoder.register_forward_pre_hook(note_keeps)
+    decoder.layers[0].register_forward_hook(note_first_layer)
     for name, module in decoder.layers[0].named_modules():
         if name.endswith("up_proj.lora_B.default"):
             module.register_forward_pre_hook(note_update, with_kwargs=True)
@@ -92,3 +107,7 @@ if free := os.environ.get("PROBE_FREE_BYTES"):
     activations.free_memory = lambda *_: int(free.split()[RANK])
 if os.environ.get("PROBE_NO_DUMMY"):
     VisionStage.needs_dummy = lambda *_: False
+if cores := os.environ.get("PROBE_CORES"):
+    # As on a card that is far faster than the loader.
+    devices.usable_cores, devices.matmul_rate = lambda: int(cores), lambda _: 1e18
+    trainer_module.size_workers = lambda rows, model, _, count: size_workers(rows, model, torch.device("cuda"), count)

@@ -21,6 +21,7 @@ from swift_ext.bridge.training.self_check import check_fast_paths
 from swift_ext.geometry.load import Load
 from swift_ext.geometry.segments import separate
 from swift_ext.job import Job
+from swift_ext.modeling import zero3
 from swift_ext.modeling.caches.features import FeatureCache
 from swift_ext.modeling.costs.sizes import Weights
 from swift_ext.modeling.experts import inner_size
@@ -68,6 +69,7 @@ class Speedups(TrainerCallback):
             check_fast_paths(self.trainer, self.job, self.model, [])
             self._tower()
             return
+        zero3.release_layer_by_layer(self.model)
         self._lean_layers()
         fused = self._fused_layers()
         self._saved_activations()

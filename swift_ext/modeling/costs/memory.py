@@ -24,8 +24,8 @@ RESERVED_SHARE = 0.05
 """What a device needs beyond the tensors, for the allocator's gaps."""
 MOST_TILES, LEAST_TILE = 32, 1024
 """More tiles would save little more, and fewer tokens in one would leave a GPU idle."""
-TOWER_CALLS = 4
-"""With that many, the tower takes less than the projectors do."""
+TOWER_CALLS = 16
+"""For a batch that is all media."""
 ZERO_BUCKET = 2e8
 """The gradients that ms-swift's presets for ZeRO-1 and ZeRO-2 reduce at once."""
 ZERO_LIVE_WEIGHTS = 1e9
@@ -316,18 +316,21 @@ class MemoryModel:
         scores = (FLOAT + size) * tower.heads * load.patch_pairs if settings.eager else 0
         layer = size * (10 * tower.width + 2 * tower.inner) * patches + scores
         held = pixels + (3 * size * tower.width * patches if self.sizes.projectors.learning else 0)
-        normalising = pixels + 3 * FLOAT * tower.pixels * patches / calls
+        # A call holds at least one frame, or whatever else attends to itself.
+        in_call = max(self._worst(load).patches / calls, load.patch_pairs / max(patches, 1))
+        share = min(1, in_call / max(patches, 1))
+        normalising = pixels + 3 * FLOAT * tower.pixels * patches * share
         features = size * (1 + self.sizes.deep_streams) * tower.width * patches
         if not tower.weights.learning:
             # Queries and keys are rotated in float32.
             widest = max(size * (3 * tower.width + 2 * tower.inner), (6 * size + 5 * FLOAT) * tower.width)
-            passing = features + (widest * patches + scores) / calls
+            passing = features + (widest * patches + scores) * share
             projected = (1 + self.sizes.deep_streams) * self._stream(load) * patches / self._worst(load).patches
             projecting = 2 * features + 3 * size * tower.width * patches + projected
             return max(normalising, pixels + passing, pixels + projecting), held
         inputs = settings.weight_bytes * tower.width * patches
         held += size * tower.pixels * patches + tower.layers * (inputs if settings.tower_checkpointing else layer)
-        return max(normalising, held + (layer + size * tower.inner * patches) / calls), held
+        return max(normalising, held + (layer + size * tower.inner * patches) * share), held
 
     def _worst(self, load: Load) -> Load:
         return load.at_worst(self.sizes.patches_per_token)

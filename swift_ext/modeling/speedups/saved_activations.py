@@ -41,7 +41,7 @@ class Choice:
     tiles: int = 1
     """In how many parts the MLP runs, in layers that save only their input."""
     tower_calls: int = 1
-    """In how many parts the tower takes the media."""
+    """In how many parts the tower would take a batch that is all media."""
 
     @property
     def is_relieved(self) -> bool:
@@ -49,12 +49,12 @@ class Choice:
         return self.offloaded > 0 or self.tiles > 1 or self.tower_calls > 1
 
     def describe_relief(self, host_gb: float) -> str:
-        parts = [f"the tower runs in {self.tower_calls} parts"] if self.tower_calls > 1 else []
+        parts = [f"the tower runs in up to {self.tower_calls} parts"] if self.tower_calls > 1 else []
         if self.tiles > 1:
             parts.append(f"the MLP runs in {self.tiles} tiles")
         if self.offloaded:
             parts.append(f"{self.offloaded} layers' inputs take {host_gb:.1f} GB of the host's memory for each GPU")
-        return " and ".join(parts)
+        return ", ".join(parts)
 
     def __str__(self) -> str:
         inputs, matmuls, everything = map(self.policies.count, POLICIES)

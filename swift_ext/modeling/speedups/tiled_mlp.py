@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import get_device_states, set_device_states
 
+from swift_ext.modeling import zero3
 from swift_ext.modeling.speedups.selective_recompute import is_recomputing
-from swift_ext.swapping import swapped
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class _OtherTiles(torch.autograd.Function):
         weights = [each for each in mlp.modules.parameters() if each.requires_grad]
         to_tokens, totals = torch.zeros_like(tokens), {}
         first, *others = zip(*(each.tensor_split(mlp.tiles) for each in (gradient, tokens, to_tokens)), strict=True)
-        with ctx.conditions.again(), _keeping_zero_counts(mlp.modules):
+        with ctx.conditions.again(), zero3.keeping_counts(mlp.modules):
             for to_output, tile, to_tile in others:
                 tile = tile.detach().requires_grad_()
                 with torch.enable_grad(), ctx.conditions.autocast():
@@ -118,13 +118,3 @@ class _Conditions:
             torch.set_rng_state(self.host_state)
             set_device_states(*self.device_states, device_type=self.kind)
             yield
-
-
-@contextmanager
-def _keeping_zero_counts(modules: nn.Module) -> Iterator[None]:
-    """ZeRO-3 releases a module's weights once it has counted its gradients down, and each call starts a new count."""
-    with ExitStack() as stack:
-        for module in modules.modules():
-            if hasattr(module, "ds_grads_remaining"):
-                stack.enter_context(swapped(module, "ds_grads_remaining", 0))
-        yield

@@ -10,6 +10,7 @@ from tests.training import some_rows
 
 GB = 2**30
 ROWS = [chat(f"Row {number}?", "a" * 3900) for number in range(16)]
+NO_RELIEF = {"SWIFT_EXT_LONG_ROWS": 0}
 BFLOAT16 = {"torch_dtype": "bfloat16", "max_length": 4096}
 
 
@@ -63,10 +64,14 @@ def test_flops_and_hours(check, large):
 @pytest.mark.parametrize(
     ("options", "env", "change"),
     [
-        ({"gpu_memory": 24, "per_device_train_batch_size": 4}, {}, "--per_device_train_batch_size 2 --gradient_acc"),
+        (
+            {"gpu_memory": 24, "per_device_train_batch_size": 4},
+            NO_RELIEF,
+            "--per_device_train_batch_size 2 --gradient_acc",
+        ),
         ({"gpu_memory": 24, "gradient_checkpointing": False}, {}, "--gradient_checkpointing true"),
         ({"gpu_memory": 24}, {"SWIFT_EXT_ACTIVATION_GB": 20}, "SWIFT_EXT_ACTIVATION_GB=auto"),
-        ({"gpu_memory": 24, "packing": True, "packing_length": 16384}, {}, "--packing_length 8192"),
+        ({"gpu_memory": 24, "packing": True, "packing_length": 16384}, NO_RELIEF, "--packing_length 8192"),
         ({"gpu_memory": 16}, {}, "--quant_method bnb --quant_bits 4"),
         ({"gpu_memory": 32, "gpus": 8, "tuner_type": "full", "deepspeed": "zero2"}, {}, "--deepspeed zero3"),
         ({"gpu_memory": 40, "tuner_type": "full"}, {}, "--tuner_type lora"),
@@ -76,9 +81,26 @@ def test_the_smallest_change_is_named_and_then_fits(check, large, options, env, 
     found = check(ROWS, model=large, env=env, **BFLOAT16, **options)
     assert (found.code, found.plan["fits"]) == (1, False)
     assert found.plan["change"].startswith(change) and found.plan["change"] in found.out
-    words = shlex.split(found.plan["change"]) if not env else []
+    words = shlex.split(found.plan["change"]) if "--" in change else []
     changed = {name.removeprefix("--"): value for name, value in zip(words[::2], words[1::2], strict=True)}
-    assert check(ROWS, model=large, env={}, **BFLOAT16, **{**options, **changed}).code == 0
+    env = {name: value for name, value in env.items() if name not in change}
+    assert check(ROWS, model=large, env=env, **BFLOAT16, **{**options, **changed}).code == 0
+
+
+@pytest.mark.parametrize(
+    ("tokens", "options"),
+    [(256_000, {"gpu_memory": 80}), (64_000, {"gpu_memory": 24, "quant_method": "bnb", "quant_bits": 4})],
+)
+def test_a_long_row_fits_with_its_inputs_on_the_host(check, large, tokens, options):
+    options = {**options, "model": large, "torch_dtype": "bfloat16", "max_length": 262144}
+    rows = [chat("a" * tokens, "Yes.")]
+    found = check(rows, **options)
+    assert found.code == 0 and found.plan["fits"]
+    assert found.plan["host_bytes"] == 36 * 4096 * 2 * found.lengths["max"]
+    assert "the MLP runs in 32 tiles" in found.out and "GB on the host for each GPU" in found.out
+    assert not check(rows, env=NO_RELIEF, **options).plan["fits"]
+    short = check(ROWS[:1], **options)
+    assert short.plan["host_bytes"] == 0 and "tiles" not in short.out
 
 
 @pytest.mark.parametrize(

@@ -28,3 +28,9 @@ def test_no_order_makes_a_batch_larger_than_the_largest(rows, count, padded, rng
     sizes, packs = [RowSize((length,)) for length in rows], [[Group((row,))] for row in range(len(rows))]
     drawn = [group for pack in rng.sample(packs, min(count, len(packs))) for group in pack]
     assert batch_load(drawn, sizes, padded, 4).tokens <= largest_batch(packs, sizes, count, padded, 4).tokens
+
+
+def test_media_behind_shared_text_is_still_counted():
+    """Two pages of 100 tokens behind one system prompt of 150, the first with two questions."""
+    sizes = [RowSize((260,), patches=400, leading_text=150)] * 3
+    assert batch_load([Group((0, 1, 2), (250, 150))], sizes, False, 4).patches == 800

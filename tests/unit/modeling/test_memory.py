@@ -1,6 +1,7 @@
 """The choice of what to keep, and the memory that is free for it."""
 
 import resource
+from dataclasses import replace
 
 import psutil
 import torch
@@ -13,6 +14,7 @@ from swift_ext.modeling import devices
 from swift_ext.modeling.costs.memory import MemoryModel, MemorySettings
 from swift_ext.modeling.costs.sizes import Layer, ModelSizes, TowerSizes, Weights
 from swift_ext.modeling.speedups.memory_guard import MemoryGuard
+from swift_ext.modeling.speedups.saved_activations import Choice
 
 LAYER = Layer(193 * 10**6, 12 * 10**5, 12288, 32, 4096, 1024, 5120, 0, 34816, 36864, 0)
 TOWER = TowerSizes(Weights(411 * 10**6, 0), 27, 27, 1152, 4304, 16, 588)
@@ -24,12 +26,25 @@ CPU = torch.device("cpu")
 
 
 @given(st.integers(1, 20000), st.integers(0, 80), st.booleans())
-def test_a_choice_stays_in_its_budget_and_takes_products_first(tokens, gigabytes, fused):
+def test_a_choice_stays_in_its_budget_and_takes_what_spares_most_first(tokens, gigabytes, fused):
     budget, load = MemoryModel(SHAPE, MemorySettings(2, 2, 4, 8, fused_layers=fused)), Load.of(separate([tokens]))
-    keeps = budget.choose(load, gigabytes * 1e9)
-    assert budget.saved(load, keeps) <= gigabytes * 1e9
-    assert not {"input", "everything"} <= set(keeps)
-    assert "input" not in keeps or budget.saved(load, ["matmuls"] * 36) > gigabytes * 1e9
+    choice, attention = budget.choose(load, gigabytes * 1e9), 36 * (tokens >= 4096)
+    assert budget.saved(load, choice) <= gigabytes * 1e9
+    assert not {"input", "everything"} <= set(choice.policies)
+    assert "input" not in choice.policies or budget.saved(load, Choice(["matmuls"] * 36, attention)) > gigabytes * 1e9
+    assert choice.attention == attention or set(choice.policies) == {"input"}
+
+
+@given(st.integers(1, 300_000), st.integers(20, 140), st.integers(0, 100))
+def test_only_a_batch_that_would_not_fit_is_relieved_and_never_past_the_hosts_room(tokens, card, host):
+    model, load = MemoryModel(SHAPE, MemorySettings(2, 2, 4, 8)), Load.of(separate([tokens])).at_worst(4)
+    choice = model.relieved(load, card * 1e9, host * 1e9)
+    assert choice.is_relieved == (1.05 * model.peak(load).total > card * 1e9)
+    assert model.on_host(load, choice) <= host * 1e9
+    if choice.offloaded:
+        assert 1.05 * model.peak(load, replace(choice, offloaded=0)).total > card * 1e9
+    richer = model.affordable(load, card * 1e9 - model.state().weights, choice)
+    assert richer == choice or model.peak(load, richer).total < card * 1e9
 
 
 @given(st.integers(1, 40000), st.integers(1, 70), st.booleans())

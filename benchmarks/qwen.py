@@ -88,7 +88,12 @@ def ours(packing: bool = True, **env: object) -> Variant:
 def one_question(folder: Path, scale: int, repeats: int) -> dict[str, object]:
     """Nothing to share: ours with one flag added, and packed and fused as a recipe's long job is."""
     race = QwenRace(folder, [row for row in Maker(folder).mix(scale) if "images" in row])
-    variants = {"unpacked": ours(False, FUSED_LAYERS=0), "packed and fused": ours(FUSED_LAYERS=1)}
+    packed = ours(FUSED_LAYERS=1)
+    variants = {
+        "unpacked": ours(False, FUSED_LAYERS=0),
+        "packed and fused": packed,
+        "in packs of 2048": replace(packed, options={**packed.options, "packing_length": 2048}),
+    }
     race.run({**race.baselines(), **variants}, repeats)
     flops, rate = race.sizes.total_flops(race.alone), matmul_rate(torch.device(DEVICE))
     return {

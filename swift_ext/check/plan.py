@@ -15,6 +15,8 @@ RATES = (450e12, 60e12)
 """Assumed FLOPs a second on one GPU: an H100 that recomputes nothing, and a 24 GB card that recomputes everything."""
 GIGABYTE = 2**30
 """As cards are sold: one of 80 GB holds about 85 billion bytes."""
+WORTH_NAMING = 0.7
+"""What long rows can do is named if it brings the memory down to this share."""
 GPU_COUNTS = (2, 4, 8, 16, 32, 64)
 
 
@@ -109,6 +111,8 @@ def _memory(estimate: Estimate) -> str:
     sentence += f" ({parts})." if parts else "."
     if estimate.relief.is_relieved:
         sentence += f" To save memory, {estimate.relief.describe_relief(estimate.host_bytes / GIGABYTE)}."
+    elif (least := replace(estimate, card=0)).memory.total < WORTH_NAMING * estimate.memory.total:
+        sentence += f" On a card too small for that it runs in {_needs(least)}."
     if estimate.args.gradient_checkpointing and estimate.activation_bytes is None:
         sentence += " Training fills spare memory to recompute less."
     return sentence

@@ -25,7 +25,7 @@ def _drop_outer_claims(layer: nn.Module, *_: object) -> None:
     own = {module.ds_id for module in layer.modules()}
     for weight in layer.parameters():
         if not weight.requires_grad:
-            weight.ds_active_sub_modules &= own
+            vars(weight)["ds_active_sub_modules"].intersection_update(own)
 
 
 @contextmanager

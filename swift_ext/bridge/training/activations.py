@@ -131,3 +131,10 @@ class Activations:
             return
         on_host = self.memory.on_host(largest, choice) / 2**30
         logger.info("Long rows: at %s tokens, %s.", f"{largest.tokens:,}", choice.describe_relief(on_host))
+        needed = self.memory.on_host(largest, self.memory.strongest_relief(largest, math.inf))
+        if 0 < self.host_room < needed and self.memory.peak(largest, choice).total > self.capacity:
+            logger.warning(
+                "A batch of %s tokens may run out of memory: its layers' inputs need %.1f GB on the host for each GPU, "
+                "which has room for %.1f. Free some, run fewer processes on this machine, or lower the media limits.",
+                *(f"{largest.tokens:,}", needed / 2**30, self.host_room / 2**30),
+            )

@@ -136,7 +136,7 @@ class MemoryModel:
     def relieved(self, load: Load, capacity: float, host_room: float) -> Choice:
         """The mildest choice with which a step fits in `capacity` bytes, or else the strongest.
 
-        Tiles come before offloading, since they cost no copies.
+        Tiles alone cost no copies. In long rows the copies pay, since they make room for attention's output.
         """
         # The decoder is not told which tokens take a loss.
         worst, strongest = replace(load, supervised=load.tokens), self.strongest_relief(load, host_room)
@@ -144,7 +144,7 @@ class MemoryModel:
         def fits(moments: list[Memory]) -> bool:
             return (1 + RESERVED_SHARE) * max(each.total for each in moments) <= capacity
 
-        milder = (self.recomputing, replace(strongest, offloaded=0))
+        milder = [self.recomputing] if self._is_long(load) else [self.recomputing, replace(strongest, offloaded=0)]
         choice = next((each for each in milder if fits(self._moments(worst, each)[1:])), strongest)
         return replace(choice, tower_calls=1 if fits(self._moments(worst, self.recomputing)[:1]) else TOWER_CALLS)
 
@@ -167,8 +167,7 @@ class MemoryModel:
     def _richer(self, load: Load, choice: Choice) -> Iterator[Choice]:
         """Choices that each save a little more: attention's output, matrix multiplications, and then everything."""
         layers = self.sizes.layers
-        # A value of attention's output spares 4 FLOPs for each key that its token sees, and a product's 2 x width.
-        if 2 * load.pairs > self.sizes.width * load.tokens and not self.settings.eager:
+        if self._is_long(load):
             for count in range(1, len(layers) - self.sizes.frozen + 1):
                 yield (choice := replace(choice, attention=count))
         if choice.offloaded or choice.tiles > 1:
@@ -178,6 +177,13 @@ class MemoryModel:
             if policy == "everything" or self._can_save_matmuls(layers[index]):
                 policies[index] = policy
                 yield replace(choice, policies=list(policies))
+
+    def _is_long(self, load: Load) -> bool:
+        """Whether attention's output is the best to keep.
+
+        A value of it spares 4 FLOPs for each key that its token sees, and a product's value twice the width.
+        """
+        return 2 * load.pairs > self.sizes.width * load.tokens and not self.settings.eager
 
     def affordable(self, load: Load, free: float, base: Choice | None = None) -> Choice:
         """What `auto` chooses for a batch, whose images and replies the decoder does not see."""
@@ -323,7 +329,7 @@ class MemoryModel:
         features = size * (1 + self.sizes.deep_streams) * tower.width * patches
         if not tower.weights.learning:
             # Queries and keys are rotated in float32.
-            widest = max(size * (3 * tower.width + 2 * tower.inner), (6 * size + 5 * FLOAT) * tower.width)
+            widest = max(size * (3 * tower.width + 2 * tower.inner), (8 * size + 5 * FLOAT) * tower.width)
             passing = features + (widest * patches + scores) * share
             projected = (1 + self.sizes.deep_streams) * self._stream(load) * patches / self._worst(load).patches
             projecting = 2 * features + 3 * size * tower.width * patches + projected

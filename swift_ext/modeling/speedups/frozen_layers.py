@@ -10,6 +10,7 @@ from itertools import takewhile
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from swift_ext.modeling.model import VisionLanguageModel
 from swift_ext.modeling.speedups.speedup import Speedup
@@ -44,7 +45,7 @@ class FrozenLayers(Speedup):
             decoder.register_forward_hook(lambda *_: self._for_this_pass.close(), always_call=True)
         )
 
-    def _begin(self, decoder: nn.Module, _: object, keywords: dict[str, Any]) -> None:
+    def _begin(self, decoder: PreTrainedModel, _: object, keywords: dict[str, Any]) -> None:
         embeds = keywords.get("inputs_embeds")
         if embeds is None or not embeds.requires_grad or not (count := frozen_layers(self.model)):
             return

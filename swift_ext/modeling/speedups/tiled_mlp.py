@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import get_device_states, set_device_states
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from swift_ext.modeling import zero3
 from swift_ext.modeling.speedups.selective_recompute import is_recomputing
@@ -32,7 +33,7 @@ class TiledMlp:
 
     @classmethod
     def within(
-        cls, call: Callable[..., Tensor], layer: nn.Module, tiles: int, unsent: ExitStack
+        cls, call: Callable[..., Tensor], layer: GradientCheckpointingLayer, tiles: int, unsent: ExitStack
     ) -> Callable[..., Tensor]:
         """The layer's `call`, with its MLP in that many tiles."""
         tiled = cls(nn.Sequential(layer.post_attention_layernorm, layer.mlp), tiles, unsent)
@@ -84,7 +85,8 @@ class _OtherTiles(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         mlp, (tokens,) = ctx.mlp, ctx.saved_tensors
         weights = [each for each in mlp.modules.parameters() if each.requires_grad]
-        to_tokens, totals = torch.zeros_like(tokens), {}
+        to_tokens = torch.zeros_like(tokens)
+        totals: dict[Tensor, Tensor] = {}
         first, *others = zip(*(each.tensor_split(mlp.tiles) for each in (gradient, tokens, to_tokens)), strict=True)
         with ctx.conditions.again(), zero3.keeping_counts(mlp.modules):
             for to_output, tile, to_tile in others:

@@ -99,6 +99,7 @@ def test_a_long_row_fits_with_its_inputs_on_the_host(check, large, tokens, optio
     assert found.plan["host_bytes"] == 36 * 4096 * 2 * found.lengths["max"]
     assert "the MLP runs in 32 tiles" in found.out and "GB on the host for each GPU" in found.out
     assert not check(rows, env=NO_RELIEF, **options).plan["fits"]
+    assert "On a card too small for that it runs in" in check(rows, **{**options, "gpu_memory": 400}).out
     short = check(ROWS[:1], **options)
     assert short.plan["host_bytes"] == 0 and "tiles" not in short.out
 

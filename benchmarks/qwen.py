@@ -18,7 +18,6 @@ from swift_ext.modeling.devices import matmul_rate
 OURS = "qwen3_vl_ext"
 AS_IT_COMES, UNCHECKPOINTED = "built-in", "built-in without checkpointing"
 PAGE_TOKENS = 1280
-TREE_ROWS = 32
 LIMIT = {"IMAGE_MAX_TOKEN_NUM": PAGE_TOKENS}
 
 
@@ -75,8 +74,8 @@ class TreeRace(QwenRace):
         return super().options(variant) | {"loss_scale": "last_round", "dataloader_num_workers": 1}
 
     def figures(self, repeats: int) -> dict[str, object]:
-        self.run({"ours": ours(SHARE_PREFIX=TREE_ROWS), **self.baselines()}, repeats)
-        return {**self.report(), "ours": self.against_both("ours", self.shared_load(TREE_ROWS))}
+        self.run({"ours": ours(SHARE_PREFIX=SHARED_ROWS), **self.baselines()}, repeats)
+        return {**self.report(), "ours": self.against_both("ours", self.shared_load(SHARED_ROWS))}
 
 
 def ours(packing: bool = True, **env: object) -> Variant:

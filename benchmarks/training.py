@@ -28,7 +28,7 @@ from tests import jobs
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPE = torch.bfloat16 if torch.cuda.is_available() else torch.float32
-SHARED_ROWS = 8
+SHARED_ROWS = 32
 JOB = {
     "tuner_type": "lora",
     "lora_rank": models.LORA_RANK,

@@ -10,7 +10,7 @@ output_dir: output/internvl_image
 
 ENV:
   PROCESSOR_OPTIONS: '{"max_patches": 6}'  # tiles of 256 tokens, and a thumbnail on top
-  SWIFT_EXT_SHARE_PREFIX: 8  # up to this many questions share one pass over their media
+  SWIFT_EXT_SHARE_PREFIX: 32  # up to this many rows compute what they have in common once
   SWIFT_EXT_FEATURE_CACHE: output/feature_cache  # later epochs skip the frozen tower
 
 tuner_type: lora

@@ -10,7 +10,7 @@ ENV:
   MAX_PIXELS: 1003520  # 1,280 tokens an image
   VIDEO_MAX_PIXELS: 200704  # 256 tokens a frame
   FPS_MAX_FRAMES: 16
-  SWIFT_EXT_SHARE_PREFIX: 8  # up to this many questions share one pass over their media
+  SWIFT_EXT_SHARE_PREFIX: 32  # up to this many rows compute what they have in common once
   SWIFT_EXT_FEATURE_CACHE: output/feature_cache  # later epochs skip the frozen tower
 
 tuner_type: lora

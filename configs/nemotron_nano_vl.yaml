@@ -8,7 +8,7 @@ output_dir: output/nemotron_nano_vl
 ENV:
   MAX_NUM: 12  # tiles an image; with the thumbnail, 3,328 tokens
   FPS_MAX_FRAMES: 12  # a tile of 256 tokens each
-  SWIFT_EXT_SHARE_PREFIX: 8  # up to this many questions share one pass over their media
+  SWIFT_EXT_SHARE_PREFIX: 32  # up to this many rows compute what they have in common once
   SWIFT_EXT_FEATURE_CACHE: output/feature_cache  # later epochs skip the frozen tower
 
 tuner_type: lora

@@ -8,7 +8,7 @@ output_dir: output/qwen3_5_image
 
 ENV:
   IMAGE_MAX_TOKEN_NUM: 1280
-  SWIFT_EXT_SHARE_PREFIX: 8  # up to this many questions share one pass over their media
+  SWIFT_EXT_SHARE_PREFIX: 32  # up to this many rows compute what they have in common once
   SWIFT_EXT_FEATURE_CACHE: output/feature_cache  # later epochs skip the frozen tower
 
 tuner_type: lora

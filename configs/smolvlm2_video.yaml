@@ -9,7 +9,7 @@ output_dir: output/smolvlm2_video
 
 ENV:
   PROCESSOR_OPTIONS: '{"video_processor": {"num_frames": 16}}'  # one a second up to this, of about 75 tokens each
-  SWIFT_EXT_SHARE_PREFIX: 8  # up to this many questions share one pass over their media
+  SWIFT_EXT_SHARE_PREFIX: 32  # up to this many rows compute what they have in common once
   SWIFT_EXT_FEATURE_CACHE: output/feature_cache  # later epochs skip the frozen tower
 
 tuner_type: lora

@@ -8,7 +8,7 @@ output_dir: output/smolvlm_lora
 
 ENV:
   MAX_NUM: 1  # one tile of 64 tokens an image; 16 reads small print, at 13 to 17 times the work
-  SWIFT_EXT_SHARE_PREFIX: 8  # up to this many questions share one pass over their media
+  SWIFT_EXT_SHARE_PREFIX: 32  # up to this many rows compute what they have in common once
   SWIFT_EXT_FEATURE_CACHE: output/feature_cache  # later epochs skip the frozen tower
 
 tuner_type: lora

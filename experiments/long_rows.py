@@ -30,12 +30,14 @@ CASES = (
 
 
 def fits(recipe: str, tokens: int, card_gb: int, flags: Sequence[str], folder: Path) -> bool:
-    def clip(maker: Maker) -> list[Row]:
-        frames = [maker.image(1024, 768)] * (2 * math.ceil(tokens / (PAIR_TOKENS + TIMESTAMP_TOKENS)))
-        return [maker.row(maker.text(30, 30), maker.text(200, 200), videos=[frames])]
+    def clips(maker: Maker) -> list[Row]:
+        """As many as one step of the recipe holds."""
+        count = 2 * math.ceil(tokens / (PAIR_TOKENS + TIMESTAMP_TOKENS))
+        frames = ([maker.image(1024, 768)] * count for _ in range(4))
+        return [maker.row(maker.text(30, 30), maker.text(200, 200), videos=[each]) for each in frames]
 
     with mock.patch.dict("os.environ", LIMITS):
-        estimate = estimate_of(recipe, clip, folder, "--max_length", "262144", *flags)
+        estimate = estimate_of(recipe, clips, folder, "--max_length", "262144", *flags)
     estimate = replace(estimate, card=card_gb * GB)
     least, auto = emulate(estimate, card_gb)
     relief = estimate.relief.describe_relief(estimate.host_bytes / GB)

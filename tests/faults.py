@@ -87,7 +87,7 @@ def no_gradient_into_the_prefix():
 def private_operator_changed():
     """As if `torch._C._current_graph_task_id` were gone."""
     error = AttributeError("module 'torch._C' has no attribute '_current_graph_task_id'")
-    return mock.patch.object(selective_recompute, "_recomputing", side_effect=error)
+    return mock.patch.object(selective_recompute, "is_recomputing", side_effect=error)
 
 
 def lora_scaled_twice():

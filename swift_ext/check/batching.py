@@ -12,7 +12,7 @@ from swift_ext.runner import trees
 from swift_ext.runner.prefixes import Tokens
 from swift_ext.runner.schedule import Options, schedule
 
-SUGGESTED_SHARING = 8
+SUGGESTED_SHARING = 32
 
 
 class PackingSummary(TypedDict):

@@ -124,10 +124,10 @@ class Estimate:
         pays = fused_layers.pays(tokens, len(layers), layers[0].inner, "cpu" if self.on_cpu else "cuda")
         wanted = pays if settings.fused_layers is None else settings.fused_layers
         is_fused = wanted and costs.has_known_layers(self.args)
-        return MemoryModel(
-            self.model_sizes,
-            costs.memory_settings(self.data.job, self.args, self.ranks, fused=is_fused, on_cpu=self.on_cpu),
-        )
+        memory = costs.memory_settings(self.data.job, self.args, self.ranks, fused=is_fused, on_cpu=self.on_cpu)
+        # A step holds no more batches than the epoch has.
+        batches = math.ceil(len(self.packs) / self.args.per_device_train_batch_size / self.ranks)
+        return MemoryModel(self.model_sizes, replace(memory, accumulation=min(memory.accumulation, batches)))
 
     @cached_property
     def relief(self) -> Choice:

@@ -83,7 +83,7 @@ MEDIA_VARIABLES = {
 }
 TRAINING_VARIABLES = {
     **MEDIA_VARIABLES,
-    "SWIFT_EXT_SHARE_PREFIX=N": "up to N rows about one image share one pass over it",
+    "SWIFT_EXT_SHARE_PREFIX=N": "up to N rows compute what they have in common once",
     "SWIFT_EXT_ACTIVATION_GB=N": "memory for not recomputing; auto by default, 0 for none",
     "SWIFT_EXT_FEATURE_CACHE=DIR": "keep a frozen vision tower's outputs for later epochs",
     "NPROC_PER_NODE=N": "train on N GPUs",

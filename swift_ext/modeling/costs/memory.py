@@ -281,11 +281,13 @@ class MemoryModel:
         norm = settings.weight_bytes if settings.fused_layers else FLOAT + settings.weight_bytes * trains_norms
         token: float = norm * (2 * width + layer.normed) + size * width * (5 if casts else 2)
         token += size * (3 * layer.query + 2 * layer.key + (3 if settings.fused_layers else 4) * layer.inner)
-        token += (size + (size if settings.on_cpu else 1)) * layer.dropped
+        dropout = size + (size if settings.on_cpu else 1)
+        token += dropout * layer.dropped
         token += size * layer.adapted if not settings.fused_lora and settings.learning_bytes != size else 0
         if tiles > 1:
             # Two tiles are alive at once, and the MLP's input stays.
             in_mlp = (norm + size) * width + size * (3 if settings.fused_layers else 4) * layer.inner
+            in_mlp += dropout * layer.dropped * (2 * width + layer.inner) // (5 * width + layer.query + layer.inner)
             token -= in_mlp * (1 - 2 / tiles) - settings.weight_bytes * width
         total = token * load.tokens + (size * layer.weights if casts else 0)
         return total + (self._linear_attention(load, layer) if layer.recurrent else self._attention(load, layer))

@@ -123,7 +123,7 @@ def test_packing_and_sharing_are_estimated(check):
 
     first = check([about(image, f"<image>{letter}?") for letter in "abc"])
     assert first.sharing["saved"] > 2 * 102 and first.sharing["more_with_media_first"] == 0
-    assert "SWIFT_EXT_SHARE_PREFIX=8" in first.out
+    assert "SWIFT_EXT_SHARE_PREFIX=32" in first.out
     last = check([about(image, f"{letter}?<image>") for letter in "abc"])
     assert (last.sharing["saved"], last.sharing["more_with_media_first"]) == (0, 2 * 102)
     pairs = check([about(image, f"<image>{each}?") for each in "abc"], env={"SWIFT_EXT_SHARE_PREFIX": 2}, packing=True)

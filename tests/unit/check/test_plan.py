@@ -95,7 +95,7 @@ def test_a_long_row_fits_with_its_inputs_on_the_host(check, large, tokens, optio
     options = {**options, "model": large, "torch_dtype": "bfloat16", "max_length": 262144}
     rows = [chat("a" * tokens, "Yes.")]
     found = check(rows, **options)
-    assert found.code == 0 and found.plan["fits"]
+    assert found.code == 0 and found.plan["fits"], found.out
     assert found.plan["host_bytes"] == 36 * 4096 * 2 * found.lengths["max"]
     assert "the MLP runs in 32 tiles" in found.out and "GB on the host for each GPU" in found.out
     assert not check(rows, env=NO_RELIEF, **options).plan["fits"]

@@ -37,10 +37,16 @@ class StepRetry:
     A backward pass that fails has added part of its gradients to those of earlier batches, so all are taken again.
     """
 
-    def __init__(self, start_over: Callable[[int], None], saving_nothing: Callable[[], AbstractContextManager]) -> None:
-        """`start_over` drops what that many batches have added up. Within `saving_nothing`, all is recomputed."""
+    def __init__(
+        self, start_over: Callable[[int], None], saving_nothing: Callable[[bool], AbstractContextManager]
+    ) -> None:
+        """`start_over` drops what that many batches have added up.
+
+        Within `saving_nothing`, all is recomputed. Its argument says whether to treat the batches as long rows too.
+        """
         self.start_over, self.saving_nothing = start_over, saving_nothing
         self._passes: list[_Pass] = []
+        self._done = 0
 
     def begin_step(self) -> None:
         self._passes.clear()
@@ -60,22 +66,25 @@ class StepRetry:
             raise SetupError(f"{batch} ran out of memory before its forward pass. {REMEDY}")
         if obstacle:
             raise SetupError(f"{batch} ran out of memory. {obstacle} {REMEDY}")
-        logger.warning("%s ran out of memory. Its step is taken again, with every layer recomputed.", batch)
-        self.start_over(earlier)
-        # The failed pass's tensors are held by cycles of frames.
-        gc.collect()
-        torch.cuda.empty_cache()
-        with self.saving_nothing():
-            loss = _unless_out_of_memory(self._repeat)
-        if loss is None:
-            raise SetupError(f"{batch} ran out of memory, even with every layer recomputed. {REMEDY}")
-        return loss
+        self._done = earlier
+        for as_long_row, how in ((False, "with every layer recomputed"), (True, "as a long row")):
+            logger.warning("%s ran out of memory. Its step is taken again, %s.", batch, how)
+            self.start_over(self._done)
+            # The failed pass's tensors are held by cycles of frames.
+            gc.collect()
+            torch.cuda.empty_cache()
+            with self.saving_nothing(as_long_row):
+                if (loss := _unless_out_of_memory(self._repeat)) is not None:
+                    return loss
+        raise SetupError(f"{batch} ran out of memory, even with every layer recomputed. {REMEDY}")
 
     def _repeat(self) -> Tensor:
+        self._done = 0
         for each in self._passes:
             torch.set_rng_state(each.host_state)
             torch.cuda.set_rng_state_all(each.device_states)
             loss = each.run()
+            self._done += 1
         return loss
 
 

@@ -1,6 +1,8 @@
 """Tiles, offloaded inputs, kept attention and spared frozen layers give the plain path's gradients, for less."""
 
+import weakref
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from swift_ext.geometry.load import Load
 from swift_ext.modeling.costs.sizes import ModelSizes
-from swift_ext.modeling.speedups import kept_attention
+from swift_ext.modeling.speedups import kept_attention, saved_activations
 from swift_ext.modeling.speedups.frozen_layers import FrozenLayers, frozen_layers
 from swift_ext.modeling.speedups.saved_activations import Choice, SavedActivations
 from tests.fidelity.test_fast_paths import fast_loss, lean_layers
@@ -80,6 +82,23 @@ def test_tiles_are_recomputed_with_their_own_dropout_and_autocast(reentrant, dty
     assert len(seen) == 6 and seen[0].dtype == (dtype or torch.float32)
     assert_same(seen[3:], seen[:3], 0)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("offloads", [True, False])
+def test_nothing_else_keeps_an_offloaded_input_on_the_device(monkeypatch, reentrant, offloads):
+    """A copy stands in for the host, which on a CPU is the device."""
+    job, inputs = Job(QWEN[1], reentrant=reentrant), []
+    expected = job.step()
+    copying = partial(torch.autograd.graph.saved_tensors_hooks, lambda each: each.detach().clone(), lambda each: each)
+    monkeypatch.setattr(saved_activations, "save_on_cpu", copying)
+    relieve(job, offloads=offloads)
+    job.decoder.layers[-1].register_forward_pre_hook(
+        lambda _, own: inputs.append(weakref.ref(own[0].untyped_storage()))
+    )
+    loss = job.loss()
+    assert (inputs[0]() is None) == offloads
+    assert_same((loss, gradients(job.model, loss)), expected)
 
 
 def test_a_pass_that_fails_between_tiles_leaves_nothing_for_the_next():

@@ -4,7 +4,7 @@ import pytest
 
 from tests.fidelity.test_trees import trajectories
 from tests.integration.test_speedups import FAMILY, PLAIN_LAYERS, text_rows
-from tests.support import ANSWERING, QWEN, chat
+from tests.support import ANSWERING, EMBED, QWEN, chat
 from tests.training import FULL, assert_same_weights, some_rows, train, zero
 
 ALWAYS = {"SWIFT_EXT_LONG_ROWS": 1}
@@ -29,6 +29,25 @@ def test_tiles_offloading_and_a_tower_in_parts_train_the_plain_weights(tmp_path,
         # ZeRO-3 has released the last layer's weights by the time that the first is recomputed.
         assert not any(entry["gathered"] for entry in run.probed("first layer") if entry["recomputed"])
         assert_same_weights(run, plain, FAMILY if tuning else None)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        (FAMILY, {"quant_method": "bnb", "quant_bits": 4}),
+        (QWEN[2], {"packing": True, "max_length": 400}),
+        (EMBED, {"per_device_train_batch_size": 2}),
+        (FAMILY, {"command": "rlhf", "rlhf_type": "dpo", "ranks": 2, "deepspeed": zero(3)}),
+    ],
+    ids=["qlora", "linear attention", "embedding", "dpo"],
+)
+def test_other_kinds_of_job_train_the_same_as_long_rows(tmp_path, family, options):
+    rejected = {"rejected_response": "No."} if "rlhf_type" in options else {}
+    rows = [{**row, **rejected} for row in some_rows(family, 4)]
+    plain = train(tmp_path / "plain", family, rows, **options)
+    run = train(tmp_path / "long", family, rows, env=ALWAYS, **options)
+    assert "the MLP runs in" in run.log and "Long rows" not in plain.log
+    assert_same_weights(run, plain)
 
 
 def test_only_the_batch_that_needs_tiles_gets_them_and_under_zero_3_on_both_ranks(tmp_path):

@@ -86,6 +86,13 @@ def test_a_step_that_runs_out_of_memory_is_taken_again(tmp_path, method):
     assert_same_weights(again, sound, tolerance=1e-6)
 
 
+def test_a_step_that_runs_out_again_is_taken_as_a_long_row(tmp_path):
+    options = {"gradient_accumulation_steps": 2, "max_steps": 1, "external_plugins": FAULTY}
+    again = train(tmp_path / "again", FAMILY, ROWS, env={"OUT_OF_MEMORY": "unless tiled"}, **options)
+    assert again.log.count("Its step is taken again, as a long row") == 2
+    assert_same_weights(again, train(tmp_path / "sound", FAMILY, ROWS, **options))
+
+
 def test_if_that_fails_too_the_error_names_the_rows_and_the_remedy(tmp_path):
     run = train(tmp_path, FAMILY, ROWS, env={"OUT_OF_MEMORY": "always"}, external_plugins=FAULTY, check=False)
     assert not run.result.ok

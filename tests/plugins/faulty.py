@@ -27,6 +27,8 @@ def on_train_begin(callback, *arguments, original=speedups.Speedups.on_train_beg
     def watch(_, __, output):
         if os.environ["OUT_OF_MEMORY"] == "always":
             fail(output)
+        if os.environ["OUT_OF_MEMORY"] == "unless tiled":
+            return fail(output) if not layer._gradient_checkpointing_func.in_tiles else None
         if output.requires_grad and torch._C._current_graph_task_id() == -1:
             passes.append(True)
             if len(passes) > 1:

@@ -59,21 +59,27 @@ class Activations:
         self._log(largest, self.for_the_largest)
 
     def choose(self, load: Load) -> Choice:
-        load = replace(load, patches=self.model.vision_stage.batch_patches)
-        return self._guarding(load, self.for_the_largest if self.chooses_once else self._agreed(self._own(load)))
+        # Passes without gradients need not come equally often on all ranks, so they wait for none.
+        if self.chooses_once or (self.in_step and not torch.is_grad_enabled()):
+            return self._guarding(load, self.for_the_largest)
+        return self._guarding(load, self._agreed(self._own(self._with_media(load))))
 
     @contextmanager
-    def taking_least(self, saved: SavedActivations) -> Iterator[None]:
-        """Take the least memory within the block, and leave more room after it."""
-        stage, may_relieve = self.model.vision_stage, self.job.settings.long_rows is not False
+    def saving_nothing(self, saved: SavedActivations, as_long_row: bool) -> Iterator[None]:
+        """Recompute every layer within the block, and leave more room after it."""
+        stage = self.model.vision_stage
+        as_long_row = as_long_row and self.job.settings.long_rows is not False
 
-        def least(load: Load) -> Choice:
-            return self._guarding(load, self._strongest_relief(load) if may_relieve else self.memory.recomputing)
+        def choose(load: Load) -> Choice:
+            return self._guarding(load, self._relief(self._with_media(load), as_long_row))
 
         self.guard.lower_ceiling()
-        most_patches = math.ceil(stage.batch_patches / TOWER_CALLS) if may_relieve else 0
-        with swapped(saved, "choose", least), swapped(stage, "most_patches", most_patches or stage.most_patches):
+        most_patches = math.ceil(stage.batch_patches / TOWER_CALLS) if as_long_row else 0
+        with swapped(saved, "choose", choose), swapped(stage, "most_patches", most_patches or stage.most_patches):
             yield
+
+    def _with_media(self, load: Load) -> Load:
+        return replace(load, patches=self.model.vision_stage.batch_patches)
 
     def _guarding(self, load: Load, choice: Choice) -> Choice:
         worst = load.at_worst(self.memory.sizes.patches_per_token)
@@ -82,15 +88,14 @@ class Activations:
 
     def _own(self, load: Load) -> Choice:
         """This rank's choice."""
-        asked, given, base = self.job.settings.long_rows, self.job.settings.activation_bytes, None
-        if asked:
-            base = self._strongest_relief(load)
-        elif asked is None:
-            base = self.memory.relieved(load, self.capacity, self.host_room)
+        given, base = self.job.settings.activation_bytes, self._relief(load)
         return self.memory.affordable(load, self.free, base) if given is None else self.memory.choose(load, given, base)
 
-    def _strongest_relief(self, load: Load) -> Choice:
-        return self.memory.strongest_relief(load, self.host_room)
+    def _relief(self, load: Load, as_long_row: bool = False) -> Choice:
+        asked = self.job.settings.long_rows
+        if asked or as_long_row:
+            return self.memory.strongest_relief(load, self.host_room)
+        return self.memory.relieved(load, self.capacity, self.host_room) if asked is None else self.memory.recomputing
 
     def _agreed(self, own: Choice) -> Choice:
         """Under DeepSpeed, the least that any rank saves and the most tiles, so that all call the same modules."""

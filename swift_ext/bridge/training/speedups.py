@@ -84,10 +84,10 @@ class Speedups(TrainerCallback):
     def saves_activations(self) -> bool:
         return self._saved is not None and self._saved.is_on
 
-    def saving_nothing(self) -> AbstractContextManager[None]:
-        """For the second attempt at a step that has run out of memory."""
+    def saving_nothing(self, as_long_row: bool) -> AbstractContextManager[None]:
+        """For another attempt at a step that has run out of memory."""
         assert self._saved
-        return self._activations.taking_least(self._saved)
+        return self._activations.saving_nothing(self._saved, as_long_row)
 
     def on_train_end(self, *arguments: object, **keywords: object) -> None:
         while self.active:

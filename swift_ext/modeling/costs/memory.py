@@ -106,7 +106,7 @@ class MemoryModel:
         lasting = settings.accumulation > 1 or settings.ranks > 1 or settings.zero_stage is not None
         early = state if lasting else replace(state, gradients=0)
         stream = self._stream(load)
-        inputs = sum(policy != "everything" for policy in choice.policies[max(sizes.frozen, choice.offloaded) :])
+        inputs = sum(policy != "everything" for policy in choice.policies[max(self._frozen, choice.offloaded) :])
         held = (2 + inputs) * stream + self.saved(load, choice)
         whole, last = self.largest_layer(load, choice.tiles), self._saved_by_layer(load, choice)[-1]
         working = self._working(load, choice.tiles) + (stream if choice.offloaded == len(sizes.layers) else 0)
@@ -123,7 +123,7 @@ class MemoryModel:
 
     def on_host(self, load: Load, choice: Choice) -> float:
         """What the offloaded inputs take of the host's memory."""
-        return max(0, choice.offloaded - self.sizes.frozen) * self._stream(load)
+        return max(0, choice.offloaded - self._frozen) * self._stream(load)
 
     def saved(self, load: Load, choice: Choice) -> float:
         """What `choice` holds beyond the layers' inputs."""
@@ -152,7 +152,7 @@ class MemoryModel:
         """The tower and the MLP in parts, and as many layers' inputs on the host as `host_room` bytes hold."""
         layers = self.sizes.layers
         tiles = min(MOST_TILES, max(2, load.tokens // LEAST_TILE)) if layers[0].can_tile else 1
-        offloaded = min(len(layers), host_room / self._stream(load) + self.sizes.frozen) if host_room else 0
+        offloaded = min(len(layers), host_room / self._stream(load) + self._frozen) if host_room else 0
         return replace(self.recomputing, offloaded=int(offloaded), tiles=tiles, tower_calls=TOWER_CALLS)
 
     def choose(self, load: Load, allowed: float, base: Choice | None = None) -> Choice:
@@ -168,7 +168,7 @@ class MemoryModel:
         """Choices that each save a little more: attention's output, matrix multiplications, and then everything."""
         layers = self.sizes.layers
         if self._is_long(load):
-            for count in range(1, len(layers) - self.sizes.frozen + 1):
+            for count in range(1, len(layers) - self._frozen + 1):
                 yield (choice := replace(choice, attention=count))
         if choice.offloaded or choice.tiles > 1:
             return
@@ -198,7 +198,7 @@ class MemoryModel:
                 stopped = len(choice.policies) - index
                 policies = [*choice.policies[:index], *self.recomputing.policies[index:]]
                 return replace(choice, policies=policies, attention=max(0, choice.attention - stopped))
-            used += saved + (stream if index >= max(choice.offloaded, self.sizes.frozen) else 0)
+            used += saved + (stream if index >= max(choice.offloaded, self._frozen) else 0)
         return choice
 
     def room(self, load: Load, free: float, base: Choice | None = None) -> float:
@@ -210,6 +210,11 @@ class MemoryModel:
         needed = peak.total - peak.weights - peak.gradients + self.state().gradients + self._gathered()
         return max(0, (0.5 if self.settings.on_cpu else 0.8) * (free - 1.25 * needed))
 
+    @property
+    def _frozen(self) -> int:
+        """The first layers, which hold nothing if layers are lean."""
+        return self.sizes.frozen if self.settings.selective_recompute else 0
+
     def _stream(self, load: Load) -> float:
         """One layer's input."""
         return self.settings.weight_bytes * self.sizes.width * load.tokens
@@ -220,7 +225,7 @@ class MemoryModel:
             own = self._saved(load, layer, policy)
             if policy != "everything" and layer.query and index >= len(layers) - choice.attention:
                 own += (self.settings.compute_bytes * layer.query + FLOAT * layer.heads) * load.tokens
-            saved.append(own if index >= self.sizes.frozen else 0)
+            saved.append(own if index >= self._frozen else 0)
         return saved
 
     def _working(self, load: Load, tiles: int) -> float:

@@ -19,14 +19,17 @@ from swift_ext.swapping import swapped
 
 def frozen_layers(model: VisionLanguageModel) -> int:
     """How many of the decoder's first layers come before every weight that learns."""
-    count = len(list(takewhile(_is_frozen, model.get_decoder().layers)))
-    if count and all(map(_is_frozen, (model.get_input_embeddings(), model.tower, *model.projectors))):
-        return count
-    return 0
+    decoder = model.get_decoder()
+    count = len(list(takewhile(lambda layer: not _learning(layer), decoder.layers)))
+    if not count:
+        return 0
+    # A head may share its weight with the embeddings.
+    later = _learning(decoder.layers, decoder.norm, model.get_output_embeddings())
+    return 0 if _learning(model) - later or _learning(model.get_input_embeddings()) else count
 
 
-def _is_frozen(module: nn.Module) -> bool:
-    return not any(each.requires_grad for each in module.parameters())
+def _learning(*modules: nn.Module | None) -> set[nn.Parameter]:
+    return {each for module in modules if module is not None for each in module.parameters() if each.requires_grad}
 
 
 class FrozenLayers(Speedup):
@@ -47,7 +50,11 @@ class FrozenLayers(Speedup):
 
     def _begin(self, decoder: PreTrainedModel, _: object, keywords: dict[str, Any]) -> None:
         embeds = keywords.get("inputs_embeds")
-        if embeds is None or not embeds.requires_grad or not (count := frozen_layers(self.model)):
+        if (
+            embeds is None
+            or not (decoder.training and embeds.requires_grad)
+            or not (count := frozen_layers(self.model))
+        ):
             return
         keywords["inputs_embeds"] = embeds.detach()
         for layer in decoder.layers[:count]:

@@ -19,7 +19,7 @@ from swift_ext.api.rows import with_short_names
 from swift_ext.cli import job, process
 from swift_ext.cli.reader import OutputReader
 from swift_ext.errors import ORIGIN_KEY, Origin, RowError, SetupError
-from swift_ext.launch import PYTHON_MODULE, Event, as_argument, refuse_windows
+from swift_ext.launch import PYTHON_MODULE, TRAINING_COMMANDS, Event, as_argument, refuse_windows
 
 PROGRAM = (*PYTHON_MODULE, "swift_ext.api.child")
 
@@ -42,7 +42,7 @@ def call(line: CommandLine, scratch: str = "") -> Outcome:
     """
     refuse_windows()
     listener = _Listener(scratch)
-    if line.command in job.TRAINING_COMMANDS:
+    if line.command in TRAINING_COMMANDS:
         for warning in job.override_warnings(line.config(), apart_from=line.variables):
             listener.show(warning)
     # In a session of its own, it gets an interrupt once: from here, and not from the terminal or Jupyter too.

@@ -21,6 +21,7 @@ from swift_ext.api.rows import StrPath, files_of, store_file
 from swift_ext.cli import OWN_COMMANDS, gguf, job, recipes, usage
 from swift_ext.config import SUFFIXES, Config
 from swift_ext.errors import SetupError
+from swift_ext.launch import TRAINING_COMMANDS
 
 Value: TypeAlias = StrPath | float | Sequence[StrPath | float] | Mapping[str, object] | None
 """A flag's value. A list gives several, a dict becomes JSON, and None leaves the flag out."""
@@ -116,7 +117,7 @@ def variables_of(command: str) -> dict[str, str]:
         return {"root_image_dir": "ROOT_IMAGE_DIR"} if command == "split" else {}
     names = [name for name in settings.VARIABLES if not name.startswith(WITHOUT_KEYWORD)]
     names.append("CUDA_VISIBLE_DEVICES")
-    if command in (*job.TRAINING_COMMANDS, "infer", "check"):
+    if command in (*TRAINING_COMMANDS, "infer", "check"):
         names += LAUNCH_VARIABLES
     return {name.removeprefix("SWIFT_EXT_").lower(): name for name in names}
 

@@ -8,7 +8,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from swift_ext.audit.options import AuditOptions
-from swift_ext.cli.parsing import parse_with_infer_flags
+from swift_ext.cli.parsing import command_parser, parse_with_infer_flags
 from swift_ext.config import flags_in
 from swift_ext.data.inputs import files_of_rows, named_files
 from swift_ext.errors import SetupError
@@ -25,13 +25,11 @@ exit status: 0 once ranked, 1 if no row could be, 2 for wrong usage"""
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "swift-ext audit",
+    parser = command_parser(
+        "audit",
         usage="%(prog)s (RUN | (--adapters CHECKPOINT | --model MODEL) --dataset FILE...) [FLAGS]",
         description="Rank rows by how likely their label is wrong.",
         epilog=EPILOG,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
     )
     add = parser.add_argument
     add("run", nargs="?", metavar="RUN", help="a run's output folder or a checkpoint, for the losses that it kept")

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
 
+from swift_ext.cli.parsing import command_parser
 from swift_ext.data.inputs import files_of_rows, named_files
 from swift_ext.errors import SetupError
 from swift_ext.outputs import add_overwrite_flag
@@ -23,14 +24,12 @@ exit status: 0 if every row can be trained on and the job fits, 1 if not, 2 for 
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "swift-ext check",
+    parser = command_parser(
+        "check",
         usage="%(prog)s [CONFIG.yaml] [TRAINING FLAGS] [--gpus N] [--gpu_memory GB] [--decode] [--report FILE] ...",
         description="Read a dataset as training will, without loading weights, and report every bad row.\n"
         "Also compute the job's steps, its memory on each GPU and its hours.",
         epilog=EPILOG,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
     )
     parser.add_argument(
         "--decode",

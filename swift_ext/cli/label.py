@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 
-from swift_ext.cli.parsing import parse_with_infer_flags
+from swift_ext.cli.parsing import command_parser, parse_with_infer_flags
 from swift_ext.config import flags_in
 from swift_ext.data.file_tree import kind_of
 from swift_ext.data.inputs import named_files
@@ -29,13 +29,11 @@ MOST_FAILURES = 10
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "swift-ext label",
+    parser = command_parser(
+        "label",
         usage="%(prog)s (FOLDER --question TEXT | ROWS) (--adapters CHECKPOINT | --model MODEL) --output FILE [FLAGS]",
         description="Answer a pile of files, least sure first, and mark the answers that a person should check.",
         epilog=EPILOG,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
     )
     add = parser.add_argument
 

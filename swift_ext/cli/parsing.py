@@ -1,4 +1,4 @@
-"""Parses a command that has arguments without a flag, and hands the flags that are not its own on to `swift infer`."""
+"""Parses the commands that hand the flags which are not their own on to `swift`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,13 @@ from collections.abc import Sequence
 
 LIST_FLAGS = ("--external_plugins", "--stop_words", "--custom_dataset_info", "--new_special_tokens")
 """Those of `swift infer` that take several values."""
+
+
+def command_parser(command: str, usage: str, description: str, epilog: str) -> argparse.ArgumentParser:
+    """A parser that keeps its help's line breaks, and takes no flag of `swift` for the start of one of its own."""
+    layout = argparse.RawDescriptionHelpFormatter
+    name = f"swift-ext {command}"
+    return argparse.ArgumentParser(name, usage, description, epilog, formatter_class=layout, allow_abbrev=False)
 
 
 def parse_with_infer_flags(

@@ -8,6 +8,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from swift_ext import register
+from swift_ext.cli.parsing import command_parser
 from swift_ext.data.inputs import files_of_rows, named_files
 from swift_ext.errors import SetupError
 from swift_ext.forms import add_form_flags
@@ -24,14 +25,12 @@ exit status: 0 once scored, 1 if every row of a run failed or --no_worse_than is
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "swift-ext score",
+    parser = command_parser(
+        "score",
         usage="%(prog)s (--adapters CHECKPOINT... | --model MODEL... | --predictions FILE... | --endpoint URL) "
         "--dataset FILE [FLAGS]",
         description="Answer a dataset's rows, and compare with their last replies.",
         epilog=EPILOG,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
     )
 
     def several(*flags: str, metavar: str, text: str) -> None:

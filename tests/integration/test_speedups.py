@@ -31,7 +31,7 @@ def test_fused_layers_and_a_mixed_choice_train_the_plain_weights(tmp_path, tunin
     plain = train(tmp_path / "plain", FAMILY, rows, env=PLAIN_LAYERS, per_device_train_batch_size=2, **options)
     assert "every decoder layer is recomputed" in plain.log
     assert keeps(plain) == [["input"] * 3] * 4
-    env = {"SWIFT_EXT_FUSED_LAYERS": 1, "SWIFT_EXT_ACTIVATION_GB": 0.001}
+    env = {"SWIFT_EXT_FUSED_LAYERS": 1, "SWIFT_EXT_ACTIVATION_GB": 0.0012}
     # ZeRO-3 checkpoints in the reentrant way, and DDP in the other.
     for stage in (3, None):
         run = train(tmp_path / f"{stage}", FAMILY, rows, env=env, ranks=2, deepspeed=zero(stage), **options)
@@ -40,6 +40,7 @@ def test_fused_layers_and_a_mixed_choice_train_the_plain_weights(tmp_path, tunin
         # Under DDP each rank chooses for each batch.
         assert chosen == [for_the_largest] * 8 if stage else for_the_largest in chosen and ["everything"] * 3 in chosen
         assert "of 3 layers, 1 save everything, 2 their matrix multiplications and 0 only their input" in run.log
+        assert "the last 3 keep attention's output" in run.log
         assert tuning or (lean_lora(run), lean_lora(plain)) == ({True}, {False})
         assert_same_weights(run, plain, FAMILY if tuning else None)
 

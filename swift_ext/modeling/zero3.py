@@ -22,7 +22,8 @@ def release_layer_by_layer(model: nn.Module) -> None:
 
 
 def _drop_outer_claims(layer: nn.Module, *_: object) -> None:
-    own = {module.ds_id for module in layer.modules()}
+    # What ZeRO-3 gathers as one, such as a block of experts, has no ids within it.
+    own = {module.ds_id for module in layer.modules() if hasattr(module, "ds_id")}
     for weight in layer.parameters():
         if not weight.requires_grad:
             vars(weight)["ds_active_sub_modules"].intersection_update(own)

@@ -37,7 +37,8 @@ def fits(recipe: str, tokens: int, card_gb: int, flags: Sequence[str], folder: P
         return [maker.row(maker.text(30, 30), maker.text(200, 200), videos=[each]) for each in frames]
 
     with mock.patch.dict("os.environ", LIMITS):
-        estimate = estimate_of(recipe, clips, folder, "--max_length", "262144", *flags)
+        # A pack has room for one clip.
+        estimate = estimate_of(recipe, clips, folder, "--max_length", str(tokens * 1024 // 1000), *flags)
     estimate = replace(estimate, card=card_gb * GB)
     least, auto = emulate(estimate, card_gb)
     relief = estimate.relief.describe_relief(estimate.host_bytes / GB)
